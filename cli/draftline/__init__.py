@@ -1,0 +1,20 @@
+"""Speculative decoding for local models. Everything outside `__all__` is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from draftline.errors import DraftlineError, InputError, RunError
+from draftline.reply import Reply
+from draftline.reporting import Reporter
+
+if TYPE_CHECKING:
+    from draftline.engine import Engine, Stream, pull
+
+__all__ = ["DraftlineError", "Engine", "InputError", "Reply", "Reporter", "RunError", "Stream", "pull"]
+
+
+def __getattr__(name: str) -> object:
+    # The engine loads NumPy and llama.cpp's native libraries, which `--help` must not wait for.
+    if name in __all__:
+        return getattr(import_module("draftline.engine"), name)
+    raise AttributeError(f"module 'draftline' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+"""`python -m draftline`."""
+
+from draftline.commands.app import main
+
+main()

@@ -1,0 +1,31 @@
+"""The errors that users see. Each message is one sentence that names the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DraftlineError(Exception):
+    """Anything that draftline reports on purpose."""
+
+    exit_status = 1
+
+
+class InputError(DraftlineError):
+    """Wrong options or input: running it again will not help."""
+
+    exit_status = 2
+
+
+class RunError(DraftlineError):
+    """A failure while running: network, disk, memory or llama.cpp."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The known name that `word` most likely meant."""
+    return get_close_matches(word, list(known), n=1, cutoff=0)[0]
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of our sentences."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return text.strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

@@ -1,0 +1,21 @@
+"""Where draftline keeps its files. `XDG_CONFIG_HOME` and `XDG_CACHE_HOME` are honoured."""
+
+from pathlib import Path
+
+import platformdirs
+
+
+def cache(name: str) -> Path:
+    """A folder for things that can be made again. It may not exist yet."""
+    return platformdirs.user_cache_path("draftline", appauthor=False) / name
+
+
+def personal_profiles() -> Path:
+    return platformdirs.user_config_path("draftline", appauthor=False) / "profiles"
+
+
+def bundled_profiles() -> Path:
+    """At the top of a checkout, or inside the package when installed from a wheel."""
+    package = Path(__file__).resolve().parent
+    packaged = package / "profiles"
+    return packaged if packaged.is_dir() else package.parents[1] / "profiles"

@@ -1,0 +1,37 @@
+"""One finished answer. Its fields are those of `run --json`."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "context"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    seed: int
+    strategy: str
+    accept: str
+    kernels: bool
+    prompt_tokens: int
+    cached_tokens: int
+    rounds: int
+    drafted: int
+    accepted: int
+    prompt_seconds: float
+    decode_seconds: float
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The first token comes with the prompt, so it is not counted. 0 if there was no other."""
+        return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {"generated_tokens": self.generated_tokens, "tokens_per_second": self.tokens_per_second}
+        return asdict(self) | derived

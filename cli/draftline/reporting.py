@@ -1,0 +1,21 @@
+"""How the parts tell a person what is happening, without knowing about terminals."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[float, float | None], None]
+"""Takes the amount done so far and the total, if it is known."""
+
+
+class Reporter:
+    """Receives notes and progress. This one logs notes and drops progress; subclass it to show them."""
+
+    def note(self, text: str) -> None:
+        """Something the user should know, though the work goes on."""
+        logging.getLogger("draftline").warning(text)
+
+    @contextmanager
+    def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
+        """A long task, for as long as the block runs."""
+        yield lambda done, total: None

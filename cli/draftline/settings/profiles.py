@@ -1,0 +1,98 @@
+"""Find and read profiles: flat TOML files that may extend one another."""
+
+import re
+import tomllib
+from pathlib import Path
+
+from draftline import folders
+from draftline.errors import InputError, brief
+from draftline.settings.values import Layer, check_layer, normal_key
+from draftline.text.files import read_text
+
+MAX_PROFILE_BYTES = 2**20
+
+
+def available() -> dict[str, Path]:
+    """Profiles by name. A personal one shadows a bundled one."""
+    return _listing(folders.bundled_profiles()) | _listing(folders.personal_profiles())
+
+
+def load(name: str) -> list[Layer]:
+    """The profile and all that it extends, the most basic first."""
+    layers: list[Layer] = []
+    chain: list[Path] = []
+    parent: str | None = name
+    while parent is not None:
+        path = _find(parent, chain[-1] if chain else None)
+        if path in chain:
+            loop = " extends ".join(link.name for link in [*chain, path])
+            raise InputError(f"Profiles extend each other in a circle ({loop}): remove one extends.")
+        chain.append(path)
+        layer, parent = _read(path)
+        layers.insert(0, layer)
+    return layers
+
+
+def _listing(folder: Path) -> dict[str, Path]:
+    files = sorted(folder.glob("*.[tT][oO][mM][lL]"))
+    return {path.stem.lower(): path.resolve() for path in files}
+
+
+def _find(name: str, child: Path | None) -> Path:
+    if name.lower().endswith(".toml") or Path(name).name != name:
+        return ((child.parent if child else Path()) / Path(name).expanduser()).resolve()
+    profiles = available()
+    # A personal profile may extend the bundled one that it shadows.
+    if child is not None and profiles.get(name.lower()) == child:
+        profiles |= _listing(folders.bundled_profiles())
+    if name.lower() in profiles:
+        return profiles[name.lower()]
+    extended = f", which {child} extends" if child else ""
+    raise InputError(
+        f"There is no profile named {name!r}{extended}: "
+        f"use one of {', '.join(sorted(profiles))}, or the path of a .toml file."
+    )
+
+
+def _read(path: Path) -> tuple[Layer, str | None]:
+    text = read_text(path, "profile", MAX_PROFILE_BYTES)
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f'The profile {path} is not valid TOML ({brief(error)}): write key = "text" or key = 4, '
+            "one a line."
+        ) from None
+
+    def describe(written: str) -> str:
+        found = re.search(rf"""^[ \t\["']*{re.escape(written)}["' \t]*[=\].]""", text, re.MULTILINE)
+        line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
+        return f"In {path}{line}, {written}"
+
+    about: dict[str, str] = {}
+    for written, value in list(table.items()):
+        if isinstance(value, dict):
+            raise InputError(f"{describe(written)} starts a table: a profile is flat, so remove that name.")
+        if normal_key(written) in ("description", "extends"):
+            if not isinstance(value, str):
+                raise InputError(f"{describe(written)} must be text in quotes.")
+            about[normal_key(written)] = table.pop(written)
+    return _anchor_paths(check_layer(table, describe), path.parent), about.get("extends")
+
+
+def _anchor_paths(layer: Layer, folder: Path) -> Layer:
+    """Make paths relative to the profile's folder. A model name that is not a path is left alone."""
+    if "file" in layer:
+        layer["file"] = folder / layer["file"].expanduser()
+    for name in layer.keys() & {"model", "draft"}:
+        spec = layer[name].strip()
+        if spec.lower() in ("", "none", "auto") or "://" in spec or spec.startswith("~"):
+            continue
+        bare = re.sub(r":\w+$", "", spec)
+        never_a_repo = bare.startswith(".") or (bare.lower().endswith(".gguf") and bare.count("/") < 2)
+        if never_a_repo or "/" not in bare or (folder / bare).exists():
+            layer[name] = str(folder / spec)
+        elif Path(bare).exists() and not Path(bare).is_absolute():
+            # The working folder has no say in what a profile means.
+            layer[name] = f"hf.co/{spec}"
+    return layer

@@ -1,0 +1,60 @@
+"""Precedence: a flag beats the profile, which beats what it extends, which beats the default."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from draftline.errors import InputError
+from draftline.settings import profiles
+from draftline.settings.schema import OPTIONS, Settings, key
+from draftline.settings.values import Layer, check_layer
+
+DEFAULT_PROFILE = "smollm2"
+
+_DRAFT_SHAPE = {"draft_max", "draft_min", "draft_p_min"}
+
+
+def resolve(profile: str | os.PathLike[str] | None, overrides: Mapping[str, object]) -> Settings:
+    """The final settings for a profile (None: the default one) and the flags given with it."""
+    flags = check_layer(overrides, _as_flag)
+    name = os.environ.get("DRAFTLINE_PROFILE") or DEFAULT_PROFILE if profile is None else os.fspath(profile)
+    settings = Settings()
+    for layer in profiles.load(name):
+        settings = _apply(settings, layer)
+    if profile is None and "model" in flags:
+        settings = replace(settings, draft=None)
+    settings = _checked(_apply(settings, flags))
+    if not settings.model:
+        raise InputError("No main model is set: give one with --model, or as model in the profile.")
+    return settings
+
+
+def for_request(settings: Settings, overrides: Mapping[str, object]) -> Settings:
+    """An engine's settings with one request's own on top."""
+    layer = check_layer(overrides, _as_flag)
+    for name in layer:
+        if OPTIONS[name].scope != "request":
+            raise InputError(f"{name} cannot change for one request: give it when the Engine is made.")
+    return _checked(_apply(settings, layer))
+
+
+def _as_flag(written: str) -> str:
+    return f"--{key(written)}"
+
+
+def _apply(settings: Settings, layer: Layer) -> Settings:
+    # Shaping the draft asks for a chain, whatever strategy a lower level chose.
+    implied: Layer = {"strategy": "fixed"} if _DRAFT_SHAPE & layer.keys() else {}
+    result = replace(settings, **(implied | layer))
+    return replace(result, draft=None) if (result.draft or "").strip().lower() == "none" else result
+
+
+def _checked(settings: Settings) -> Settings:
+    if settings.strategy != "off" and settings.draft_min > settings.draft_max:
+        raise InputError(
+            f"--draft-min {settings.draft_min} is above --draft-max {settings.draft_max}, so no draft "
+            "would ever be verified: lower the first or raise the second."
+        )
+    if settings.raw and settings.system:
+        raise InputError("A system prompt needs the chat template, which --raw skips: drop one of the two.")
+    return settings

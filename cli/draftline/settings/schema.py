@@ -1,0 +1,120 @@
+"""Every setting, defined once: the command line, profiles and the Python API all read this table."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+MAX_DRAFT = 255
+MAX_CONTEXT = 2**24
+MAX_SEED = 2**64 - 1
+
+Scope = Literal["engine", "request", "command"]
+"""When a setting is read: as the models load, for each request, or by the command around the engine."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a setting is spelt, explained and bounded."""
+
+    panel: str
+    scope: Scope
+    help: str
+    metavar: str = ""
+    aliases: tuple[str, ...] = ()
+    low: float | None = None
+    high: float | None = None
+
+
+def _option(default: Any, *option: Any, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(*option, **more)})
+
+
+_MODELS, _DRAFTING, _SAMPLING = "Models", "Drafting", "Sampling"
+_PROMPT, _MACHINE, _OUTPUT = "Prompt", "Machine", "Output"
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str | None = _option(
+        None, _MODELS, "engine",
+        "Main model: a .gguf file, a safetensors folder, owner/repo[:QUANT] or a huggingface.co link.",
+        "SPEC", ("-m",))
+    draft: str | None = _option(
+        None, _MODELS, "engine", "Draft model, named like the main one, or none.",
+        "SPEC", ("-md", "--model-draft"))
+    offline: bool = _option(False, _MODELS, "engine", "Use only what is on disk.")
+
+    strategy: Literal["fixed", "off"] = _option(
+        "fixed", _DRAFTING, "request", "fixed drafts a chain of tokens; off is plain decoding.")
+    draft_max: int = _option(
+        4, _DRAFTING, "request", "Longest draft.",
+        "N", ("--draft-length", "--spec-draft-n-max"), low=0, high=MAX_DRAFT)
+    draft_min: int = _option(
+        0, _DRAFTING, "request", "A shorter draft is not verified.", "N", low=0, high=MAX_DRAFT)
+    draft_p_min: float = _option(
+        0.0, _DRAFTING, "request", "Stop drafting before a token whose draft probability is below P.",
+        "P", ("--draft-min-probability", "--spec-draft-p-min"), low=0, high=1)
+    accept: Literal["exact"] = _option(
+        "exact", _DRAFTING, "request", "exact keeps a draft token only if the main model picks it.")
+
+    max_tokens: int | None = _option(
+        None, _SAMPLING, "request", "Longest answer. Unset or -1: until the model stops.",
+        "N", ("-n",), low=1)
+    temperature: float = _option(
+        0.8, _SAMPLING, "request", "0 is greedy.", "T", ("--temp",), low=0, high=100)
+    top_k: int = _option(40, _SAMPLING, "request", "Keep the K likeliest tokens; 0 keeps all.", "K", low=0)
+    top_p: float = _option(
+        0.95, _SAMPLING, "request", "Keep the likeliest tokens that add up to P.", "P", low=0, high=1)
+    min_p: float = _option(
+        0.05, _SAMPLING, "request", "Drop tokens less than P times as likely as the top one.",
+        "P", low=0, high=1)
+    repeat_penalty: float = _option(
+        1.0, _SAMPLING, "request", "Scale down the logits of the last 64 tokens; 1 is off.",
+        "X", low=0.01, high=100)
+    presence_penalty: float = _option(
+        0.0, _SAMPLING, "request", "Subtract X from the logits of the last 64 tokens.",
+        "X", low=-100, high=100)
+    frequency_penalty: float = _option(
+        0.0, _SAMPLING, "request", "The same, once for each time a token appears.", "X", low=-100, high=100)
+    seed: int | None = _option(
+        None, _SAMPLING, "request", "One seed gives one text. Unset or -1: random, and reported.",
+        "N", low=0, high=MAX_SEED)
+    stop: tuple[str, ...] = _option(
+        (), _SAMPLING, "request", "End the answer before this text. Repeatable.", "TEXT")
+
+    prompt: str | None = _option(None, _PROMPT, "command", "The prompt, in place of PROMPT.", "TEXT", ("-p",))
+    file: Path | None = _option(None, _PROMPT, "command", "Read the prompt from a file.", "FILE", ("-f",))
+    system: str | None = _option(None, _PROMPT, "request", "System prompt.", "TEXT", ("-s",))
+    raw: bool = _option(False, _PROMPT, "request", "Skip the chat template: continue the prompt as it is.")
+
+    ctx_size: int | None = _option(
+        None, _MACHINE, "engine", "Context, in tokens. Unset: up to 4096. 0: all the model was trained for.",
+        "N", ("-c",), low=0, high=MAX_CONTEXT)
+    ctx_size_draft: int | None = _option(
+        None, _MACHINE, "engine", "The draft model's context. Unset: the main model's.",
+        "N", ("-cd",), low=0, high=MAX_CONTEXT)
+    gpu_layers: int | None = _option(
+        None, _MACHINE, "engine", "Layers of the main model on the GPU. Unset or -1: all, if there is one.",
+        "N", ("-ngl",), low=0, high=2**31 - 1)
+    gpu_layers_draft: int | None = _option(
+        None, _MACHINE, "engine", "The same for the draft model.", "N", ("-ngld",), low=0, high=2**31 - 1)
+    threads: int | None = _option(
+        None, _MACHINE, "engine", "Unset or -1: one for each core that can be used.",
+        "N", ("-t",), low=1, high=512)
+    kernels: Literal["auto", "on", "off"] = _option(
+        "auto", _MACHINE, "engine", "draftline's CPU kernels; on fails if they cannot be used.")
+
+    json: bool = _option(False, _OUTPUT, "command", "Print one JSON object.")
+    stats: bool = _option(True, _OUTPUT, "command", "Print a one-line summary on standard error.")
+    verbose: bool = _option(False, _OUTPUT, "command", "Show llama.cpp's log, and tracebacks.", "", ("-v",))
+# fmt: on
+
+
+OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
+TYPES: dict[str, Any] = {item.name: item.type for item in fields(Settings)}
+
+
+def key(name: str) -> str:
+    """A setting's spelling in a profile and, after two dashes, on the command line."""
+    return name.replace("_", "-")

@@ -1,0 +1,84 @@
+"""Turn the keys and values that people write into typed settings, or say what is wrong with them."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ConfigDict, TypeAdapter
+
+from draftline.errors import InputError, nearest
+from draftline.settings.schema import OPTIONS, TYPES, key
+
+Layer = dict[str, Any]
+"""Checked values from one source, by setting name."""
+
+_NAMES = {key(name): name for name in OPTIONS} | {
+    alias[2:]: name for name, option in OPTIONS.items() for alias in option.aliases if alias.startswith("--")
+}
+_WORDS_FOR_ALL_LAYERS = ("all", "auto")
+
+
+def normal_key(written: str) -> str:
+    return key(written.strip().lower().removeprefix("--"))
+
+
+def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) -> Layer:
+    """Check one source's values. `describe` tells the user where a key was written."""
+    layer: Layer = {}
+    for written, value in values.items():
+        name = _NAMES.get(normal_key(written))
+        if name is None:
+            guess = nearest(normal_key(written), [*_NAMES, "extends", "description"])
+            raise InputError(f"{describe(written)} is not a known key: did you mean {guess}?")
+        if name in layer:
+            raise InputError(f"{describe(written)} sets {key(name)} a second time: keep one of the two.")
+        try:
+            layer[name] = _convert(name, value)
+        except ValueError:
+            raise InputError(
+                f"{describe(written)} must be {_expected(name)}, not {reprlib.repr(value)}."
+            ) from None
+    return layer
+
+
+def choices(name: str) -> tuple[str, ...]:
+    return get_args(TYPES[name]) if get_origin(TYPES[name]) is Literal else ()
+
+
+def _convert(name: str, value: object) -> Any:
+    kind, option = TYPES[name], OPTIONS[name]
+    if isinstance(value, bool) and kind is not bool:
+        raise ValueError
+    if name.startswith("gpu_layers") and value in _WORDS_FOR_ALL_LAYERS:
+        return None
+    if kind == int | None and value in (-1, "-1") and not name.startswith("ctx_size"):
+        return None
+    if isinstance(value, Path) and name in ("model", "draft"):
+        value = str(value)
+    if isinstance(value, str) and choices(name):
+        value = value.strip().lower()
+    if isinstance(value, str) and name == "stop":
+        value = (value,)
+
+    result = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+    if result is None:
+        return None
+    too_low = option.low is not None and result < option.low
+    too_high = option.high is not None and result > option.high
+    if too_low or too_high or (name == "stop" and "" in result):
+        raise ValueError
+    return result
+
+
+def _expected(name: str) -> str:
+    kind, option = TYPES[name], OPTIONS[name]
+    if words := choices(name):
+        return " or ".join(words)
+    if option.low is not None:
+        number = "a number" if kind is float else "a whole number"
+        upper = "up" if option.high is None else f"to {option.high}"
+        return f"{number} from {option.low} {upper}"
+    if name == "stop":
+        return "text that is not empty"
+    return "true or false" if kind is bool else "text"

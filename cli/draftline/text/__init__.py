@@ -1,0 +1,1 @@
+"""Text in and out: files, chat templates, UTF-8 streaming and stop strings."""

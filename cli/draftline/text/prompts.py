@@ -1,0 +1,123 @@
+"""From a prompt or a conversation to the token ids that the model reads."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from draftline.errors import InputError
+from draftline.reporting import Reporter
+from draftline.text.template import ChatTemplate, Message
+
+Prompt = str | Sequence[Mapping[str, str]]
+
+# Noncharacters, which Unicode reserves for a program's own use.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_HIDDEN = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
+
+
+class Tokenizer(Protocol):
+    chat_template: str | None
+    bos_text: str
+    eos_text: str
+    leading_token: int | None
+    """The BOS token, if the model wants one."""
+    control_tokens: dict[str, int]
+    longest_piece: int
+
+    def tokenize(self, text: str, *, parse_control: bool) -> list[int]: ...
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, context_size: int, reporter: Reporter) -> None:
+        self._tokenizer = tokenizer
+        self._context_size = context_size
+        self._reporter = reporter
+        # The opening mark is hidden like a control token, in case a user's text has one.
+        longest_first = sorted(filter(None, [*tokenizer.control_tokens, _OPEN]), key=len, reverse=True)
+        self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+
+    def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+        """Tokens that leave room for at least one more in the context."""
+        messages = to_messages(prompt, system)
+        # No token covers more than the longest piece, so hopeless input is refused without tokenizing it.
+        at_least = sum(len(message["content"]) for message in messages) // self._tokenizer.longest_piece
+        if at_least >= self._context_size:
+            raise self._too_long(f"more than {at_least:,}")
+
+        if raw and not isinstance(prompt, str):
+            raise InputError("Messages need the chat template, which raw skips: pass text, or drop raw.")
+        if raw or self._template is None:
+            text = "\n\n".join(message["content"] for message in messages)
+            tokens = self._tokenizer.tokenize(text, parse_control=raw)
+        else:
+            tokens = self._tokenize_chat(self._template.render([self._hide(item) for item in messages]))
+
+        leading = self._tokenizer.leading_token
+        if leading is not None and tokens[:1] != [leading]:
+            tokens.insert(0, leading)
+        if not tokens:
+            raise InputError("The prompt makes no tokens with this model: give another, or try --raw.")
+        if len(tokens) >= self._context_size:
+            raise self._too_long(f"{len(tokens):,}")
+        return tokens
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        tokenizer = self._tokenizer
+        if not tokenizer.chat_template:
+            self._reporter.note("The model has no chat template, so it continues the prompt as plain text.")
+            return None
+        return ChatTemplate(tokenizer.chat_template, bos=tokenizer.bos_text, eos=tokenizer.eos_text)
+
+    def _hide(self, message: Message) -> Message:
+        """Disguise control tokens in a message, so that only the template's own take effect."""
+        content = self._control.sub(lambda hit: _OPEN + hit[0].encode().hex() + _CLOSE, message["content"])
+        return message | {"content": content}
+
+    def _tokenize_chat(self, text: str) -> list[int]:
+        if _OPEN not in text:
+            return self._tokenizer.tokenize(text, parse_control=True)
+        controls = self._tokenizer.control_tokens
+        tokens: list[int] = []
+        plain = ""
+        for part in [*self._control.split(text), None]:
+            if part is not None and part not in controls:
+                plain += part
+                continue
+            shown = _HIDDEN.sub(lambda hit: bytes.fromhex(hit[1]).decode(), plain)
+            tokens += self._tokenizer.tokenize(shown, parse_control=False)
+            tokens += [] if part is None else [controls[part]]
+            plain = ""
+        return tokens
+
+    def _too_long(self, count: str) -> InputError:
+        return InputError(
+            f"The prompt has {count} tokens and the context holds {self._context_size:,}, answer "
+            "included: shorten the prompt or raise --ctx-size."
+        )
+
+
+def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
+    """Check a prompt and give it the OpenAI shape. A system message in it beats `system`."""
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(given, Sequence) or not all(map(_is_message, given)):
+        raise InputError('A prompt must be text, or a list like [{"role": "user", "content": "Hi"}].')
+    messages = [{"role": item["role"], "content": item["content"]} for item in given]
+    if not any(item["content"].strip() for item in messages if item["role"] != "system"):
+        raise InputError("The prompt is empty: give one as an argument, with --file, or through a pipe.")
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    try:
+        for item in messages:
+            item["content"].encode()
+    except UnicodeEncodeError:
+        raise InputError("The prompt holds bytes that are not text: give it as UTF-8.") from None
+    return messages
+
+
+def _is_message(item: object) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    role = item.get("role")
+    return isinstance(role, str) and role.isidentifier() and isinstance(item.get("content"), str)
