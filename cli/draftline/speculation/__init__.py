@@ -1,0 +1,1 @@
+"""The loop: propose, score, accept, commit. It sees models only through `model.Model`."""

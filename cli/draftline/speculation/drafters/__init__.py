@@ -1,0 +1,1 @@
+"""Sources of drafts, one a file. Each implements `draft.Drafter`."""
