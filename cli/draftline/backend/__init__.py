@@ -1,0 +1,1 @@
+"""llama.cpp. The only package that imports `llama_cpp` or `ctypes`."""

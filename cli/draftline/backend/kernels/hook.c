@@ -1,0 +1,147 @@
+// Puts the kernels into llama.cpp's graphs.
+//
+// ggml's scheduler asks `cb_eval` about each node before it runs. This one always answers "not needed", so
+// the graph is never split, and meanwhile turns the nodes that we cover into custom ops, which ggml then
+// runs on its own threads. That goes beyond the callback's documented purpose: hence the exact pin of
+// llama-cpp-python, and the self-test.
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggml-backend.h"
+#include "ggml.h"
+#include "kernels.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef struct ggml_tensor tensor;
+typedef int32_t op_params[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
+
+// A custom op leaves the end of its parameters unused, and attention's scale is kept there.
+enum { SCALE_SLOT = sizeof(op_params) / sizeof(int32_t) - 1 };
+
+typedef struct {
+    team *team;
+    int threads;
+    int64_t taken;
+    op_params as_product, as_attention;
+    const tensor *prepared; // the input that the scratch memory holds, for q, k and v to share
+} workspace;
+
+static bool in_host_memory(const tensor *t) { return t->buffer && ggml_backend_buffer_is_host(t->buffer); }
+
+static product product_of(const tensor *node) {
+    const tensor *weights = node->src[0], *input = node->src[1];
+    return (product){
+        .format = find_format(ggml_type_name(weights->type)),
+        .weights = weights->data,
+        .input = input->data,
+        .out = node->data,
+        .rows = weights->ne[1],
+        .columns = weights->ne[0],
+        .tokens = ggml_nrows(input),
+        .row_bytes = weights->nb[1],
+    };
+}
+
+static heads heads_of(const tensor *t) { return (heads){t->data, t->nb[1], t->nb[2]}; }
+
+static attention attention_of(const tensor *node) {
+    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
+    return (attention){
+        .queries = heads_of(q),
+        .keys = heads_of(k),
+        .values = heads_of(v),
+        .mask = mask->data,
+        .mask_stride = mask->nb[1],
+        .out = node->data,
+        .tokens = q->ne[1],
+        .cells = k->ne[1],
+        .query_heads = q->ne[2],
+        .cache_heads = k->ne[2],
+        .head_size = q->ne[0],
+    };
+}
+
+static void run_product(tensor *node, int thread, int threads, void *argument) {
+    workspace *w = argument;
+    product p = product_of(node);
+    p.same_input = w->prepared == node->src[1];
+    product_run(&p, w->team, thread, threads);
+    // Preparing an input has a barrier in it, so every thread has looked by now.
+    if (thread == 0 && !p.same_input) w->prepared = node->src[1];
+}
+
+static void run_attention(tensor *node, int thread, int threads, void *argument) {
+    workspace *w = argument;
+    attention a = attention_of(node);
+    memcpy(&a.scale, &node->op_params[SCALE_SLOT], sizeof a.scale);
+    attention_run(&a, w->team, thread, threads);
+    if (thread == 0) w->prepared = NULL;
+}
+
+static void take(workspace *w, tensor *node, const op_params params) {
+    node->op = GGML_OP_CUSTOM;
+    memcpy(node->op_params, params, sizeof(op_params));
+    w->taken++;
+}
+
+static void try_product(workspace *w, tensor *node) {
+    const tensor *weights = node->src[0], *input = node->src[1];
+    product p = product_of(node);
+    if (!p.format || !ggml_is_matrix(weights) || !ggml_is_contiguous(weights)) return;
+    if (input->type != GGML_TYPE_F32 || !ggml_is_contiguous(input) || !ggml_is_contiguous(node)) return;
+    if (!team_reserve(w->team, product_scratch(&p, w->threads))) return;
+    take(w, node, w->as_product);
+}
+
+static void try_attention(workspace *w, tensor *node) {
+    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
+    int32_t scale = node->op_params[0];
+    bool alibi = node->op_params[1], soft_cap = node->op_params[2], sinks = node->src[4], row_list = node->src[5];
+    if (alibi || soft_cap || sinks || row_list) return;
+    if (!mask || mask->type != GGML_TYPE_F16 || !ggml_is_matrix(mask)) return;
+    if (q->type != GGML_TYPE_F32 || k->type != GGML_TYPE_F16 || v->type != GGML_TYPE_F16) return;
+    if (q->ne[3] != 1 || !ggml_are_same_shape(k, v) || q->ne[2] % k->ne[2] || !ggml_is_contiguous(node)) return;
+    attention a = attention_of(node);
+    if (!attention_covers(&a) || !team_reserve(w->team, attention_scratch(&a, w->threads))) return;
+    take(w, node, w->as_attention);
+    node->op_params[SCALE_SLOT] = scale;
+}
+
+EXPORT bool dl_hook(tensor *node, bool ask, void *argument) {
+    ((workspace *)argument)->prepared = NULL; // A new pass reuses the last one's tensors.
+    if (!ask || (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_FLASH_ATTN_EXT)) return false;
+    if (ggml_is_empty(node) || !in_host_memory(node) || node->type != GGML_TYPE_F32) return false;
+    for (int i = 0; i < GGML_MAX_SRC; i++)
+        if (node->src[i] && !in_host_memory(node->src[i])) return false;
+    (node->op == GGML_OP_MUL_MAT ? try_product : try_attention)(argument, node);
+    return false;
+}
+
+// The layout of a custom op's parameters is private, so they are copied from a node that ggml makes.
+static bool learn_params(op_params params, ggml_custom_op_t function, workspace *w) {
+    struct ggml_context *context = ggml_init((struct ggml_init_params){ggml_tensor_overhead(), NULL, true});
+    if (!context) return false;
+    tensor *node = ggml_custom_4d(context, GGML_TYPE_F32, 1, 1, 1, 1, NULL, 0, function, GGML_N_TASKS_MAX, w);
+    memcpy(params, node->op_params, sizeof(op_params));
+    ggml_free(context);
+    return params[SCALE_SLOT] == 0;
+}
+
+EXPORT void dl_close(workspace *w) {
+    team_free(w->team);
+    free(w);
+}
+
+EXPORT workspace *dl_open(int threads) {
+    workspace *w = calloc(1, sizeof *w);
+    if (!w) return NULL;
+    w->threads = threads;
+    w->team = team_new(threads);
+    if (w->team && learn_params(w->as_product, run_product, w) && learn_params(w->as_attention, run_attention, w))
+        return w;
+    dl_close(w);
+    return NULL;
+}
+
+EXPORT int64_t dl_taken(const workspace *w) { return w->taken; }

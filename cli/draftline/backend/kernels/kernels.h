@@ -1,0 +1,52 @@
+// The kernels, in plain C terms. Only hook.c knows about ggml.
+//
+// Every thread of a team calls a kernel with the same arguments and its own number. What a kernel gives for
+// one token depends on neither the other tokens nor the threads, bit for bit: that is why a draft cannot
+// change the answer.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "team.h"
+
+typedef struct format format;
+
+// The weight format that GGUF calls `name`, or NULL if there is no kernel for it.
+const format *find_format(const char *name);
+
+// out[token][row] = the sum over columns of weights[row][column] * input[token][column]
+typedef struct {
+    const format *format;
+    const uint8_t *weights;
+    const float *input;
+    float *out;
+    int64_t rows, columns, tokens;
+    size_t row_bytes;
+    bool same_input; // as the team's previous call had, so the scratch memory still holds it prepared
+} product;
+
+size_t product_scratch(const product *p, int threads);
+void product_run(const product *p, team *t, int thread, int threads);
+
+// A matrix of rows for each head. Strides are in bytes.
+typedef struct {
+    const uint8_t *data;
+    size_t row_stride, head_stride;
+} heads;
+
+// out[token][head] = softmax(scale * query[token][head] . keys + mask[token]) . values
+typedef struct {
+    heads queries;      // float
+    heads keys, values; // F16
+    const uint8_t *mask; // F16, a row for each token; minus infinity hides a cell
+    size_t mask_stride;
+    float *out;
+    int64_t tokens, cells, query_heads, cache_heads, head_size;
+    float scale;
+} attention;
+
+bool attention_covers(const attention *a);
+size_t attention_scratch(const attention *a, int threads);
+void attention_run(const attention *a, team *t, int thread, int threads);

@@ -1,0 +1,119 @@
+// The matrix product. Each lane of a vector holds one row of weights, unpacked once for all the tokens.
+#include "formats.h"
+
+enum {
+    TILE = VECTORS * LANES, // rows
+    GROUP = 3,              // tokens that share one load of weights: what fits in sixteen registers
+    LOOKING_GROUPS = 2,     // groups that go on asking for the next tile, after unpacking has
+};
+
+typedef struct {
+    activation_block *blocks; // [span][token][BLOCKS]
+    float *units;             // [token]
+    vf (*totals)[VECTORS];    // [token], this thread's
+    uint8_t *last_rows;       // this thread's
+    size_t end;
+} scratch;
+
+static size_t whole_lines(size_t bytes) { return pieces(bytes, 128) * 128; }
+
+static scratch lay_out(const product *p, uintptr_t base, int thread) {
+    size_t blocks = whole_lines(pieces(p->columns, SPAN) * p->tokens * BLOCKS * sizeof(activation_block));
+    size_t totals = whole_lines(p->tokens * TILE * sizeof(float));
+    size_t own = totals + whole_lines(p->rows % TILE ? TILE * p->row_bytes : 0);
+    uintptr_t mine = base + blocks + whole_lines(p->tokens * sizeof(float)) + thread * own;
+    return (scratch){(void *)base, (void *)(base + blocks), (void *)mine, (void *)(mine + totals), mine + own};
+}
+
+size_t product_scratch(const product *p, int threads) { return lay_out(p, 0, threads - 1).end; }
+
+// `count` rows from `first` on. Where the matrix ends before that, a copy with rows of zeros after it.
+static const uint8_t *rows_from(const product *p, const scratch *s, int64_t first, int count) {
+    const uint8_t *at = p->weights + first * p->row_bytes;
+    if (first + count <= p->rows) return at;
+    return memcpy(memset(s->last_rows, 0, count * p->row_bytes), at, (p->rows - first) * p->row_bytes);
+}
+
+// Few tokens: memory sets the pace. A core reads several long streams faster than one, so each lane walks
+// through its own stretch of the matrix. Stretches have an odd length, to fall in different cache sets.
+static void run_narrow(const product *p, const scratch *s, int64_t item) {
+    int64_t stretch = p->rows < LANES ? 0 : (p->rows / LANES - 1) | 1;
+    int64_t first = item < stretch ? item : item * LANES, apart = item < stretch ? stretch : 1;
+    vf totals[NARROW];
+    strip weights = {rows_from(p, s, first, LANES), apart * p->row_bytes, p->columns};
+    p->format->multiply(weights, s->blocks, p->tokens, totals);
+    for (int64_t t = 0; t < p->tokens; t++)
+        for (int64_t r = 0, row = first; r < LANES && row < p->rows; r++, row += apart)
+            p->out[t * p->rows + row] = totals[t][r] * s->units[t];
+}
+
+INLINE void multiply_group(const weight_block *panel, const activation_block *x, int blocks,
+                           vf (*totals)[VECTORS], lookahead *ahead, const scaling how, const int tokens) {
+    vf kept[GROUP][VECTORS];
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < VECTORS; v++) kept[t][v] = totals[t][v];
+    for (int b = 0; b < blocks; b++) {
+        if (ahead->step) look_ahead(ahead);
+        multiply_block(panel + b, x + b, kept, how, VECTORS, tokens);
+    }
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < VECTORS; v++) totals[t][v] = kept[t][v];
+}
+
+INLINE void multiply_panel(const weight_block *panel, const activation_block *x, int blocks, int64_t tokens,
+                           vf (*totals)[VECTORS], lookahead *shared, const scaling how) {
+    lookahead ahead = *shared;
+    for (int64_t t = 0; t < tokens; t += GROUP, x += GROUP * BLOCKS) {
+        if (t == LOOKING_GROUPS * GROUP) ahead.step = 0;
+        switch (smaller(GROUP, tokens - t)) {
+        case 1: multiply_group(panel, x, blocks, totals + t, &ahead, how, 1); break;
+        case 2: multiply_group(panel, x, blocks, totals + t, &ahead, how, 2); break;
+        default: multiply_group(panel, x, blocks, totals + t, &ahead, how, GROUP);
+        }
+    }
+    shared->next = ahead.next;
+}
+
+// Many tokens: arithmetic sets the pace. A span of the tile is unpacked into a panel that stays in L1.
+static void run_wide(const product *p, const scratch *s, int64_t item) {
+    const format *f = p->format;
+    int64_t first = item * TILE;
+    const uint8_t *at = rows_from(p, s, first, TILE);
+    size_t step = TILE * f->span_bytes / (BLOCKS * (VECTORS + LOOKING_GROUPS));
+    lookahead ahead = {(uintptr_t)at + TILE * p->row_bytes, step};
+    const activation_block *x = s->blocks;
+    memset(s->totals, 0, p->tokens * sizeof *s->totals);
+    for (int64_t left = p->columns; left > 0; left -= SPAN, at += f->span_bytes, x += p->tokens * BLOCKS) {
+        weight_block panel[VECTORS * BLOCKS];
+        int blocks = smaller(SPAN, left) / BLOCK;
+        for (int v = 0; v < VECTORS; v++)
+            f->unpack((strip){at + v * LANES * p->row_bytes, p->row_bytes, blocks * BLOCK}, &ahead, panel + v * BLOCKS);
+        switch (f->coding.scaling) {
+        case WHOLE: multiply_panel(panel, x, blocks, p->tokens, s->totals, &ahead, WHOLE); break;
+        case HALVES: multiply_panel(panel, x, blocks, p->tokens, s->totals, &ahead, HALVES); break;
+        case MINS: multiply_panel(panel, x, blocks, p->tokens, s->totals, &ahead, MINS);
+        }
+    }
+    for (int64_t t = 0; t < p->tokens; t++) {
+        vf scaled[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) scaled[v] = s->totals[t][v] * s->units[t];
+        float *out = p->out + t * p->rows + first;
+        if (first + TILE <= p->rows)
+            memcpy(out, scaled, sizeof scaled);
+        else
+            memcpy(out, scaled, (p->rows - first) * sizeof(float));
+    }
+}
+
+void product_run(const product *p, team *t, int thread, int threads) {
+    scratch s = lay_out(p, (uintptr_t)team_scratch(t), thread);
+    if (!p->same_input) {
+        for (int64_t i = p->tokens * thread / threads; i < p->tokens * (thread + 1) / threads; i++)
+            s.units[i] = quantize_token(p->input + i * p->columns, p->columns, p->format->coding,
+                                        s.blocks + i * BLOCKS, (p->tokens - 1) * BLOCKS);
+        team_barrier(t, threads);
+    }
+    bool narrow = p->tokens <= NARROW;
+    share work = {t, pieces(p->rows, narrow ? LANES : TILE), thread, threads, 0};
+    for (int64_t item; next_item(&work, &item);) (narrow ? run_narrow : run_wide)(p, &s, item);
+}

@@ -1,0 +1,113 @@
+"""Start llama.cpp, and take charge of its log, its last words and Ctrl-C inside its callbacks."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import llama_cpp
+
+from draftline.errors import DraftlineError, RunError
+
+_LEVEL_ERROR = 4
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.echo = False
+        self.errors: deque[str] = deque(maxlen=16)
+        self.blame: DraftlineError = RunError("llama.cpp failed one of its own checks: please report this.")
+
+
+_log = _Log()
+
+
+def folder() -> Path:
+    """Where the native libraries are."""
+    return Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib").resolve()
+
+
+@cache
+def ggml() -> ctypes.CDLL:
+    """ggml's functions, which the bindings load but do not wrap. The kernels' library can then see them too.
+
+    They are reached through libllama: a wheel holds each library under several names, and opening
+    one by name could load a second copy.
+    """
+    return ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
+
+
+@cache
+def start() -> None:
+    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
+    if os.name == "posix":
+        ggml().ggml_set_abort_callback(_on_abort)
+    llama_cpp.llama_backend_init()
+
+
+def echo_log(enabled: bool) -> None:
+    _log.echo = enabled
+
+
+def has_gpu() -> bool:
+    start()
+    return bool(llama_cpp.llama_supports_gpu_offload())
+
+
+def take_error() -> str:
+    """The first error logged since this was last asked: the log alone says why a call failed."""
+    first = _log.errors[0] if _log.errors else "it gave no reason"
+    _log.errors.clear()
+    function, _, rest = first.partition(": ")
+    return (rest if rest and function.isidentifier() else first).strip().partition("\n")[0].rstrip(".")
+
+
+@contextmanager
+def slow_call(blame: DraftlineError) -> Iterator[threading.Event]:
+    """Around a native call that calls back into Python. If it fails an assertion, `blame` is reported.
+
+    ctypes would print and swallow a KeyboardInterrupt raised in a callback, so Ctrl-C only sets the
+    yielded event, and is raised when the block ends.
+    """
+    interrupted = threading.Event()
+    deferring = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    if deferring:
+        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    _log.errors.clear()
+    outer, _log.blame = _log.blame, blame
+    try:
+        yield interrupted
+    finally:
+        _log.blame = outer
+        if deferring:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
+
+def _write_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace")
+    if level == _LEVEL_ERROR:
+        _log.errors.append(line)
+    if _log.echo:
+        sys.stderr.write(line)
+
+
+def _last_words(message: bytes) -> None:
+    # ggml calls abort() when this returns, and no exception can cross its stack: leave in good order.
+    detail = f"{message.decode(errors='replace')}\n" if _log.echo else ""
+    os.write(2, f"{detail}Error: {_log.blame}\n".encode(errors="replace"))
+    os._exit(_log.blame.exit_status)
+
+
+_on_log = llama_cpp.llama_log_callback(_write_log)
+_on_abort = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_last_words)

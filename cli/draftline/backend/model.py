@@ -1,0 +1,150 @@
+"""A GGUF loaded into llama.cpp, with one context."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from draftline.backend import library
+from draftline.backend.kernels.loader import Kernels
+from draftline.backend.vocabulary import Vocabulary
+from draftline.errors import InputError, RunError
+from draftline.speculation.model import Logits
+
+MAX_OUTPUTS = 256
+"""The widest pass that can be scored: one committed token and the longest draft."""
+
+# On a CPU, smaller pieces of a prompt are read as fast, take less memory and let Ctrl-C through sooner.
+_CPU_BATCH, _GPU_BATCH = 128, 512
+
+_DECODE_FAILURES = {1: "its cache is full", 2: "the pass was aborted", -1: "the batch was invalid"}
+
+
+class LlamaModel:
+    """Implements `speculation.model.Model`. `gpu_layers` of -1 means all."""
+
+    def __init__(
+        self, path: Path, *, context_size: int, threads: int, gpu_layers: int, kernels: Kernels | None
+    ) -> None:
+        library.start()
+        self.path = path
+        self.context_size = context_size
+        self.uses_kernels = kernels is not None
+        self._batch_size = _GPU_BATCH if gpu_layers else _CPU_BATCH
+        self._resources = ExitStack()
+        self.close = weakref.finalize(self, self._resources.close)
+        try:
+            self._model = self._load(gpu_layers)
+            self._context = self._open_context(threads, kernels)
+        except BaseException:
+            self.close()
+            raise
+        self._memory = llama_cpp.llama_get_memory(self._context)
+        self._batch = llama_cpp.llama_batch_init(max(self._batch_size, MAX_OUTPUTS), 0, 1)
+        self._resources.callback(llama_cpp.llama_batch_free, self._batch)
+        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self.can_roll_back = not (
+            llama_cpp.llama_model_is_recurrent(self._model) or llama_cpp.llama_model_is_hybrid(self._model)
+        )
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._model)
+
+    def extend(self, tokens: Sequence[int], start: int, outputs: int) -> Logits:
+        # llama.cpp aborts the process on most of these, and a freed context would crash it.
+        fits = start + len(tokens) <= self.context_size and outputs <= min(len(tokens), MAX_OUTPUTS)
+        if not (self.close.alive and fits and all(0 <= token < self.vocab_size for token in tokens)):
+            raise ValueError(f"cannot score {outputs} of {len(tokens)} tokens at position {start}")
+        # The scored tokens all go in the last call, because each call overwrites the logits.
+        last = max(len(tokens) - max(self._batch_size, outputs), 0)
+        for at in range(0, last, self._batch_size):
+            self._decode(tokens[at : min(at + self._batch_size, last)], start + at, outputs=0)
+        if tokens:
+            self._decode(tokens[last:], start + last, outputs)
+        if not outputs:
+            return np.empty((0, self.vocab_size), np.float32)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (outputs, self.vocab_size))
+
+    def truncate(self, length: int) -> bool:
+        if not self.close.alive:
+            return True
+        if length == 0:
+            llama_cpp.llama_memory_clear(self._memory, not self.can_roll_back)
+            return True
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1))
+
+    def _decode(self, tokens: Sequence[int], start: int, outputs: int) -> None:
+        batch = self._batch
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens):
+            batch.token[i] = token
+            batch.pos[i] = start + i
+            batch.n_seq_id[i] = 1
+            batch.seq_id[i][0] = 0
+            batch.logits[i] = i >= len(tokens) - outputs
+        if status := llama_cpp.llama_decode(self._context, batch):
+            cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
+            raise RunError(
+                f"llama.cpp could not run {self.path.name}, because {cause} (code {status}): "
+                "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
+            )
+
+    def _load(self, gpu_layers: int) -> llama_cpp.llama_model_p:
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        # The kernels read weights as the file stores them, so llama.cpp must not repack them.
+        params.use_extra_bufts = not self.uses_kernels
+        no_devices = (ctypes.c_void_p * 1)()
+        if not gpu_layers:  # Or a GPU build would still send it the wide passes.
+            params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
+        with library.slow_call(self._unloadable("it failed a consistency check")) as interrupted:
+            go_on = llama_cpp.llama_progress_callback(lambda *_: not interrupted.is_set())
+            params.progress_callback = go_on
+            model: llama_cpp.llama_model_p | None
+            model = llama_cpp.llama_model_load_from_file(os.fsencode(self.path), params)
+            if model:
+                self._resources.callback(llama_cpp.llama_model_free, model)
+        if not model:
+            reason = library.take_error()
+            raise self._no_room(reason) if "alloc" in reason else self._unloadable(reason)
+        if llama_cpp.llama_model_has_encoder(model) or llama_cpp.llama_model_is_diffusion(model):
+            raise InputError(f"{self.path} does not write text token by token: choose a decoder-only model.")
+        return model
+
+    def _open_context(self, threads: int, kernels: Kernels | None) -> llama_cpp.llama_context_p:
+        params = llama_cpp.llama_context_default_params()
+        # llama.cpp clamps its batch to the context, so that is never smaller than the batch.
+        params.n_batch = params.n_ubatch = max(self._batch_size, MAX_OUTPUTS)
+        params.n_ctx = max(self.context_size, params.n_batch)
+        params.n_outputs_max = MAX_OUTPUTS
+        params.n_threads = params.n_threads_batch = threads
+        params.swa_full = True  # Or a rollback could need cells that the window has already dropped.
+        params.no_perf = True
+        if kernels:
+            params.cb_eval = ctypes.cast(kernels.hook, llama_cpp.ggml_backend_sched_eval_callback)
+            params.cb_eval_user_data = self._resources.enter_context(kernels.workspace(threads))
+        with library.slow_call(self._unloadable("its shapes failed a consistency check")):
+            context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self._model, params)
+            if context:
+                self._resources.callback(llama_cpp.llama_free, context)
+        if not context:
+            raise self._no_room(library.take_error())
+        return context
+
+    def _unloadable(self, reason: str) -> InputError:
+        return InputError(
+            f"llama.cpp cannot load {self.path} ({reason}): download it again, or choose another model."
+        )
+
+    def _no_room(self, reason: str) -> RunError:
+        return RunError(
+            f"llama.cpp cannot fit {self.path.name} with a context of {self.context_size:,} ({reason}): "
+            "lower --ctx-size or --gpu-layers."
+        )

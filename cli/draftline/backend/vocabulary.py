@@ -1,0 +1,54 @@
+"""A loaded model's tokenizer."""
+
+import ctypes
+
+import llama_cpp
+
+_CONTROL_OR_UNKNOWN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class Vocabulary:
+    """Implements `text.prompts.Tokenizer`. Valid for as long as its model is open."""
+
+    def __init__(self, model: llama_cpp.llama_model_p) -> None:
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        assert vocab is not None
+        self._vocab = vocab
+        self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        template = llama_cpp.llama_model_chat_template(model, None)
+        self.chat_template = template.decode(errors="replace") if template else None
+        bos = llama_cpp.llama_vocab_bos(vocab)
+        self.bos_text = self._text(bos)
+        self.eos_text = self._text(llama_cpp.llama_vocab_eos(vocab))
+        self.leading_token = bos if bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab) else None
+
+        ids = range(self.size)
+        controls = [i for i in ids if llama_cpp.llama_vocab_get_attr(vocab, i) & _CONTROL_OR_UNKNOWN]
+        self.control_tokens = {self._text(token): token for token in controls}
+        self.end_tokens = frozenset(i for i in ids if llama_cpp.llama_vocab_is_eog(vocab, i))
+        self.longest_piece = max(len(llama_cpp.llama_vocab_get_text(vocab, i)) for i in ids) or 1
+
+    def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
+        data = text.encode()
+        # A token covers at least a byte, but SentencePiece may put a space before each part.
+        room = 2 * len(data) + 8
+        while True:
+            tokens = (llama_cpp.llama_token * room)()
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, False, parse_control)
+            if count >= 0:
+                return tokens[:count]
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes. A control token has none."""
+        if not 0 <= token < self.size:  # llama.cpp would abort.
+            raise IndexError(f"token {token} is outside a vocabulary of {self.size}")
+        buffer = ctypes.create_string_buffer(4 * self.longest_piece + 16)
+        length = llama_cpp.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)
+        return buffer.raw[:length]
+
+    def _text(self, token: int) -> str:
+        if not 0 <= token < self.size:
+            return ""
+        text: bytes = llama_cpp.llama_vocab_get_text(self._vocab, token)
+        return text.decode(errors="replace")
