@@ -1,0 +1,71 @@
+"""Choose one model's files from a listing of a repo or folder."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import PurePosixPath
+
+from draftline.errors import InputError
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^imatrix|[-_.]imatrix\.gguf$|^mtp-", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F(?:16|32)|FP16|MXFP4)(?![A-Z0-9])")
+
+
+def model_files(files: Collection[str]) -> list[str]:
+    """The GGUFs that hold a model, or a shard of one."""
+    ggufs = (name for name in files if name.lower().endswith(".gguf"))
+    return sorted(name for name in ggufs if not _COMPANION.search(PurePosixPath(name).name))
+
+
+def choose(files: Collection[str], quant: str | None, preferred: Sequence[str], where: str) -> list[str]:
+    """The shards of the model in `quant`; with none given, in the first of `preferred` that is there."""
+    models = sorted({shards(name)[0] for name in model_files(files)})
+    for wanted in [quant] if quant else preferred:
+        matches = [name for name in models if _has_quant(name, wanted)]
+        if matches:
+            return complete(_only(matches, wanted, where), files, where)
+    if not quant and len(models) == 1:
+        return complete(models[0], files, where)
+    offered = sorted({_quant_of(name) or name for name in models})
+    raise InputError(
+        f"{where} has no {quant or ' or '.join(preferred)} file: name one of {', '.join(offered)}."
+    )
+
+
+def shards(name: str) -> list[str]:
+    """Every file of the model that `name` is part of, in order."""
+    found = _SHARD.search(name)
+    if not found or not int(found[2]):
+        return [name]
+    start, end = found.span(1)
+    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, int(found[2]) + 1)]
+
+
+def complete(name: str, files: Collection[str], where: str) -> list[str]:
+    wanted = shards(name)
+    for shard in wanted:
+        if shard not in files:
+            raise InputError(f"{where} lacks the shard {shard}: choose another quant, or another source.")
+    return wanted
+
+
+def _has_quant(name: str, quant: str) -> bool:
+    # A whole word: F16 is not BF16, and Q4_0 is not Q4_0_4_4.
+    if _QUANT.fullmatch(quant):
+        return _quant_of(name) == _quant_of(quant)
+    return bool(re.search(rf"(?<![A-Z0-9]){re.escape(quant)}(?![A-Z0-9_])", name.upper()))
+
+
+def _quant_of(name: str) -> str | None:
+    found = _QUANT.findall(name.upper())
+    return found[-1].replace("FP16", "F16") if found else None
+
+
+def _only(matches: list[str], quant: str, where: str) -> str:
+    """Some repos offer a model both whole and split, or beside a variant with a longer name."""
+    stems = {name: _SHARD.sub("", PurePosixPath(name).name) for name in matches}
+    best = min(matches, key=lambda name: (len(stems[name]), len(name)))
+    words = {name: set(re.split(r"[-.]", stem.lower())) for name, stem in stems.items()}
+    if all(words[best] <= others for others in words.values()):
+        return best
+    raise InputError(f"{where} has several {quant} models: name one file of {', '.join(matches)}.")

@@ -1,0 +1,69 @@
+"""Safetensors as a source of a model, in a folder or a repo. Both implement `models.sources.Source`."""
+
+import hashlib
+from collections.abc import Collection
+from pathlib import Path
+
+from draftline.errors import InputError
+from draftline.models.convert import llama, store
+from draftline.models.hub import Repo
+from draftline.reporting import Reporter
+
+_DESCRIPTION = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+
+
+def has_safetensors(files: Collection[str]) -> bool:
+    return bool(_weights(files))
+
+
+class FolderConversion:
+    def __init__(self, folder: Path, files: Collection[str], quant: str) -> None:
+        self._folder, self._weights, self._quant = folder.resolve(), _weights(files), quant
+        # Any change to a file that the conversion reads makes a new version.
+        paths = [self._folder / name for name in (*_DESCRIPTION, *self._weights)]
+        state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
+        version = hashlib.sha256(ascii((str(self._folder), state)).encode()).hexdigest()[:16]
+        self._target = store.location(f"local--{self._folder.name}", version, str(self._folder), quant)
+
+    def is_ready(self) -> bool:
+        return True
+
+    def check(self, reporter: Reporter) -> None:
+        if not self._target.exists():
+            llama.describe(self._folder, str(self._folder))
+
+    def fetch(self, reporter: Reporter) -> Path:
+        if not self._target.exists():
+            store.convert(self._folder, self._weights, str(self._folder), self._quant, self._target, reporter)
+        return self._target
+
+
+class RepoConversion:
+    def __init__(self, repo: Repo, quant: str) -> None:
+        if "config.json" not in repo.files:
+            raise InputError(f"{repo.name} has no config.json, so it cannot be converted: use a GGUF repo.")
+        self._repo, self._weights, self._quant = repo, _weights(repo.files), quant
+        self._description = [name for name in _DESCRIPTION if name in repo.files]
+        self._target = store.location(repo.name.replace("/", "--"), repo.commit, repo.name, quant)
+
+    def is_ready(self) -> bool:
+        return self._target.exists() or all(map(self._repo.cached, [*self._description, *self._weights]))
+
+    def check(self, reporter: Reporter) -> None:
+        if not self._target.exists():
+            llama.describe(self._repo.download(self._description, reporter)[0].parent, self._repo.name)
+
+    def fetch(self, reporter: Reporter) -> Path:
+        if not self._target.exists():
+            folder = self._repo.download([*self._description, *self._weights], reporter)[0].parent
+            store.convert(folder, self._weights, self._repo.name, self._quant, self._target, reporter)
+        return self._target
+
+
+def _weights(files: Collection[str]) -> list[str]:
+    """Transformers' own files, where a repo has the weights a second time under another name."""
+    found = sorted(name for name in files if name.endswith(".safetensors") and "/" not in name)
+    return [name for name in found if name == "model.safetensors" or name.startswith("model-")] or found

@@ -1,0 +1,57 @@
+"""Converted models on disk. A file is there whole or not at all, however a conversion ends."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from draftline import folders
+from draftline.backend.quantize import FORMATS, quantize
+from draftline.errors import InputError, RunError, brief
+from draftline.models.convert.llama import write_gguf
+from draftline.reporting import Reporter
+
+
+def location(origin: str, version: str, name: str, quant: str) -> Path:
+    """Users keep these files across releases, so the layout must not change."""
+    if quant not in FORMATS:
+        raise InputError(f"{name} cannot be converted to {quant}: name one of {', '.join(FORMATS)}.")
+    return folders.cache("models") / origin / version / f"{Path(name).name}-{quant}.gguf"
+
+
+def convert(
+    folder: Path, weights: Sequence[str], name: str, quant: str, target: Path, reporter: Reporter
+) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as cleanup:
+            lock = FileLock(target.with_suffix(".lock"))
+            try:
+                cleanup.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                with reporter.progress(f"Waiting for another draftline to convert {name}"):
+                    cleanup.enter_context(lock.acquire())
+            if target.exists():
+                return
+            # The work folder's name is fixed, so that this run clears away what a killed one left.
+            work = target.with_suffix(".partial")
+            shutil.rmtree(work, ignore_errors=True)
+            work.mkdir()
+            cleanup.callback(shutil.rmtree, work, ignore_errors=True)
+            # The quantizer of a killed run may still be writing, so this run's files have their own names.
+            exact, quantized = (work / f"{os.getpid()}-{stage}" for stage in ("exact", "quantized"))
+            with reporter.progress(f"Converting {Path(name).name}") as advance:
+                write_gguf(folder, weights, name, exact, advance)
+            with reporter.progress(f"Quantizing {Path(name).name} to {quant}") as advance:
+                quantize(exact, quantized, quant, advance)
+            with quantized.open("rb+") as file:
+                os.fsync(file.fileno())
+            quantized.replace(target)
+    except OSError as error:
+        raise RunError(
+            f"{name} cannot be converted into {target.parent} ({brief(error)}): "
+            "free some space, or set XDG_CACHE_HOME to a folder that you can write to."
+        ) from error

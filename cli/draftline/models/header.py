@@ -1,0 +1,185 @@
+"""Read a GGUF's header, so that a bad file is explained before llama.cpp sees it.
+
+The `gguf` package's reader takes seconds on a large vocabulary, and trusts the counts in the file.
+"""
+
+import math
+import mmap
+import struct
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+
+from draftline.errors import InputError, brief
+from draftline.models.choose import shards
+
+_SCALARS = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+_MAX_COUNT = 2**24
+_LENGTH = struct.Struct("<Q")
+_AGAIN = "delete it and download it again"
+
+
+@dataclass
+class Header:
+    path: Path
+    metadata: dict[str, Any]
+    """Strings are bytes, as stored."""
+    matrix_bytes: Counter[str] = field(default_factory=Counter)
+    """The size of the weight matrices in each format."""
+
+    @property
+    def architecture(self) -> str:
+        name = self.metadata.get("general.architecture")
+        return name.decode(errors="replace") if isinstance(name, bytes) else ""
+
+    def number(self, key: str) -> int:
+        """One of the architecture's whole numbers, such as `context_length`; 0 if there is none."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) and value > 0 else 0
+
+    def array(self, key: str) -> list[Any]:
+        value = self.metadata.get(key)
+        return value if isinstance(value, list) else []
+
+
+def read_model(path: Path) -> Header:
+    """The header of a whole text model: its first shard's, with every shard checked and counted."""
+    first, *others = (read_header(path.with_name(name)) for name in shards(path.name))
+    for other in others:
+        first.matrix_bytes += other.matrix_bytes
+    if kind := _other_kind(first):
+        raise InputError(f"{path} is {kind}, not a model that writes text: choose a chat or base model.")
+    return first
+
+
+def read_header(path: Path) -> Header:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file: give the path of a .gguf file.")
+        with path.open("rb") as file:
+            _check_magic(path, file.read(512))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Parser(path, data).parse()
+    except OSError as error:
+        raise InputError(f"The model file {path} cannot be read ({brief(error)}): check its path.") from None
+    except struct.error:
+        raise InputError(f"{path} is cut short or damaged inside its header: {_AGAIN}.") from None
+    except (ValueError, KeyError, OverflowError):
+        raise InputError(f"{path} has a damaged header: {_AGAIN}.") from None
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if start.startswith(b"GGUF"):
+        return
+    if not start:
+        problem = f"is empty: {_AGAIN}"
+    elif start.startswith(b"version https://git-lfs"):
+        problem = "is a Git LFS pointer, not the model: run `git lfs pull` in its repo"
+    elif start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        problem = "is a web page, not the model: give draftline the page's huggingface.co link"
+    elif start[8:9] == b"{":
+        problem = "holds safetensors: give its folder, which draftline will convert"
+    else:
+        problem = "is not a GGUF file: give a .gguf model"
+    raise InputError(f"{path} {problem}.")
+
+
+def _other_kind(header: Header) -> str | None:
+    declared = header.metadata.get("general.type")
+    if header.architecture == "clip" or declared == b"mmproj":
+        return "a vision or audio projector"
+    if declared in (b"adapter", b"imatrix"):
+        return f"an {declared.decode()}"
+    if (
+        header.number("pooling_type")
+        or header.metadata.get(f"{header.architecture}.attention.causal") is False
+    ):
+        return "an embedding model"
+    if not header.array("tokenizer.ggml.tokens"):
+        return "a GGUF with no vocabulary"
+    return None if header.matrix_bytes else "a GGUF with no weights"
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data, self._at = path, data, 4
+
+    def parse(self) -> Header:
+        version, tensor_count, key_count = self._unpack("IQQ")
+        if version not in (2, 3):
+            raise InputError(f"{self._path} is GGUF version {version}, not 2 or 3: get a current copy.")
+        header = Header(self._path, {})
+        for _ in range(self._bounded(key_count)):
+            key = self._string().decode()
+            header.metadata[key] = self._value(*self._unpack("I"))
+
+        data_end = 0
+        for _ in range(self._bounded(tensor_count)):
+            self._string()
+            shape = self._unpack(f"{self._bounded(self._unpack('I')[0], limit=4)}Q")
+            type_id, offset = self._unpack("IQ")
+            name, size = _stored_size(type_id, math.prod(shape))
+            data_end = max(data_end, offset + size)
+            if len(shape) > 1:
+                header.matrix_bytes[name] += size
+
+        alignment = header.metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise ValueError("alignment")
+        needed = self._at + -self._at % alignment + data_end
+        if data_end and len(self._data) < needed:
+            raise InputError(
+                f"{self._path} is cut short, at {len(self._data):,} of {needed:,} bytes: {_AGAIN}."
+            )
+        return header
+
+    def _value(self, type_id: int) -> Any:
+        kind = GGUFValueType(type_id)
+        if kind == GGUFValueType.STRING:
+            return self._string()
+        if kind != GGUFValueType.ARRAY:
+            return self._unpack(_SCALARS[kind])[0]
+        item_type, count = self._unpack("IQ")
+        if item_type == GGUFValueType.STRING:
+            return [self._string() for _ in range(self._bounded(count))]
+        return list(self._unpack(f"{self._bounded(count)}{_SCALARS[item_type]}"))
+
+    def _string(self) -> bytes:
+        (length,) = _LENGTH.unpack_from(self._data, self._at)
+        self._at += 8 + self._bounded(length, limit=2**28)
+        return self._data[self._at - length : self._at]
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._at)
+        self._at += struct.calcsize("<" + layout)
+        return values
+
+    @staticmethod
+    def _bounded(count: int, limit: int = _MAX_COUNT) -> int:
+        if count > limit:
+            raise ValueError("count")
+        return count
+
+
+def _stored_size(type_id: int, elements: int) -> tuple[str, int]:
+    if type_id not in GGML_QUANT_SIZES:
+        # llama.cpp may know a newer format than the gguf package does. None is below a bit a weight.
+        return f"type {type_id}", elements // 8
+    kind = GGMLQuantizationType(type_id)
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    return kind.name, elements // block * block_bytes
