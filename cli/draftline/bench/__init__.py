@@ -1,0 +1,1 @@
+"""Measurement. See docs/benchmarks.md."""

@@ -1,0 +1,61 @@
+"""Run a Typer app so that every way it can end is an exit status and at most one sentence."""
+
+import io
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import typer
+
+from draftline.errors import DraftlineError, brief
+
+_INTERRUPTED = 130
+
+
+def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
+    verbose = not {"-v", "--verbose"}.isdisjoint(arguments)
+    if not verbose:
+        _quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = typer.main.get_command(app).main(arguments or ["--help"], name, standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        return _INTERRUPTED
+    except Exception as error:
+        from draftline.terminal.reporter import TerminalReporter
+
+        if verbose:
+            traceback.print_exception(error)
+        message, status = _explain(error, name)
+        TerminalReporter().error(message)
+        _drop_unwritable_output()
+    return status if isinstance(status, int) else 0
+
+
+def _explain(error: Exception, name: str) -> tuple[str, int]:
+    if isinstance(error, DraftlineError):
+        return str(error), error.exit_status
+    if isinstance(error, typer.TyperException):
+        return f"{error.format_message().rstrip('.')}: see `{name} --help`.", error.exit_code
+    if isinstance(error, MemoryError):
+        return "Memory ran out: close other programs, or lower --ctx-size.", 1
+    if isinstance(error, OSError):
+        return f"Reading or writing {error.filename or 'output'} failed ({brief(error)}): check the disk.", 1
+    return f"draftline has a bug ({type(error).__name__}: {brief(error)}): report what -v prints.", 1
+
+
+def _quieten_libraries() -> None:
+    """They log what our own errors say better."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("gguf").setLevel(logging.ERROR)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and complain in its own words."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

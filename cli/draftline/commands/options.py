@@ -1,0 +1,73 @@
+"""Give a command the options of `settings.schema`."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from draftline.settings.schema import OPTIONS, TYPES, Settings, key
+
+Command = Callable[..., None]
+
+_PROFILE = typer.Option(
+    "-P",
+    "--profile",
+    metavar="NAME|FILE",
+    help="Settings to start from. Unset: DRAFTLINE_PROFILE, else smollm2.",
+    rich_help_panel=OPTIONS["model"].panel,
+)
+
+
+def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command], Command]:
+    """The command's first two parameters receive the profile, and the flags that were really given."""
+
+    def decorate(command: Command) -> Command:
+        def call(profile: str | None, **values: Any) -> None:
+            flags = {name: values.pop(name) for name in spellings}
+            command(profile, {name: value for name, value in flags.items() if value is not None}, **values)
+
+        spellings = [name for setting in names for name in _spellings(setting)]
+        own = list(inspect.signature(command).parameters.values())[2:]
+        shared = [_parameter("profile", str, _PROFILE), *(item for name in names for item in _setting(name))]
+        call.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+        call.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
+        call.__name__, call.__doc__ = command.__name__, command.__doc__
+        return call
+
+    return decorate
+
+
+def _spellings(name: str) -> list[str]:
+    aliases = OPTIONS[name].aliases
+    return [name, *(alias[2:].replace("-", "_") for alias in aliases if alias.startswith("--"))]
+
+
+def _setting(name: str) -> list[inspect.Parameter]:
+    """Long aliases are hidden options that the help text names, as they would not fit in its first column."""
+    option, kind, default = OPTIONS[name], TYPES[name], getattr(Settings, name)
+    flag, *aliases = (f"--{key(spelling)}" for spelling in _spellings(name))
+    sentences = [option.help]
+    if kind is not bool and default not in (None, ()):
+        sentences.append(f"Default: {default}.")
+    if aliases:
+        sentences.append(f"Also {', '.join(aliases)}.")
+    info = typer.Option(
+        f"{flag}/--no-{key(name)}" if kind is bool else flag,
+        *(alias for alias in option.aliases if alias not in aliases),
+        metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else option.metavar or " ",
+        help=" ".join(sentences),
+        show_default=False,
+        rich_help_panel=option.panel,
+    )
+    # Values stay text here, so that a flag is checked by the same code, in the same words, as a profile.
+    parsed_as = bool if kind is bool else list[str] if default == () else str
+    infos = [info, *(typer.Option(alias, hidden=True) for alias in aliases)]
+    return [
+        _parameter(spelling, parsed_as, info) for spelling, info in zip(_spellings(name), infos, strict=True)
+    ]
+
+
+def _parameter(name: str, kind: Any, info: object) -> inspect.Parameter:
+    annotation = Annotated[kind | None, info]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,54 @@
+"""`draftline run`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from draftline.commands.options import with_options
+from draftline.errors import InputError
+
+
+@with_options()
+def run(
+    profile: str | None,
+    flags: dict[str, object],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PROMPT", help="Comes after any piped input.", show_default=False),
+    ] = None,
+) -> None:
+    """Answer one prompt, streamed.
+
+    \b
+    draftline run "Why is the sky blue?"
+    git diff | draftline run "Describe this change" --temp 0
+    draftline run -m main.gguf -md draft.gguf --draft-max 8 -f prompt.txt --json
+    """
+    from draftline.commands.prompt_input import gather
+    from draftline.settings.resolve import resolve
+    from draftline.terminal.answer import summary, write_answer
+    from draftline.terminal.reporter import TerminalReporter
+    from draftline.text.prompts import to_messages
+
+    if words and "prompt" in flags:
+        raise InputError("The prompt is given twice, as PROMPT and with --prompt: keep one of the two.")
+    reporter = TerminalReporter()
+    settings = resolve(profile, flags)
+    prompt = gather(" ".join(words) if words else settings.prompt, settings, reporter)
+    to_messages(prompt, settings.system)  # Refuse an empty prompt before any download.
+
+    from draftline import Engine
+
+    with Engine.from_profile(profile, reporter=reporter, **flags) as engine:
+        if settings.json:
+            reply = engine.generate(prompt)
+            print(json.dumps(reply.to_dict()), flush=True)
+        else:
+            stream = engine.stream(prompt)
+            write_answer(stream)
+            reply = stream.reply
+    if reply.finish_reason == "context":
+        reporter.note("The context is full, so the answer ends here: raise --ctx-size for more.")
+    if settings.stats:
+        reporter.aside(summary(reply))

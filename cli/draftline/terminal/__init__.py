@@ -1,0 +1,1 @@
+"""What a person sees: notes, progress, the streamed answer and its summary."""

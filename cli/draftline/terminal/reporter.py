@@ -1,0 +1,72 @@
+"""Notes, errors and progress, on standard error."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+from rich.table import Column
+from rich.text import Text
+
+from draftline.reporting import Advance, Reporter
+from draftline.terminal.escape import inert
+
+# A log gets a line for a task only once it has taken this long.
+_QUIET_SECONDS = 1.0
+
+
+class TerminalReporter(Reporter):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, force_terminal=None if sys.stderr.isatty() else False)
+
+    def note(self, text: str) -> None:
+        self._say(Text.assemble(("Note: ", "yellow"), inert(text)))
+
+    def error(self, text: str) -> None:
+        self._say(Text.assemble(("Error: ", "bold red"), inert(text)))
+
+    def aside(self, text: str) -> None:
+        self._say(Text(inert(text), style="dim"))
+
+    @contextmanager
+    def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
+        if not self._console.is_terminal:
+            yield self._logged(label)
+            return
+        amounts: list[ProgressColumn] = [DownloadColumn(), TransferSpeedColumn()] if in_bytes else []
+        columns = [
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=3)),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            *(amounts or [TaskProgressColumn()]),
+            TimeRemainingColumn(compact=True),
+        ]
+        with Progress(
+            *columns, console=self._console, transient=True, expand=True, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task(inert(label), total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+
+    def _logged(self, label: str) -> Advance:
+        announce_at: float | None = time.monotonic() + _QUIET_SECONDS
+
+        def advance(done: float, total: float | None) -> None:
+            nonlocal announce_at
+            if announce_at is not None and time.monotonic() > announce_at:
+                announce_at = None
+                self.aside(label)
+
+        return advance
+
+    def _say(self, text: Text) -> None:
+        self._console.print(text, soft_wrap=True)
