@@ -39,7 +39,7 @@ bool attention_covers(const attention *a) {
 
 size_t attention_scratch(const attention *a, int threads) { return threads * thread_floats(a) * sizeof(float); }
 
-INLINE const uint8_t *row_of(const heads *h, int64_t head, int64_t row) {
+INLINE const uint8_t *row_of(const by_head *h, int64_t head, int64_t row) {
     return h->data + head * h->head_stride + row * h->row_stride;
 }
 
@@ -214,7 +214,7 @@ void attention_run(const attention *a, team *t, int thread, int threads) {
     float *scratch = (float *)team_scratch(t) + thread * thread_floats(a);
     int64_t floats = larger(ROWS, sharing(a)) * a->head_size;
 
-    share work = {t, token_blocks * pieces(a->cache_heads, heads), thread, threads, 0};
+    share work = {.team = t, .items = token_blocks * pieces(a->cache_heads, heads), .thread = thread, .threads = threads};
     for (int64_t item; next_item(&work, &item);) {
         block b = {
             .first_token = item % token_blocks * tokens,

@@ -43,7 +43,7 @@ static product product_of(const tensor *node) {
     };
 }
 
-static heads heads_of(const tensor *t) { return (heads){t->data, t->nb[1], t->nb[2]}; }
+static by_head heads_of(const tensor *t) { return (by_head){t->data, t->nb[1], t->nb[2]}; }
 
 static attention attention_of(const tensor *node) {
     const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];

@@ -34,13 +34,13 @@ void product_run(const product *p, team *t, int thread, int threads);
 typedef struct {
     const uint8_t *data;
     size_t row_stride, head_stride;
-} heads;
+} by_head;
 
 // out[token][head] = softmax(scale * query[token][head] . keys + mask[token]) . values
 typedef struct {
-    heads queries;      // float
-    heads keys, values; // F16
-    const uint8_t *mask; // F16, a row for each token; minus infinity hides a cell
+    by_head queries;      // float
+    by_head keys, values; // F16
+    const uint8_t *mask;  // F16, a row for each token; minus infinity hides a cell
     size_t mask_stride;
     float *out;
     int64_t tokens, cells, query_heads, cache_heads, head_size;

@@ -114,6 +114,6 @@ void product_run(const product *p, team *t, int thread, int threads) {
         team_barrier(t, threads);
     }
     bool narrow = p->tokens <= NARROW;
-    share work = {t, pieces(p->rows, narrow ? LANES : TILE), thread, threads, 0};
+    share work = {.team = t, .items = pieces(p->rows, narrow ? LANES : TILE), .thread = thread, .threads = threads};
     for (int64_t item; next_item(&work, &item);) (narrow ? run_narrow : run_wide)(p, &s, item);
 }

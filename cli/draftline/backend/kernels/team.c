@@ -54,16 +54,25 @@ void team_barrier(team *t, int threads) {
         if (spins > SPINS_BEFORE_YIELD) sched_yield();
 }
 
+// An atomic add waits for every earlier store, so a claim is a quarter of what is left of a stretch.
+static void claim(share *s) {
+    int owner = (s->thread + s->helped) % s->threads;
+    _Atomic int64_t *taken = &s->team->taken[owner].value;
+    int64_t first = s->items * owner / s->threads, end = s->items * (owner + 1) / s->threads;
+    int64_t count = pieces(end - first - *taken, 4);
+    if (count <= 0) {
+        s->helped++;
+        return;
+    }
+    s->next = first + atomic_fetch_add(taken, count);
+    s->end = smaller(s->next + count, end);
+}
+
 bool next_item(share *s, int64_t *item) {
     team *t = s->team;
-    for (; s->helped < s->threads; s->helped++) {
-        int owner = (s->thread + s->helped) % s->threads;
-        int64_t first = s->items * owner / s->threads, end = s->items * (owner + 1) / s->threads;
-        // Looking first spares the owner's cache line when there is nothing left to take.
-        if (first + t->taken[owner].value >= end) continue;
-        *item = first + t->taken[owner].value++;
-        if (*item < end) return true;
-    }
+    while (s->next >= s->end && s->helped < s->threads) claim(s);
+    *item = s->next++;
+    if (*item < s->end) return true;
     // The last thread out tidies up. The caller's barrier between two kernels makes that safe.
     if (++t->finished.value == s->threads) {
         for (int i = 0; i < s->threads; i++) t->taken[i].value = 0;

@@ -21,7 +21,9 @@ void team_barrier(team *t, int threads);
 typedef struct {
     team *team;
     int64_t items;
-    int thread, threads, helped;
+    int thread, threads;
+    int helped;        // stretches that it has found empty
+    int64_t next, end; // items that it has claimed
 } share;
 
 bool next_item(share *s, int64_t *item);
