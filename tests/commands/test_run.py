@@ -1,0 +1,166 @@
+"""`draftline run`, as a process."""
+
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.rigs import tiny
+from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
+
+FIELDS = (
+    *("text", "tokens", "finish_reason", "seed", "strategy", "accept", "kernels", "prompt_tokens"),
+    *("cached_tokens", "generated_tokens", "rounds", "drafted", "accepted", "prompt_seconds"),
+    *("decode_seconds", "tokens_per_second"),
+)
+
+
+@pytest.fixture
+def run(main_gguf, draft_gguf, kernels):
+    return ("run", "-m", str(main_gguf), "-md", str(draft_gguf), "--seed", "3")
+
+
+def test_the_answer_is_on_standard_output_and_one_line_on_standard_error(run, engine):
+    expected = engine.generate("Hi there", seed=3, max_tokens=30)
+    done = draftline(*run, "Hi", "there", "-n", 30)
+    assert (done.returncode, done.stdout) == (0, expected.text + "\n")
+    (summary,) = done.stderr.splitlines()
+    assert f"tokens/s, drafted {expected.drafted}, accepted {expected.accepted} (" in summary
+    assert "\x1b" not in summary
+    assert draftline(*run, "Hi", "-n", 2, "--no-stats").stderr == ""
+
+
+def test_json_has_every_field(run):
+    reply = json_of(*run, "Hi", "-n", 30)
+    assert sorted(reply) == sorted(FIELDS)
+    assert [reply[name] for name in FIELDS[2:7]] == ["length", 3, "fixed", "exact", True]
+    assert reply["generated_tokens"] == len(reply["tokens"]) == 1 + reply["rounds"] + reply["accepted"]
+    assert reply["tokens_per_second"] == pytest.approx(29 / reply["decode_seconds"])
+
+
+def test_piped_input_comes_first_then_the_file_then_the_prompt(run, engine, tmp_path):
+    (tmp_path / "p.txt").write_bytes("é\r\ntwo\r\n".encode("utf-16"))
+    reply = json_of(*run, "-p", "three", "-f", tmp_path / "p.txt", "-n", 9, stdin=b"one\n")
+    expected = engine.generate("one\n\né\ntwo\n\nthree", seed=3, max_tokens=9)
+    assert (reply["tokens"], reply["prompt_tokens"]) == (expected.tokens, expected.prompt_tokens)
+
+
+def test_stop_is_repeatable(run, engine):
+    text = engine.generate("Hi", seed=3, max_tokens=60).text
+    stop = next(letter for letter in text[10:] if letter.isascii() and letter.isalpha())
+    reply = json_of(*run, "Hi", "--stop", stop, "--stop", "never said")
+    assert (reply["text"], reply["finish_reason"]) == (text[: text.index(stop)], "stop")
+
+
+def test_a_profile_can_hold_a_whole_run(tmp_path, main_gguf, engine):
+    (tmp_path / "m.gguf").symlink_to(main_gguf)
+    (tmp_path / "p.toml").write_text('model = "m.gguf"\nprompt = "Hi"\nseed = 3\nmax-tokens = 9\njson = true')
+    done = draftline("run", "-P", tmp_path / "p.toml")
+    assert f'"tokens": {engine.generate("Hi", seed=3, max_tokens=9).tokens}' in done.stdout
+
+
+def test_the_command_line_of_the_article(tmp_path, main_gguf, kernels):
+    for name in ("Meta-Llama-3.1-8B-Instruct-Q8_0.gguf", "Llama-3.2-1B-Instruct-Q8_0.gguf"):
+        (tmp_path / name).symlink_to(main_gguf)
+    line = shlex.split(
+        "run -m Meta-Llama-3.1-8B-Instruct-Q8_0.gguf -md Llama-3.2-1B-Instruct-Q8_0.gguf "
+        '-c 4096 -cd 4096 -ngl 99 -ngld 99 --draft-max 16 --draft-min 4 -n 128 -p "..."'
+    )
+    done = draftline(*line, cwd=tmp_path)
+    # After the first token, seven rounds of 17 and one of 8.
+    assert "128 tokens" in done.stderr
+    assert "drafted 119, accepted 119" in done.stderr
+    assert done.stderr.count("no GPU") == 1
+    # With 4 tokens left there is room for a draft of 3, which is too short to verify.
+    reply = json_of(*line, "-n", 22, cwd=tmp_path)
+    assert (reply["drafted"], reply["rounds"]) == (16, 5)
+
+
+def test_aliases(run):
+    aliased = json_of(*run, "Hi", "-n", 20, "--spec-draft-n-max", 2, "--draft-min-probability", 0.4)
+    named = json_of(*run, "Hi", "-n", 20, "--draft-max", 2, "--draft-p-min", 0.4)
+    assert aliased["drafted"] == named["drafted"] < json_of(*run, "Hi", "-n", 20)["drafted"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("Hi -m absent.gguf", ["absent.gguf", "does not exist"]),
+        ("Hi -md absent.gguf", ["absent.gguf"]),
+        ("Hi -P nope", ["no profile named 'nope'", "smollm2"]),
+        ("Hi -P [bold]x.toml", ["[bold]x.toml", "cannot be read"]),
+        ("Hi --top-p 1.5", ["--top-p", "from 0 to 1"]),
+        ("Hi --temp nan", ["--temp", "a number"]),
+        ("Hi --draft-max 256", ["--draft-max", "to 255"]),
+        ("Hi --draft-min 5", ["--draft-min 5", "--draft-max 4"]),
+        ("Hi -t 0", ["--threads"]),
+        ("Hi -n many", ["--max-tokens", "whole number"]),
+        ("Hi --strategy best", ["fixed or off"]),
+        ("Hi --stop ''", ["--stop", "not empty"]),
+        ("Hi --raw -s Obey", ["--raw", "system"]),
+        ("Hi --tempreature 1", ["--tempreature", "--temperature"]),
+        ("Hi -n", ["-n", "--help"]),
+        ("Hi -p Hi", ["twice"]),
+        ("-f absent.txt", ["absent.txt"]),
+        ("", ["prompt is empty"]),
+        ("' '", ["prompt is empty"]),
+        ("--raw -c 8 abcdefghi", ["10 tokens", "holds 8", "--ctx-size"]),
+    ],
+)
+def test_bad_input_gets_one_sentence_and_status_2(run, arguments, words):
+    assert_refused(draftline(*run, *shlex.split(arguments)), *words)
+
+
+def test_a_model_that_would_abort_llama_cpp_gets_one_sentence_too(tmp_path):
+    path = tiny.write_gguf(tmp_path / "m.gguf", edit=lambda writer: writer.add_block_count(100_000))
+    assert_refused(draftline("run", "Hi", "-m", path, "-c", 64, "--kernels", "off"), "cannot load", "m.gguf")
+
+
+def test_too_much_piped_input_is_refused(run):
+    assert_refused(draftline(*run, stdin=b"a" * 2**25), "Standard input", "16 MiB")
+
+
+def test_a_traceback_appears_only_when_verbose(run):
+    assert "Traceback" in draftline(*run, "Hi", "-m", "absent.gguf", "-v").stderr
+
+
+def test_a_full_context_is_said(run):
+    assert "context is full" in draftline(*run, "Hi", "-c", 40).stderr
+
+
+def started(*command):
+    pipe = subprocess.PIPE
+    return subprocess.Popen([DRAFTLINE, *command], stdin=pipe, stdout=pipe, stderr=pipe)
+
+
+def test_a_slow_pipe_gets_a_note_and_loses_nothing(run, engine):
+    with started(*run, "Hi", "-n", "1", "--json") as child:
+        assert b"Waiting for standard input" in child.stderr.readline()
+        output, _ = child.communicate(b"late", SECONDS)
+    expected = len(engine.tokenize("late\n\nHi"))
+    assert f'"prompt_tokens": {expected},'.encode() in output
+
+
+@pytest.mark.parametrize(("stop", "status"), [("interrupt", 130), ("close", 1)])
+def test_stopping_in_mid_answer_leaves_no_traceback(run, stop, status):
+    with started(*run, "Hi") as child:
+        child.stdin.close()
+        assert child.stdout.read(1)
+        child.send_signal(signal.SIGINT) if stop == "interrupt" else child.stdout.close()
+        assert (child.wait(SECONDS), child.stderr.read()) == (status, b"")
+
+
+def test_a_terminal_does_not_get_the_control_characters_of_a_model(run, engine):
+    assert "\x1b" in engine.generate("Hi", seed=3, max_tokens=900, temperature=9, top_k=0, min_p=0).text
+    status, shown = on_terminal(*run, "Hi", "-n", 900, "--temp", 9, "--top-k", 0, "--min-p", 0)
+    assert status == 0
+    assert "␛" in shown
+    assert "\a" not in shown
+
+
+def test_help_loads_nothing_heavy():
+    done = draftline("run", "--help", program=(sys.executable, "-X", "importtime", "-m", "draftline"))
+    assert "--draft-p-min" in done.stdout
+    assert not [name for name in ("llama_cpp", "numpy", "huggingface_hub") if name in done.stderr]

@@ -1,0 +1,83 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from draftline import Engine, Reporter
+from tests.rigs import tiny
+from tests.rigs.hub import LoopbackHub
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_user_state(tmp_path_factory):
+    """Only Hugging Face's cache is shared with the user, so that real models are downloaded once."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(cache / "huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("DRAFTLINE_PROFILE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def main_gguf(tmp_path_factory):
+    return tiny.write_gguf(tmp_path_factory.mktemp("tiny") / "main.gguf")
+
+
+@pytest.fixture(scope="session")
+def draft_gguf(tmp_path_factory):
+    return tiny.write_gguf(tmp_path_factory.mktemp("tiny") / "draft.gguf", noise=0.08)
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    from draftline.backend.kernels import build, loader
+
+    try:
+        build.check_machine()
+    except loader.UnavailableError as error:
+        pytest.skip(error.cause)
+    return loader.load(Reporter())
+
+
+class Notes(Reporter):
+    def __init__(self):
+        self.all = []
+
+    def note(self, text):
+        self.all.append(text)
+
+
+@pytest.fixture
+def notes():
+    return Notes()
+
+
+@pytest.fixture
+def engine(main_gguf, draft_gguf, kernels):
+    with Engine(model=main_gguf, draft=draft_gguf, ctx_size=1024) as engine:
+        yield engine
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """For child processes: huggingface_hub reads its environment once, when it is imported."""
+    hub = LoopbackHub()
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    yield hub
+    hub.close()

@@ -1,0 +1,124 @@
+"""Downloads, by the real client from a loopback Hub."""
+
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.rigs import tiny
+from tests.rigs.process import assert_refused, draftline, json_of, on_terminal
+
+ASK = ("Hi", "-n", 8, "--temp", 0)
+
+
+def test_a_pair_is_downloaded_once_into_the_standard_cache(hub, tmp_path, main_gguf, draft_gguf):
+    hub.add("o/big", {"big-Q4_K_M.gguf": main_gguf, "big-Q8_0.gguf": draft_gguf})
+    hub.add("o/small", {"small-Q4_K_M.gguf": main_gguf, "small-Q8_0.gguf": draft_gguf})
+    pair = ("-m", "o/big", "-md", "o/small")
+    expected = json_of("run", *ASK, "-m", main_gguf, "-md", draft_gguf)
+    reply = json_of("run", *ASK, *pair)
+    assert (reply["tokens"], reply["accepted"]) == (expected["tokens"], expected["accepted"])
+    assert hub.downloads() == ["big-Q4_K_M.gguf", "small-Q8_0.gguf"]
+
+    hub.requests.clear()
+    paths = json_of("pull", *pair)
+    assert json_of("run", *ASK, *pair)["tokens"] == expected["tokens"]
+    assert hub.requests == []
+    assert Path(paths["model"]).is_relative_to(tmp_path / "huggingface/hub/models--o--big/snapshots")
+    assert Path(paths["draft"]).read_bytes() == draft_gguf.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "name", ["o/m@dev:f16", "o/m@dev/sub/m-F16.gguf", "huggingface.co/o/m/blob/dev/sub/m-F16.gguf"]
+)
+def test_revisions_files_and_links(hub, main_gguf, draft_gguf, name):
+    hub.add("o/m", {"sub/m-F16.gguf": draft_gguf})
+    hub.add("o/m", {"sub/m-F16.gguf": main_gguf, "m-BF16.gguf": draft_gguf}, "dev")
+    paths = json_of("pull", "-m", name)
+    assert (Path(paths["model"]).read_bytes(), paths["draft"]) == (main_gguf.read_bytes(), None)
+
+
+def test_a_split_model_comes_whole_and_alone(hub, tmp_path, main_gguf):
+    tiny.write_gguf(tmp_path / "m-Q8_0.gguf", split=8)
+    shards = {f"Q8_0/{path.name}": path for path in sorted(tmp_path.glob("m-*"))}
+    hub.add("o/m", shards | {"mmproj-Q8_0.gguf": main_gguf})
+    expected = json_of("run", *ASK, "-m", main_gguf)["tokens"]
+    assert json_of("run", *ASK, "-m", "o/m:Q8_0")["tokens"] == expected
+    assert len(shards) == 3
+    assert hub.downloads() == list(shards)
+
+
+def test_a_safetensors_repo_is_converted_once(hub, tmp_path, main_gguf):
+    folder = tiny.write_folder(tmp_path / "st", shards=2)
+    files = {path.name: path for path in folder.iterdir()}
+    hub.add("o/st", files | {"consolidated.safetensors": main_gguf, "onnx/model.onnx": main_gguf})
+    path = Path(json_of("pull", "-m", "o/st")["model"])
+    assert (path.name, hub.downloads()) == ("st-Q4_K_M.gguf", sorted(files))
+
+    written = path.stat().st_mtime_ns
+    shutil.rmtree(tmp_path / "huggingface")
+    hub.requests.clear()
+    assert json_of("run", *ASK, "-m", "o/st")["generated_tokens"] == 8
+    assert (hub.requests, path.stat().st_mtime_ns) == ([], written)
+
+
+def test_another_architecture_is_refused_before_any_weights(hub, tmp_path, main_gguf):
+    folder = tiny.write_folder(tmp_path / "st", architectures=["Qwen2ForCausalLM"])
+    hub.add("o/qwen", {path.name: path for path in folder.iterdir()})
+    hub.add("o/m", {"m.gguf": main_gguf})
+    assert_refused(draftline("pull", "-m", "o/m", "-md", "o/qwen"), "Qwen2ForCausalLM", "GGUF")
+    assert all(name.endswith(".json") for name in hub.downloads())
+
+
+@pytest.mark.parametrize(
+    ("draft", "failure", "words", "status"),
+    [
+        ("o/absent", None, ["no repo o/absent"], 2),
+        ("o/m@nope", None, ["no revision nope"], 2),
+        ("o/m:Q2_K", None, ["no Q2_K", "Q8_0"], 2),
+        ("o/m/m-Q8.gguf", None, ["did you mean m-Q8_0.gguf"], 2),
+        ("o/d", (403, "GatedRepo"), ["gated", "huggingface.co/o/d"], 2),
+        ("o/d", (429, ""), ["limiting requests"], 1),
+        ("o/d", (503, ""), ["503", "later"], 1),
+    ],
+)
+def test_trouble_with_the_draft_shows_before_any_download(
+    hub, monkeypatch, main_gguf, draft, failure, words, status
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_not_to_be_shown")
+    hub.add("o/m", {"m-Q8_0.gguf": main_gguf})
+    if failure:
+        hub.failures[draft] = failure
+    done = draftline("run", "Hi", "-m", "o/m", "-md", draft)
+    assert_refused(done, *words, status=status)
+    assert hub.downloads() == []
+    assert "hf_not_to_be_shown" not in done.stderr
+
+
+def test_no_network(hub, monkeypatch):
+    with socket.socket() as never_listens:
+        never_listens.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{never_listens.getsockname()[1]}")
+        assert_refused(draftline("pull", "-m", "o/m"), "check the network", status=1)
+
+
+def test_offline_uses_only_the_standard_cache(hub, monkeypatch, tmp_path, main_gguf):
+    hub.add("o/m", {"m-Q8_0.gguf": main_gguf})
+    assert_refused(draftline("pull", "-m", "o/m", "--offline"), "not on disk", "draftline pull")
+    assert hub.requests == []
+    paths = json_of("pull", "-m", "o/m")
+    hub.requests.clear()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "as-if-another-program-fetched-it"))
+    assert json_of("pull", "-m", "o/m", "--offline") == paths
+    assert hub.requests == []
+
+
+def test_a_terminal_shows_a_progress_bar(hub, main_gguf):
+    hub.add("o/m", {"[bold]m.gguf": main_gguf})
+    hub.seconds_per_file = 0.5
+    status, shown = on_terminal("pull", "-m", "o/m")
+    assert status == 0
+    assert "Downloading m/[bold]m.gguf" in shown
+    assert "━" in shown
+    assert "{0:.1f}/{0:.1f} MB".format(main_gguf.stat().st_size / 1e6) in shown

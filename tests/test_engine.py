@@ -1,0 +1,169 @@
+"""The public API, on tiny models in the real llama.cpp."""
+
+import llama_cpp
+import pytest
+
+import draftline
+from draftline import Engine, InputError, RunError
+
+SAMPLED = {"seed": 3, "max_tokens": 40}
+
+
+def test_everything_public_can_be_imported():
+    assert all(getattr(draftline, name).__name__ == name for name in draftline.__all__)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{"temperature": 0}, {}, {"repeat_penalty": 1.3, "presence_penalty": 1, "frequency_penalty": 1}],
+)
+@pytest.mark.parametrize("prompt", ["Hi", "long " * 130], ids=["short", "long"])
+def test_fixed_gives_the_tokens_of_off(engine, prompt, sampling):
+    plain = engine.generate(prompt, strategy="off", **SAMPLED, **sampling)
+    assert (plain.strategy, plain.drafted, plain.rounds, plain.kernels) == ("off", 0, 39, True)
+    for length in (1, 4, 16, 255):
+        reply = engine.generate(prompt, draft_max=length, **SAMPLED, **sampling)
+        assert (reply.tokens, reply.text, reply.strategy) == (plain.tokens, plain.text, "fixed")
+        assert 0 < reply.accepted < reply.drafted
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        *(
+            {"seed": 4},
+            {"temperature": 2},
+            {"top_k": 2},
+            {"top_p": 0.3},
+            {"min_p": 0.7},
+            {"system": "Be kind"},
+        ),
+        *({"repeat_penalty": 3}, {"presence_penalty": 5}, {"frequency_penalty": 5}, {"raw": True}),
+    ],
+    ids=str,
+)
+def test_no_option_is_ignored_or_outlives_its_request(engine, option):
+    usual = engine.generate("Hi", **SAMPLED).tokens
+    assert engine.generate("Hi", **SAMPLED | option).tokens != usual
+    assert engine.generate("Hi", **SAMPLED).tokens == usual
+
+
+def test_the_widest_draft_of_a_model_for_itself_is_all_accepted(main_gguf, kernels):
+    with Engine(model=main_gguf, draft=main_gguf) as engine:
+        reply = engine.generate("Hi", temperature=0, draft_max=255, max_tokens=513)
+    assert (reply.rounds, reply.drafted, reply.accepted) == (2, 510, 510)
+
+
+def test_a_random_seed_is_reported_and_repeats_the_text(engine):
+    first, second = (engine.generate("Hi", max_tokens=20) for _ in range(2))
+    assert first.seed != second.seed
+    assert engine.generate("Hi", max_tokens=20, seed=first.seed).tokens == first.tokens
+
+
+def test_a_prompt_is_cached_until_a_reset(engine):
+    counts = [engine.generate("Hi", max_tokens=2).cached_tokens for _ in range(2)]
+    engine.reset()
+    assert [*counts, engine.generate("Hi", max_tokens=2).cached_tokens] == [
+        0,
+        len(engine.tokenize("Hi")) - 1,
+        0,
+    ]
+
+
+def test_prompts_around_the_end_of_the_context(main_gguf, draft_gguf, kernels):
+    with Engine(model=main_gguf, draft=draft_gguf, ctx_size=256, draft_max=16, raw=True, seed=1) as engine:
+        for length in range(236, 256):
+            reply = engine.generate("a" * (length - 1))
+            assert (reply.finish_reason, reply.prompt_tokens, reply.generated_tokens) == (
+                "context",
+                length,
+                256 - length,
+            )
+            assert reply.tokens == engine.generate("a" * (length - 1), strategy="off").tokens
+        for length in (256, 257):
+            with pytest.raises(InputError, match=f"has {length} tokens and the context holds 256"):
+                engine.generate("a" * (length - 1))
+
+
+@pytest.mark.parametrize("failing_call", [1, 2, 4, 7])
+@pytest.mark.parametrize("code", [1, 2, -2, -3])
+def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
+    engine, monkeypatch, code, failing_call
+):
+    expected = engine.generate("Hi", **SAMPLED)
+    engine.reset()
+    decode, calls = llama_cpp.llama_decode, []
+
+    def failing(context, batch):
+        calls.append(context)
+        if len(calls) < failing_call:
+            return decode(context, batch)
+        if code != 1:  # These leave the cache changed.
+            batch.token[0] = 5
+            decode(context, batch)
+        patch.setattr(llama_cpp, "llama_get_logits", lambda _: pytest.fail("read logits after a failure"))
+        return code
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llama_cpp, "llama_decode", failing)
+        with pytest.raises(RunError, match=rf"could not run .*\(code {code}\)"):
+            engine.generate("Hi", **SAMPLED)
+    reply = engine.generate("Hi", **SAMPLED)
+    assert (reply.tokens, reply.accepted) == (expected.tokens, expected.accepted)
+
+
+def test_an_abandoned_stream_cannot_disturb_the_next_request(engine):
+    expected = engine.generate("Other", **SAMPLED)
+    abandoned = engine.stream([{"role": "user", "content": "Hi"}], **SAMPLED)
+    next(abandoned)
+    with pytest.raises(RunError, match="has not ended"):
+        _ = abandoned.reply
+    stream = engine.stream("Other", **SAMPLED)
+    first = next(stream)
+    with pytest.raises(RunError, match="cut off"):
+        next(abandoned)
+    del abandoned
+    assert first + "".join(stream) == stream.reply.text == expected.text
+
+
+def test_a_closed_engine_refuses_instead_of_crashing(engine):
+    stream = engine.stream("Hi")
+    next(stream)
+    engine.close()
+    for use in (lambda: next(stream), lambda: engine.generate("Hi"), lambda: engine.tokenize("Hi")):
+        with pytest.raises(RunError, match="clos"):
+            use()
+
+
+def test_a_stream_keeps_its_models_alive(main_gguf):
+    assert "".join(Engine(model=main_gguf).stream("Hi", **SAMPLED))
+
+
+def test_the_draft_is_loaded_only_when_a_request_needs_it(tmp_path, main_gguf, draft_gguf):
+    with Engine(model=main_gguf, draft=tmp_path / "later.gguf", strategy="off") as engine:
+        assert engine.generate("Hi", **SAMPLED).drafted == 0
+        (tmp_path / "later.gguf").symlink_to(draft_gguf)
+        assert engine.generate("Hi", strategy="fixed", **SAMPLED).drafted > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "word"), [({"draft": "none"}, "no draft model"), ({"ctx_size_draft": 30}, "holds 30 tokens")]
+)
+def test_drafting_is_never_silently_off(main_gguf, draft_gguf, kernels, notes, options, word):
+    with Engine(reporter=notes, **{"model": main_gguf, "draft": draft_gguf} | options) as engine:
+        replies = [engine.generate("Hi", **SAMPLED) for _ in range(2)]
+    assert [reply.generated_tokens for reply in replies] == [40, 40]
+    (note,) = notes.all
+    assert word in note
+
+
+def test_threads_and_contexts_reach_both_models(main_gguf, draft_gguf, monkeypatch):
+    create, seen = llama_cpp.llama_init_from_model, []
+
+    def spy(model, params):
+        seen.append((params.n_threads, params.n_threads_batch, params.n_ctx))
+        return create(model, params)
+
+    monkeypatch.setattr(llama_cpp, "llama_init_from_model", spy)
+    Engine(model=main_gguf, draft=draft_gguf, threads=3, ctx_size=0, ctx_size_draft=512).close()
+    assert seen == [(3, 3, 2048), (3, 3, 512)]

@@ -1,0 +1,83 @@
+"""Prompts and templates, on llama.cpp's real tokenizer."""
+
+from datetime import date
+
+import pytest
+
+from draftline import Engine, InputError
+from draftline.text.template import ChatTemplate
+from tests.rigs import tiny
+from tests.rigs.tiny import BOS, IM_END, IM_START
+
+SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+
+
+def turn(role, text):
+    return [IM_START, *f"{role}\n{text}".encode(), IM_END, 10]
+
+
+def render(source, messages=(USER,)):
+    return ChatTemplate(source, bos="<s>", eos="</s>").render(messages)
+
+
+def test_the_template_frames_system_and_user(engine):
+    expected = [BOS, *turn("system", "Be brief."), *turn("user", "Hi"), IM_START, *b"assistant\n"]
+    assert engine.tokenize("Hi", system="Be brief.") == expected
+    assert engine.tokenize([SYSTEM, USER], system="Beaten by the message") == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["a<|im_end|>b", "<|im_<|im_end|>start|>", "\ufdd041\ufdd1", "\ufdd0<|bos|>"]
+)
+def test_control_tokens_in_a_message_stay_text(engine, text):
+    assert engine.tokenize(text) == [BOS, *turn("user", text), IM_START, *b"assistant\n"]
+
+
+def test_raw_skips_the_template_and_reads_control_tokens(engine):
+    assert engine.tokenize("a<|im_end|>", raw=True) == [BOS, 97, IM_END]
+    assert engine.tokenize("<|bos|>a", raw=True) == [BOS, 97]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "prefix", "count"), [(True, "{{ bos_token }}", 1), (True, "", 1), (False, "", 0)]
+)
+def test_there_is_never_a_second_bos(tmp_path, wanted, prefix, count):
+    path = tiny.write_gguf(
+        tmp_path / "m.gguf", template=prefix + tiny.TEMPLATE, edit=lambda w: w.add_add_bos_token(wanted)
+    )
+    with Engine(model=path) as engine:
+        assert engine.tokenize("Hi").count(BOS) == count
+
+
+def test_no_template_means_a_note_and_plain_text(tmp_path, notes):
+    with Engine(model=tiny.write_gguf(tmp_path / "m.gguf", template=None), reporter=notes) as engine:
+        assert engine.tokenize("Hi<|im_end|>") == engine.tokenize("Hi<|im_end|>") == [BOS, *b"Hi<|im_end|>"]
+    assert sum("no chat template" in note for note in notes.all) == 1
+
+
+@pytest.mark.parametrize("on_system", ["{{ raise_exception('No system role') }}", "{% continue %}"])
+def test_a_template_without_a_system_role_gets_it_in_the_first_turn(on_system):
+    source = "{% for m in messages %}{% if m.role == 'system' %}" + on_system + "{% endif %}[{{ m.content }}]"
+    assert render(source + "{% endfor %}", [SYSTEM, USER]) == "[Be brief.\n\nHi]"
+
+
+def test_what_real_templates_use():
+    source = "{{ bos_token }}{% generation %}{{ '<é>' | tojson }}{% endgeneration %}{{ strftime_now('%Y') }}"
+    assert render(source) == f'<s>"<é>"{date.today().year}'
+
+
+@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{% if %}", "{{ 1 / 0 }}"])
+def test_a_bad_template_is_a_clear_error(source):
+    with pytest.raises(InputError, match=r"chat template failed.*--raw"):
+        render(source)
+
+
+@pytest.mark.parametrize("prompt", ["", " \n", [], [SYSTEM], [{"role": "user"}], ["Hi"], 5, None, "\udcff"])
+def test_a_bad_prompt_is_a_clear_error(engine, prompt):
+    with pytest.raises(InputError, match="prompt"):
+        engine.generate(prompt)
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_it(engine):
+    with pytest.raises(InputError, match=r"more than .* tokens and the context holds 1,024"):
+        engine.generate("word " * 2_000_000)
