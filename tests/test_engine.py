@@ -135,6 +135,12 @@ def test_a_closed_engine_refuses_instead_of_crashing(engine):
             use()
 
 
+def test_options_that_only_a_command_acts_on_are_refused(engine, main_gguf):
+    for use in (lambda: Engine(model=main_gguf, json=True), lambda: engine.generate("Hi", json=True)):
+        with pytest.raises(InputError, match="command line only"):
+            use()
+
+
 def test_a_stream_keeps_its_models_alive(main_gguf):
     assert "".join(Engine(model=main_gguf).stream("Hi", **SAMPLED))
 

@@ -1,5 +1,18 @@
-"""`python -m draftline`."""
+"""Where the `draftline` command starts."""
 
-from draftline.commands.app import main
+import sys
+from typing import NoReturn
 
-main()
+
+def main() -> NoReturn:
+    try:  # Even the imports can be interrupted.
+        from draftline.commands.app import app
+        from draftline.commands.failures import exit_status
+
+        sys.exit(exit_status(app, "draftline", sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

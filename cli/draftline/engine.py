@@ -12,7 +12,7 @@ from draftline.models.loader import Loader
 from draftline.models.pair import Pair, fetch_pair
 from draftline.reply import Reply
 from draftline.reporting import Reporter
-from draftline.settings.resolve import for_request, resolve
+from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
 from draftline.speculation.acceptance import RULES
 from draftline.speculation.draft import Drafter
@@ -33,7 +33,7 @@ def pull(
     profile: Profile = None, *, reporter: Reporter | None = None, **options: object
 ) -> tuple[Path, Path | None]:
     """Download (and convert) a pair without loading it. Returns the main model's file and the draft's."""
-    pair = fetch_pair(resolve(profile, options), reporter or Reporter(), with_draft=True)
+    pair = fetch_pair(engine_settings(profile, options), reporter or Reporter(), with_draft=True)
     return pair.main.path, pair.draft.path if pair.draft else None
 
 
@@ -46,7 +46,7 @@ class Engine:
     def __init__(
         self, profile: Profile = None, *, reporter: Reporter | None = None, **options: object
     ) -> None:
-        self._settings = settings = resolve(profile, options)
+        self._settings = settings = engine_settings(profile, options)
         self._reporter = reporter or Reporter()
         self._noted: set[str] = set()
         self._active: Stream | None = None
@@ -81,7 +81,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: object) -> Stream:
         """Like `generate`, piece by piece. It cuts off an earlier stream that is still unfinished."""
-        settings = for_request(self._settings, options)
+        settings = request_settings(self._settings, options)
         tokens = self._encode(prompt, settings)
         self._end_request()
         sampler = _sampler(settings)
@@ -99,7 +99,7 @@ class Engine:
 
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would read for the same arguments, template included."""
-        return self._encode(prompt, for_request(self._settings, options))
+        return self._encode(prompt, request_settings(self._settings, options))
 
     def reset(self) -> None:
         """Forget what has been read, so that the next prompt is read whole."""

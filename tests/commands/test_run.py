@@ -54,6 +54,24 @@ def test_stop_is_repeatable(run, engine):
     assert (reply["text"], reply["finish_reason"]) == (text[: text.index(stop)], "stop")
 
 
+def test_a_backslash_n_stops_at_a_line_break(run):
+    wild = ("Hi", "-n", 900, "--temp", 9, "--top-k", 0, "--min-p", 0)
+    assert json_of(*run, *wild, "--stop", "\\n")["text"] == json_of(*run, *wild)["text"].partition("\n")[0]
+
+
+def test_values_and_prompts_may_start_with_a_dash(run):
+    done = draftline(*run, "-n2", "-s", "-seed", "--presence-penalty", "-1", "-f", "-", "--", "- an item")
+    assert (done.returncode, done.stderr[:9]) == (0, "2 tokens,")
+
+
+def test_closed_outputs(run):
+    def closing(redirection):
+        return draftline(*run, "Hi", "-n", 9, program=("sh", "-c", f'"$0" "$@" {redirection}', DRAFTLINE))
+
+    assert_refused(closing(">&-"), "Standard output is closed")
+    assert closing("2>&-").stdout == closing("").stdout != ""
+
+
 def test_a_profile_can_hold_a_whole_run(tmp_path, main_gguf, engine):
     (tmp_path / "m.gguf").symlink_to(main_gguf)
     (tmp_path / "p.toml").write_text('model = "m.gguf"\nprompt = "Hi"\nseed = 3\nmax-tokens = 9\njson = true')
@@ -103,6 +121,10 @@ def test_aliases(run):
         ("Hi --tempreature 1", ["--tempreature", "--temperature"]),
         ("Hi -n", ["-n", "--help"]),
         ("Hi -p Hi", ["twice"]),
+        ("-f a.txt -f b.txt", ["--file", "twice"]),
+        ("Hi -seed 5", ["-seed", "did you mean --seed"]),
+        ("'- a list item'", ["put -- before"]),
+        ("Hi -P ~nobody-here/x.toml", ["cannot be read"]),
         ("-f absent.txt", ["absent.txt"]),
         ("", ["prompt is empty"]),
         ("' '", ["prompt is empty"]),

@@ -96,6 +96,15 @@ def test_trouble_with_the_draft_shows_before_any_download(
     assert "hf_not_to_be_shown" not in done.stderr
 
 
+def test_a_fetched_name_stays_at_its_commit_when_the_repo_moves_on(hub, main_gguf, draft_gguf):
+    hub.add("o/m", {"m-Q8_0.gguf": main_gguf})
+    first = json_of("pull", "-m", "o/m:Q8_0")
+    hub.add("o/m", {"m-Q8_0.gguf": draft_gguf, "m-Q4_0.gguf": draft_gguf})
+    json_of("pull", "-m", "o/m:Q4_0")
+    hub.requests.clear()
+    assert (json_of("pull", "-m", "o/m:Q8_0"), hub.requests) == (first, [])
+
+
 def test_no_network(hub, monkeypatch):
     with socket.socket() as never_listens:
         never_listens.bind(("127.0.0.1", 0))

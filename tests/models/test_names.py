@@ -40,6 +40,8 @@ def test_what_is_on_disk_wins(tmp_path, monkeypatch):
     assert parse("own/repo:q8_0") == LocalFolder(Path("own/repo"), "Q8_0")
     assert parse("a.gguf") == LocalFile(Path("a.gguf"))
     assert parse("hf.co/own/repo") == HubSpec("own/repo")
+    with pytest.raises(InputError, match="does not exist"):
+        parse("own/repo/mistyped.gguf")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from draftline import InputError
 from draftline.settings import profiles
-from draftline.settings.resolve import for_request, resolve
+from draftline.settings.resolve import request_settings, resolve
 from draftline.settings.schema import OPTIONS
 
 LLAMA_1B = "bartowski/Llama-3.2-1B-Instruct-GGUF:Q8_0"
@@ -131,7 +131,7 @@ def test_llama_cpp_spellings_of_no_limit():
 
 def test_a_request_cannot_change_what_is_loaded():
     with pytest.raises(InputError, match="ctx_size cannot change for one request"):
-        for_request(resolve("smollm2", {}), {"ctx_size": 99})
+        request_settings(resolve("smollm2", {}), {"ctx_size": 99})
 
 
 scalars = st.one_of(st.integers(), st.floats(), st.booleans(), st.text(max_size=8), st.none())

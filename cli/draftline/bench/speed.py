@@ -14,7 +14,7 @@ from draftline.bench import peer
 from draftline.bench.compare import Ratio, Row, compare
 from draftline.bench.prompts import read_prompts
 from draftline.bench.systems import Ours, System
-from draftline.commands.options import with_options
+from draftline.commands.options import for_engine, with_options
 from draftline.engine import Engine, pull
 from draftline.errors import InputError
 from draftline.settings.resolve import resolve
@@ -47,10 +47,10 @@ def speed(
     settings = resolve(profile, flags)
     seed = _DEFAULT_SEED if settings.seed is None else settings.seed
     settings = replace(settings, seed=seed, max_tokens=settings.max_tokens or _DEFAULT_TOKENS)
-    model, draft = pull(profile, reporter=reporter, **flags)
+    model, draft = pull(profile, reporter=reporter, **for_engine(flags))
 
     with ExitStack() as running:
-        options = flags | {"max_tokens": settings.max_tokens}
+        options = for_engine(flags) | {"max_tokens": settings.max_tokens}
         engine = running.enter_context(Engine(profile, reporter=reporter, **options))
         for text in texts:
             engine.tokenize(text)  # One that is too long is refused now, not minutes in.

@@ -1,17 +1,16 @@
 """The `draftline` command. Commands import what they need when they run, which keeps `--help` quick."""
 
-import sys
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
-from draftline.commands.failures import exit_status
+from draftline.commands.parsing import CarefulCommand
 from draftline.commands.pull import pull
 from draftline.commands.run import run
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(run)
-app.command()(pull)
+app.command(cls=CarefulCommand)(run)
+app.command(cls=CarefulCommand)(pull)
 
 
 def _print_version(asked: bool) -> None:
@@ -29,7 +28,3 @@ def _about(
     ] = False,
 ) -> None:
     """Speculative decoding for local models: the same answer, much sooner."""
-
-
-def main() -> NoReturn:
-    sys.exit(exit_status(app, "draftline", sys.argv[1:]))

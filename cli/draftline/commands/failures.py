@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from draftline.errors import DraftlineError, brief
+from draftline.errors import DraftlineError, InputError, brief
 
 _INTERRUPTED = 130
 
@@ -20,7 +20,12 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
         _quieten_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.stderr is None:  # It was closed, which only means that nobody wants the notes.
+        sys.stderr = io.StringIO()
     try:
+        if sys.stdout is None:
+            sys.stdout = io.StringIO()
+            raise InputError("Standard output is closed, so the result would be lost: redirect it to a file.")
         status = typer.main.get_command(app).main(arguments or ["--help"], name, standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         return _INTERRUPTED
@@ -39,7 +44,8 @@ def _explain(error: Exception, name: str) -> tuple[str, int]:
     if isinstance(error, DraftlineError):
         return str(error), error.exit_status
     if isinstance(error, typer.TyperException):
-        return f"{error.format_message().rstrip('.')}: see `{name} --help`.", error.exit_code
+        command = getattr(getattr(error, "ctx", None), "command_path", name)
+        return f"{error.format_message().rstrip('.')}: see `{command} --help`.", error.exit_code
     if isinstance(error, MemoryError):
         return "Memory ran out: close other programs, or lower --ctx-size.", 1
     if isinstance(error, OSError):

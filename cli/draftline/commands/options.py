@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from draftline.settings.schema import OPTIONS, TYPES, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, OPTIONS, TYPES, Settings, key
 
 Command = Callable[..., None]
 
@@ -25,6 +25,10 @@ def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command],
     def decorate(command: Command) -> Command:
         def call(profile: str | None, **values: Any) -> None:
             flags = {name: values.pop(name) for name in spellings}
+            if flags.get("stop"):
+                flags["stop"] = _with_escapes(flags["stop"])
+            if flags.get("file") == "-":  # Standard input, which is read in any case.
+                flags["file"] = None
             command(profile, {name: value for name, value in flags.items() if value is not None}, **values)
 
         spellings = [name for setting in names for name in _spellings(setting)]
@@ -36,6 +40,16 @@ def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command],
         return call
 
     return decorate
+
+
+def for_engine(flags: dict[str, object]) -> dict[str, object]:
+    """Without the flags that the command itself acts on."""
+    return {name: value for name, value in flags.items() if name not in COMMAND_ONLY}
+
+
+def _with_escapes(stops: list[str]) -> list[str]:
+    """A shell passes on `\\n` as two characters. That may mean them, or a line break, so both stop."""
+    return list(dict.fromkeys([*stops, *(stop.replace("\\n", "\n").replace("\\t", "\t") for stop in stops)]))
 
 
 def _spellings(name: str) -> list[str]:

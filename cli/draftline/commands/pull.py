@@ -2,7 +2,7 @@
 
 import json
 
-from draftline.commands.options import with_options
+from draftline.commands.options import for_engine, with_options
 
 
 @with_options(["model", "draft", "offline", "json", "verbose"])
@@ -18,7 +18,7 @@ def pull(profile: str | None, flags: dict[str, object]) -> None:
     from draftline.terminal.answer import write_answer
     from draftline.terminal.reporter import TerminalReporter
 
-    model, draft = draftline.pull(profile, reporter=TerminalReporter(), **flags)
+    model, draft = draftline.pull(profile, reporter=TerminalReporter(), **for_engine(flags))
     paths = {"model": str(model), "draft": draft and str(draft)}
     if resolve(profile, flags).json:
         print(json.dumps(paths), flush=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import with_options
+from draftline.commands.options import for_engine, with_options
 from draftline.errors import InputError
 
 
@@ -40,7 +40,7 @@ def run(
 
     from draftline import Engine
 
-    with Engine.from_profile(profile, reporter=reporter, **flags) as engine:
+    with Engine.from_profile(profile, reporter=reporter, **for_engine(flags)) as engine:
         if settings.json:
             reply = engine.generate(prompt)
             print(json.dumps(reply.to_dict()), flush=True)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import httpx2
 import huggingface_hub as hf
@@ -39,7 +40,7 @@ class Repo:
         files = [sibling.rfilename for sibling in info.siblings or ()]
         repo = cls(spec.repo, spec.revision, info.sha or spec.revision, files)
         with suppress(OSError):
-            record = _record(spec)
+            record = _records(spec) / f"{quote(repo.commit, safe='')}.json"
             record.parent.mkdir(parents=True, exist_ok=True)
             partial = record.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps(asdict(repo)))
@@ -47,11 +48,13 @@ class Repo:
         return repo
 
     @classmethod
-    def remembered(cls, spec: HubSpec) -> Self | None:
-        try:
-            return cls(**json.loads(_record(spec).read_text()))
-        except (OSError, ValueError, TypeError):
-            return None
+    def remembered(cls, spec: HubSpec) -> list[Self]:
+        """Each commit that the revision has stood for, the latest first."""
+        found = []
+        for record in _records(spec).glob("*.json"):
+            with suppress(OSError, ValueError, TypeError):
+                found.append((record.stat().st_mtime_ns, cls(**json.loads(record.read_text()))))
+        return [repo for _, repo in sorted(found, key=lambda entry: -entry[0])]
 
     @classmethod
     def in_cache(cls, spec: HubSpec) -> Self | None:
@@ -85,9 +88,9 @@ def offline_by_environment() -> bool:
     return hf_constants.HF_HUB_OFFLINE
 
 
-def _record(spec: HubSpec) -> Path:
+def _records(spec: HubSpec) -> Path:
     identity = f"{hf_constants.ENDPOINT} {spec.repo} {spec.revision}".encode(errors="replace")
-    return folders.cache("listings") / f"{hashlib.sha256(identity).hexdigest()[:24]}.json"
+    return folders.cache("listings") / hashlib.sha256(identity).hexdigest()[:24]
 
 
 def _bar_class(advance: Advance) -> Any:

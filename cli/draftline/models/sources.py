@@ -68,7 +68,7 @@ def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
 
     offline = offline or hub.offline_by_environment()
     # A part of a repo cannot tell which file a name means, so it serves only when nothing else can.
-    for repo in (hub.Repo.remembered(spec), hub.Repo.in_cache(spec) if offline else None):
+    for repo in (*hub.Repo.remembered(spec), hub.Repo.in_cache(spec) if offline else None):
         try:
             if repo and (source := _in_repo(repo, spec, preferred)).is_ready():
                 return source

@@ -49,6 +49,8 @@ def parse(text: str) -> Spec:
     is_link = re.match(_HOST, text)
     name, _, query = text.partition("#")[0].partition("?") if is_link else (text, "", "")
     found = _PAGE.fullmatch(name) or _NAME.fullmatch(name)
+    if found and not is_link and found["path"] and Path(found["repo"]).is_dir():
+        found = None  # A mistyped file in a folder that is here, not a repo.
     if found and not found["repo"].lower().endswith(".gguf"):
         viewed = re.search(r"(?:^|&)show_file_info=([^&]+)", query)
         path = viewed[1] if viewed else found["path"]

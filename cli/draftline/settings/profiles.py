@@ -1,5 +1,6 @@
 """Find and read profiles: flat TOML files that may extend one another."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -35,12 +36,24 @@ def load(name: str) -> list[Layer]:
 
 def _listing(folder: Path) -> dict[str, Path]:
     files = sorted(folder.glob("*.[tT][oO][mM][lL]"))
-    return {path.stem.lower(): path.resolve() for path in files}
+    return {path.stem.lower(): _real(path) for path in files}
+
+
+def _expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown user.)
+
+
+def _real(path: Path) -> Path:
+    """With links followed. A pipe, or a path that leads nowhere, stays as written."""
+    try:
+        return path.resolve(strict=True)
+    except (OSError, RuntimeError, ValueError):
+        return path
 
 
 def _find(name: str, child: Path | None) -> Path:
     if name.lower().endswith(".toml") or Path(name).name != name:
-        return ((child.parent if child else Path()) / Path(name).expanduser()).resolve()
+        return _real((child.parent if child else Path()) / _expanded(name))
     profiles = available()
     # A personal profile may extend the bundled one that it shadows.
     if child is not None and profiles.get(name.lower()) == child:
@@ -83,7 +96,7 @@ def _read(path: Path) -> tuple[Layer, str | None]:
 def _anchor_paths(layer: Layer, folder: Path) -> Layer:
     """Make paths relative to the profile's folder. A model name that is not a path is left alone."""
     if "file" in layer:
-        layer["file"] = folder / layer["file"].expanduser()
+        layer["file"] = folder / _expanded(layer["file"])
     for name in layer.keys() & {"model", "draft"}:
         spec = layer[name].strip()
         if spec.lower() in ("", "none", "auto") or "://" in spec or spec.startswith("~"):

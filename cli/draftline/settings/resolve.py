@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from draftline.errors import InputError
 from draftline.settings import profiles
-from draftline.settings.schema import OPTIONS, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, OPTIONS, Settings, key
 from draftline.settings.values import Layer, check_layer
 
 DEFAULT_PROFILE = "smollm2"
@@ -29,13 +29,25 @@ def resolve(profile: str | os.PathLike[str] | None, overrides: Mapping[str, obje
     return settings
 
 
-def for_request(settings: Settings, overrides: Mapping[str, object]) -> Settings:
+def engine_settings(profile: str | os.PathLike[str] | None, options: Mapping[str, object]) -> Settings:
+    """`resolve`, refusing options that an engine would ignore."""
+    _refuse_command_options(check_layer(options, _as_flag))
+    return resolve(profile, options)
+
+
+def request_settings(settings: Settings, overrides: Mapping[str, object]) -> Settings:
     """An engine's settings with one request's own on top."""
     layer = check_layer(overrides, _as_flag)
+    _refuse_command_options(layer)
     for name in layer:
         if OPTIONS[name].scope != "request":
             raise InputError(f"{name} cannot change for one request: give it when the Engine is made.")
     return _checked(_apply(settings, layer))
+
+
+def _refuse_command_options(layer: Layer) -> None:
+    if names := sorted(COMMAND_ONLY & layer.keys()):
+        raise InputError(f"{names[0]} is an option of the command line only: leave it out.")
 
 
 def _as_flag(written: str) -> str:

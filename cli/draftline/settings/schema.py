@@ -107,11 +107,12 @@ class Settings:
 
     json: bool = _option(False, _OUTPUT, "command", "Print one JSON object.")
     stats: bool = _option(True, _OUTPUT, "command", "Print a one-line summary on standard error.")
-    verbose: bool = _option(False, _OUTPUT, "command", "Show llama.cpp's log, and tracebacks.", "", ("-v",))
+    verbose: bool = _option(False, _OUTPUT, "engine", "Show llama.cpp's log, and tracebacks.", "", ("-v",))
 # fmt: on
 
 
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
+COMMAND_ONLY = frozenset(name for name, option in OPTIONS.items() if option.scope == "command")
 TYPES: dict[str, Any] = {item.name: item.type for item in fields(Settings)}
 
 

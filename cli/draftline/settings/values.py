@@ -16,6 +16,9 @@ Layer = dict[str, Any]
 _NAMES = {key(name): name for name in OPTIONS} | {
     alias[2:]: name for name, option in OPTIONS.items() for alias in option.aliases if alias.startswith("--")
 }
+_MEANT = {"profile": "extends"} | {
+    alias.lstrip("-"): key(name) for name, option in OPTIONS.items() for alias in option.aliases
+}
 _WORDS_FOR_ALL_LAYERS = ("all", "auto")
 
 
@@ -29,7 +32,8 @@ def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) ->
     for written, value in values.items():
         name = _NAMES.get(normal_key(written))
         if name is None:
-            guess = nearest(normal_key(written), [*_NAMES, "extends", "description"])
+            known = [*_NAMES, "extends", "description"]
+            guess = _MEANT.get(normal_key(written).lstrip("-")) or nearest(normal_key(written), known)
             raise InputError(f"{describe(written)} is not a known key: did you mean {guess}?")
         if name in layer:
             raise InputError(f"{describe(written)} sets {key(name)} a second time: keep one of the two.")
@@ -58,8 +62,8 @@ def _convert(name: str, value: object) -> Any:
         value = str(value)
     if isinstance(value, str) and choices(name):
         value = value.strip().lower()
-    if isinstance(value, str) and name == "stop":
-        value = (value,)
+    if isinstance(value, str | None) and name == "stop":
+        value = () if value is None else (value,)
 
     result = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
     if result is None:

@@ -11,6 +11,8 @@ from draftline.text.template import ChatTemplate, Message
 
 Prompt = str | Sequence[Mapping[str, str]]
 
+_ROLES = ("system", "user", "assistant", "tool")
+
 # Noncharacters, which Unicode reserves for a program's own use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
@@ -102,7 +104,10 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
     """Check a prompt and give it the OpenAI shape. A system message in it beats `system`."""
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(given, Sequence) or not all(map(_is_message, given)):
-        raise InputError('A prompt must be text, or a list like [{"role": "user", "content": "Hi"}].')
+        raise InputError(
+            'A prompt must be text, or a list like [{"role": "user", "content": "Hi"}] with the roles '
+            f"{', '.join(_ROLES)}."
+        )
     messages = [{"role": item["role"], "content": item["content"]} for item in given]
     if not any(item["content"].strip() for item in messages if item["role"] != "system"):
         raise InputError("The prompt is empty: give one as an argument, with --file, or through a pipe.")
@@ -119,5 +124,4 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
 def _is_message(item: object) -> bool:
     if not isinstance(item, Mapping):
         return False
-    role = item.get("role")
-    return isinstance(role, str) and role.isidentifier() and isinstance(item.get("content"), str)
+    return item.get("role") in _ROLES and isinstance(item.get("content"), str)
