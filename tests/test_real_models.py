@@ -17,8 +17,8 @@ PROMPTS = [
 
 
 @pytest.fixture(scope="module")
-def pair():
-    with Engine(model=f"{MAIN}:Q8_0", draft=DRAFT, ctx_size=1024) as engine:
+def pair(kernels):
+    with Engine(model=f"{MAIN}:Q8_0", draft=DRAFT, ctx_size=1024, kernels="on") as engine:
         yield engine
 
 
@@ -40,17 +40,17 @@ def test_token_ids_are_those_of_the_published_tokenizer(pair):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("prompt", PROMPTS, ids=["prose", "code", "long"])
-def test_fixed_gives_the_tokens_of_off(kernels, pair, prompt, temperature):
+def test_fixed_gives_the_tokens_of_off(pair, prompt, temperature):
     options = {"temperature": temperature, "seed": 11, "max_tokens": 48}
     drafted, plain = pair.generate(prompt, **options), pair.generate(prompt, strategy="off", **options)
     assert drafted.tokens == plain.tokens
     assert drafted.accepted > drafted.drafted / 5
 
 
-def test_the_kernels_are_as_close_to_f16_as_stock(kernels, pair):
+def test_the_kernels_are_as_close_to_f16_as_stock(pair):
     texts = []
     for prompt in PROMPTS[:2]:
         tokens = pair.tokenize(prompt) + pair.generate(prompt, seed=5, max_tokens=128).tokens
         texts.append((tokens, len(tokens)))
-    result = divergences(resolve(None, {"model": f"{DRAFT}:Q8_0"}), f"{DRAFT}:F16", texts, Reporter())
+    (result,) = divergences(resolve(None, {"model": f"{DRAFT}:Q8_0"}), f"{DRAFT}:F16", [], texts, Reporter())
     assert 0 < result["kernels"] < 1.1 * result["stock"] < 0.05

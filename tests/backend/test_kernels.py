@@ -1,118 +1,131 @@
-"""The kernels inside ggml's graphs, against the plain reference."""
+"""Each kernel against the plain reference: inside ggml, on every instruction set, and under sanitizers."""
 
+import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
 from draftline.backend.kernels import build, probe, reference
+from draftline.backend.kernels.loader import FORMATS
 from draftline.backend.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
-from draftline.backend.model import LlamaModel
+from tests.rigs import instruction_sets
+from tests.rigs.tensors import attention_inputs
 
-Q8_0 = GGMLQuantizationType.Q8_0
+every_format = pytest.mark.parametrize("kind", [GGMLQuantizationType[name] for name in FORMATS], ids=FORMATS)
+
+
+class InsideGgml:
+    def __init__(self, kernels):
+        self.product = lambda *arguments: self._taken(probe.product(kernels, *arguments))
+        self.attention = lambda *arguments: self._taken(probe.attention(kernels, *arguments))
+
+    @staticmethod
+    def _taken(result):
+        assert result.taken
+        return result.values
+
+
+@pytest.fixture(scope="module", params=["ggml", "avx2", "avx512", "neon", "sanitized"])
+def runner(request, kernels, tmp_path_factory):
+    if request.param == "ggml":
+        return InsideGgml(kernels)
+    return instruction_sets.Harness(request.param, tmp_path_factory.mktemp(request.param))
 
 
 def test_the_sources_compile_without_a_warning(kernels, tmp_path):
-    build.compile_to(tmp_path / "k.so", ["-Wall", "-Wextra", "-Wshadow", "-Werror"])
+    build.compile_to(tmp_path / "k.so", instruction_sets.WARNINGS)
     assert (tmp_path / "k.so").exists()
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (7, 96), (16, 256), (33, 288), (250, 576)])
-def test_products_of_odd_shapes_have_the_same_bits_at_any_width_on_any_threads(kernels, rows, columns):
-    rng = np.random.default_rng(rows)
-    weights = reference.random_weights(rng, Q8_0, rows, columns)
-    x = rng.standard_normal((20, columns), np.float32)
-    whole = probe.product(kernels, Q8_0, weights, x, 1)
-    assert whole.taken
-    assert (
-        reference.error(whole.values.reshape(1, -1), reference.product(Q8_0, weights, x).reshape(1, -1))
-        < 0.02
+def test_avx512_compiles_to_real_instructions_even_where_it_cannot_run(tmp_path):
+    compiler, _ = instruction_sets.toolchain("x86_64")
+    instruction_sets.compile_all(
+        [*compiler, *instruction_sets.AVX512, *instruction_sets.WARNINGS, "-S"], tmp_path
     )
-    for width in range(1, 20):
-        part = probe.product(kernels, Q8_0, weights, x[-width:], 1 + width % 5)
-        assert np.array_equal(part.values, whole.values[-width:])
+    assert "vpdpbusd" in (tmp_path / "formats_32.s").read_text()
 
 
-def test_the_largest_weights_cannot_overflow_a_sum(kernels):
-    """Each token meets rows whose bytes are all extreme, with the token's own signs or the opposite ones."""
+@every_format
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (7, 3), (32, 8), (99, 9)])
+def test_products_of_odd_shapes_have_the_same_bits_at_any_width_on_any_threads(runner, kind, rows, blocks):
+    rng = np.random.default_rng(rows)
+    columns = blocks * gguf.GGML_QUANT_SIZES[kind][0]
+    weights = reference.random_weights(rng, kind, rows, columns)
+    x = rng.standard_normal((32, columns), np.float32)
+    whole = runner.product(kind, weights, x, 1)
+    assert (
+        reference.error(whole.reshape(1, -1), reference.product(kind, weights, x).reshape(1, -1))
+        < PRODUCT_TOLERANCE
+    )
+    for width in range(1, 15) if rows == 99 else (1, 5, 13):
+        assert np.array_equal(runner.product(kind, weights, x[-width:], 1 + width % 7), whole[-width:])
+
+
+@every_format
+def test_every_weight_is_unpacked_to_its_own_column(runner, kind):
+    weights = reference.random_weights(np.random.default_rng(0), kind, 19, 256)
+    x = np.eye(256, dtype=np.float32)
+    expected = reference.product(kind, weights, x)
+    assert np.allclose(runner.product(kind, weights, x, 2), expected, rtol=0.005, atol=1e-5 * expected.max())
+
+
+@every_format
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_the_largest_weights_cannot_overflow_a_sum(runner, kind, byte):
     rng = np.random.default_rng(0)
+    x = np.abs(rng.standard_normal((40, 256), np.float32))
+    x[:20] = rng.uniform(0.97, 1, (20, 256))
+    x[10:30] *= rng.random((20, 256)) < 0.5
+    x[::2] *= -1
+    weights = reference.random_weights(rng, kind, 16, 256, fill=byte)
+    expected = reference.product(kind, weights, x)
+    assert np.abs(runner.product(kind, weights, x, 2) - expected).max() <= 0.01 * np.abs(expected).max()
+
+
+def test_weights_with_the_signs_of_the_activations_cannot_overflow_a_sum(runner):
+    rng, kind = np.random.default_rng(0), GGMLQuantizationType.Q8_0
     x = rng.standard_normal((60, 64), np.float32)
-    x[:20] = np.abs(x[:20])
-    x[10:30] = np.sign(x[10:30]) * rng.uniform(0.97, 1, (20, 64))
-    x[40:] *= rng.random((20, 64)) < 0.3
+    x[:30] = np.sign(x[:30]) * rng.uniform(0.97, 1, (30, 64))
     blocks = np.empty((120, 2, 34), np.uint8)
     blocks[..., :2] = np.array([1], np.float16).view(np.uint8)
     blocks[..., 2:] = np.where(np.concatenate([x, -x]) > 0, 127, 128).reshape(120, 2, 32)
     weights = blocks.reshape(120, -1)
-    values = probe.product(kernels, Q8_0, weights, x, 2).values
-    assert reference.error(values, reference.product(Q8_0, weights, x)) < PRODUCT_TOLERANCE
+    assert (
+        reference.error(runner.product(kind, weights, x, 2), reference.product(kind, weights, x))
+        < PRODUCT_TOLERANCE
+    )
 
 
-def test_activations_of_any_size(kernels):
+@every_format
+def test_activations_of_any_size(runner, kind):
     rng = np.random.default_rng(0)
-    weights = reference.random_weights(rng, Q8_0, 64, 256)
+    weights = reference.random_weights(rng, kind, 64, 256)
     x = rng.standard_normal((5, 256), np.float32) * np.float32([[1e-15], [1e15], [1], [1], [0]])
     x[2, 7], x[3, 32:] = 30_000, 0
-    values = probe.product(kernels, Q8_0, weights, x, 2).values
-    assert reference.error(values[:4], reference.product(Q8_0, weights, x[:4])) < PRODUCT_TOLERANCE
+    values = runner.product(kind, weights, x, 2)
+    assert reference.error(values[:4], reference.product(kind, weights, x[:4])) < PRODUCT_TOLERANCE
     assert not values[4].any()
-
-
-def attention_inputs(tokens=50, cells=256, heads=6, cache_heads=2, size=64):
-    rng = np.random.default_rng(0)
-    queries = 3 * rng.standard_normal((tokens, heads, size), np.float32)
-    cache = list(rng.standard_normal((2, cells, cache_heads, size)).astype(np.float16))
-    return queries, cache, np.where(np.tri(tokens, cells, 100), 0, -np.inf).astype(np.float16)
 
 
 @pytest.mark.parametrize(
     ("heads", "cache_heads", "size"), [(5, 5, 64), (9, 3, 64), (8, 2, 128), (64, 1, 256)]
 )
-def test_attention_has_the_same_bits_at_any_width_on_any_threads(kernels, heads, cache_heads, size):
+def test_attention_has_the_same_bits_at_any_width_on_any_threads(runner, heads, cache_heads, size):
     queries, cache, mask = attention_inputs(heads=heads, cache_heads=cache_heads, size=size)
     mask[np.tri(*mask.shape, 30, dtype=bool)] = -np.inf  # A sliding window.
-    whole = probe.attention(kernels, queries, cache, mask, 1)
-    assert whole.taken
-    assert reference.error(whole.values, reference.attention(queries, cache, mask)) < ATTENTION_TOLERANCE
+    whole = runner.attention(queries, cache, mask, 1)
+    assert reference.error(whole, reference.attention(queries, cache, mask)) < ATTENTION_TOLERANCE
     for width in (1, 2, 3, 4, 8, 17):
-        part = probe.attention(kernels, queries[-width:], cache, mask[-width:], 1 + width % 5)
-        assert np.array_equal(part.values, whole.values[-width:])
+        part = runner.attention(queries[-width:], cache, mask[-width:], 1 + width % 5)
+        assert np.array_equal(part, whole[-width:])
 
 
-def test_attention_does_not_depend_on_where_its_cells_lie(kernels):
+def test_attention_does_not_depend_on_where_its_cells_lie(runner):
     """In a tree, a node's ancestors have other branches between them."""
     queries, cache, mask = attention_inputs()
     _, spread, _ = attention_inputs(cells=768)
     places = np.sort(np.random.default_rng(1).choice(768, 256, replace=False))
     spread_mask = np.full((50, 768), -np.inf, np.float16)
     spread[0][places], spread[1][places], spread_mask[:, places] = *cache, mask
-    expected = probe.attention(kernels, queries, cache, mask, 2).values
-    assert np.array_equal(probe.attention(kernels, queries, spread, spread_mask, 2).values, expected)
-
-
-def test_nodes_that_are_not_covered_are_left_to_ggml(kernels):
-    queries, cache, mask = attention_inputs(size=96)
-    other_size = probe.attention(kernels, queries, cache, mask, 2)
-    assert not other_size.taken
-    assert reference.error(other_size.values, reference.attention(queries, cache, mask)) < 0.02
-    assert not probe.attention(kernels, *attention_inputs(), 2, soft_cap=30).taken
-    ones = np.ones((4, 32), np.float32)
-    other_format = probe.product(kernels, GGMLQuantizationType.F16, ones.astype(np.float16), ones, 2)
-    assert (other_format.taken, other_format.values.tolist()) == (False, [[32] * 4] * 4)
-
-
-def test_a_whole_model_gives_the_same_bits_however_it_is_fed(kernels, main_gguf):
-    """Past 512 cells, where ggml's own attention changes its order of summing."""
-    tokens = np.random.default_rng(0).integers(0, 256, 640).tolist()
-
-    def last_logits(width, threads, split):
-        model = LlamaModel(main_gguf, context_size=1024, threads=threads, gpu_layers=0, kernels=kernels)
-        model.extend(tokens[:split], 0, 0)
-        model.extend(tokens[split:608], split, 0)
-        parts = [(tokens[at : at + width], at) for at in range(608, 640, width)]
-        rows = np.concatenate([model.extend(part, at, len(part)).copy() for part, at in parts])
-        model.close()
-        return rows
-
-    expected = last_logits(1, 1, 1)
-    for width in range(2, 33):
-        assert np.array_equal(last_logits(width, 1 + width % 2, 17 * width), expected)
+    expected = runner.attention(queries, cache, mask, 2)
+    assert np.array_equal(runner.attention(queries, spread, spread_mask, 2), expected)

@@ -132,7 +132,7 @@ def test_a_changed_folder_is_converted_again(tmp_path):
     assert pull(model=f"{tmp_path}:Q8_0")[0] == first
     second, _ = pull(model=f"{tiny.write_folder(tmp_path, max_position_embeddings=99)}:Q8_0")
     assert read_model(second).number("context_length") == 99
-    assert set(read_model(second).matrix_bytes) == {"Q8_0"}
+    assert {matrix.format for matrix in read_model(second).matrices.values()} == {"Q8_0"}
 
 
 def test_two_at_once_and_what_a_killed_one_left(tmp_path):

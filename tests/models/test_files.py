@@ -60,7 +60,7 @@ def test_any_damage_to_a_header_is_read_or_clearly_refused(tmp_path, main_gguf, 
         header = read_model(tmp_path / "m.gguf")
     except InputError:
         return
-    assert header.matrix_bytes
+    assert header.matrices
 
 
 def test_an_unrelated_vocabulary_names_the_first_difference(tmp_path, main_gguf):

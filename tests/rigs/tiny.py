@@ -55,7 +55,9 @@ def weights(noise=0.0, vocab=VOCAB):
         yield f"{ours}.weight", f"{theirs}.weight", values.astype(np.float32)
 
 
-def write_gguf(path, *, noise=0.0, kind="Q8_0", vocabulary=None, template=TEMPLATE, split=0, edit=None):
+def write_gguf(
+    path, *, noise=0.0, kind="Q8_0", vocabulary=None, template=TEMPLATE, split=0, edit=None, without=()
+):
     vocabulary = vocabulary or tokens()
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=split)
     writer.add_block_count(LAYERS)
@@ -78,6 +80,8 @@ def write_gguf(path, *, noise=0.0, kind="Q8_0", vocabulary=None, template=TEMPLA
     if edit:
         edit(writer)
     for name, _, values in weights(noise, len(vocabulary)):
+        if name.split(".")[-2] in without:
+            continue
         stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
         writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()

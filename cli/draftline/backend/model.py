@@ -27,10 +27,20 @@ _DECODE_FAILURES = {1: "its cache is full", 2: "the pass was aborted", -1: "the 
 
 
 class LlamaModel:
-    """Implements `speculation.model.Model`. `gpu_layers` of -1 means all."""
+    """Implements `speculation.model.Model`. `gpu_layers` of -1 means all.
+
+    The kernels read weights as the file stores them, so with those llama.cpp never gets to `repack` them.
+    """
 
     def __init__(
-        self, path: Path, *, context_size: int, threads: int, gpu_layers: int, kernels: Kernels | None
+        self,
+        path: Path,
+        *,
+        context_size: int,
+        threads: int,
+        gpu_layers: int,
+        kernels: Kernels | None,
+        repack: bool = True,
     ) -> None:
         library.start()
         self.path = path
@@ -40,7 +50,7 @@ class LlamaModel:
         self._resources = ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
         try:
-            self._model = self._load(gpu_layers)
+            self._model = self._load(gpu_layers, repack and not kernels)
             self._context = self._open_context(threads, kernels)
         except BaseException:
             self.close()
@@ -96,11 +106,10 @@ class LlamaModel:
                 "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
             )
 
-    def _load(self, gpu_layers: int) -> llama_cpp.llama_model_p:
+    def _load(self, gpu_layers: int, repack: bool) -> llama_cpp.llama_model_p:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
-        # The kernels read weights as the file stores them, so llama.cpp must not repack them.
-        params.use_extra_bufts = not self.uses_kernels
+        params.use_extra_bufts = repack
         no_devices = (ctypes.c_void_p * 1)()
         if not gpu_layers:  # Or a GPU build would still send it the wide passes.
             params.devices = ctypes.cast(no_devices, ctypes.c_void_p)

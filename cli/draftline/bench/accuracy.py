@@ -1,7 +1,7 @@
 """`scripts/bench accuracy`: how far the kernels, and llama.cpp's own, move a model from its F16 self."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +31,9 @@ def accuracy(
     flags: dict[str, object],
     prompts: Annotated[Path, typer.Argument(help='JSON Lines with a "prompt" field, or one prompt a line.')],
     reference: Annotated[str, typer.Option(metavar="SPEC", help="The same model in F16.")],
+    also: Annotated[
+        list[str] | None, typer.Option(metavar="SPEC", help="Another quant of it. Repeatable.")
+    ] = None,
 ) -> None:
     """Print the mean KL divergence from the F16 model, over the main model's own greedy answers."""
     reporter = TerminalReporter()
@@ -41,12 +44,17 @@ def accuracy(
             reply = engine.generate(text, temperature=0, max_tokens=_ANSWER_TOKENS)
             answered.append((engine.tokenize(text) + reply.tokens[:-1], len(reply.tokens)))
             advance(len(answered), len(texts))
-    print(json.dumps(divergences(resolve(profile, flags), reference, answered, reporter)))
+    for result in divergences(resolve(profile, flags), reference, also or (), answered, reporter):
+        print(json.dumps(result), flush=True)
 
 
 def divergences(
-    settings: Settings, reference: str, texts: Sequence[tuple[list[int], int]], reporter: Reporter
-) -> dict[str, float]:
+    settings: Settings,
+    reference: str,
+    also: Sequence[str],
+    texts: Sequence[tuple[list[int], int]],
+    reporter: Reporter,
+) -> Iterator[dict[str, object]]:
     """Each text comes with the number of positions at its end that count."""
     exact = _log_probabilities(replace(settings, model=reference, kernels="off"), texts, reporter)
 
@@ -54,8 +62,10 @@ def divergences(
         differences = exact - _log_probabilities(variant, texts, reporter)
         return float((np.exp(exact) * differences).sum(axis=1, dtype=np.float64).mean())
 
-    ours, stock = divergence(replace(settings, kernels="on")), divergence(replace(settings, kernels="off"))
-    return {"positions": len(exact), "kernels": ours, "stock": stock, "ratio": ours / stock if stock else 1}
+    for name in (settings.model, *also):
+        ours = divergence(replace(settings, model=name, kernels="on"))
+        stock = divergence(replace(settings, model=name, kernels="off"))
+        yield {"model": name, "positions": len(exact), "kernels": ours, "stock": stock}
 
 
 def _log_probabilities(

@@ -6,10 +6,9 @@ The `gguf` package's reader takes seconds on a large vocabulary, and trusts the 
 import math
 import mmap
 import struct
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
@@ -34,13 +33,23 @@ _LENGTH = struct.Struct("<Q")
 _AGAIN = "delete it and download it again"
 
 
+class Matrix(NamedTuple):
+    format: str
+    size: int
+    stacked: bool
+    """Several matrices in one tensor: the experts of a mixture."""
+
+
 @dataclass
 class Header:
     path: Path
     metadata: dict[str, Any]
     """Strings are bytes, as stored."""
-    matrix_bytes: Counter[str] = field(default_factory=Counter)
-    """The size of the weight matrices in each format."""
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.size for matrix in self.matrices.values())
 
     @property
     def architecture(self) -> str:
@@ -61,7 +70,7 @@ def read_model(path: Path) -> Header:
     """The header of a whole text model: its first shard's, with every shard checked and counted."""
     first, *others = (read_header(path.with_name(name)) for name in shards(path.name))
     for other in others:
-        first.matrix_bytes += other.matrix_bytes
+        first.matrices |= other.matrices
     if kind := _other_kind(first):
         raise InputError(f"{path} is {kind}, not a model that writes text: choose a chat or base model.")
     return first
@@ -112,7 +121,7 @@ def _other_kind(header: Header) -> str | None:
         return "an embedding model"
     if not header.array("tokenizer.ggml.tokens"):
         return "a GGUF with no vocabulary"
-    return None if header.matrix_bytes else "a GGUF with no weights"
+    return None if header.matrices else "a GGUF with no weights"
 
 
 class _Parser:
@@ -130,13 +139,13 @@ class _Parser:
 
         data_end = 0
         for _ in range(self._bounded(tensor_count)):
-            self._string()
+            name = self._string().decode(errors="replace")
             shape = self._unpack(f"{self._bounded(self._unpack('I')[0], limit=4)}Q")
             type_id, offset = self._unpack("IQ")
-            name, size = _stored_size(type_id, math.prod(shape))
+            kind, size = _stored_size(type_id, math.prod(shape))
             data_end = max(data_end, offset + size)
             if len(shape) > 1:
-                header.matrix_bytes[name] += size
+                header.matrices[name] = Matrix(kind, size, stacked=math.prod(shape[2:]) > 1)
 
         alignment = header.metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:

@@ -8,21 +8,24 @@ from draftline.backend.kernels import loader as kernels
 from draftline.backend.model import LlamaModel
 from draftline.backend.threads import default_threads
 from draftline.errors import InputError
+from draftline.models import kernel_choice
 from draftline.models.header import Header
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
 DEFAULT_CONTEXT = 4096
 
-# With the kernels on, weights are not repacked, which slows whatever is left to llama.cpp.
-_MIN_COVERED_SHARE = 0.75
-
 
 class Loader:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         self._settings = settings
         self._reporter = reporter
+        self._threads = settings.threads or default_threads()
         library.echo_log(settings.verbose)
+        if self._threads > (cpus := os.cpu_count() or self._threads):
+            reporter.note(
+                f"--threads {self._threads} is more than the {cpus} CPUs here, which is much slower."
+            )
         if (settings.gpu_layers or settings.gpu_layers_draft) and not library.has_gpu():
             reporter.note(
                 "This build of llama.cpp has no GPU to use, so everything runs on the CPU. For NVIDIA, "
@@ -31,12 +34,17 @@ class Loader:
 
     def main(self, header: Header) -> LlamaModel:
         settings = self._settings
-        context = self._context(header, settings.ctx_size, DEFAULT_CONTEXT, "--ctx-size")
+        context = _context(header, settings.ctx_size, DEFAULT_CONTEXT)
+        if context > (trained := header.number("context_length") or context):
+            self._reporter.note(
+                f"--ctx-size {context} is more than the {trained} tokens that {header.path.name} was trained "
+                "for, so its text gets worse beyond that."
+            )
         return self._load(header, context, settings.gpu_layers, is_main=True)
 
     def draft(self, header: Header, main: LlamaModel) -> LlamaModel:
         settings = self._settings
-        context = self._context(header, settings.ctx_size_draft, main.context_size, "--ctx-size-draft")
+        context = _context(header, settings.ctx_size_draft, main.context_size)
         model = self._load(header, min(context, main.context_size), settings.gpu_layers_draft, is_main=False)
         for member in (main, model):
             if not member.can_roll_back:
@@ -47,47 +55,39 @@ class Loader:
                 )
         return model
 
-    def _context(self, header: Header, asked: int | None, default: int, flag: str) -> int:
-        trained = header.number("context_length")
-        if asked is None:
-            return min(default, trained or default)
-        if trained and asked > trained:
-            self._reporter.note(
-                f"{flag} {asked} is more than the {trained} tokens that {header.path.name} was trained for, "
-                "so its text gets worse beyond that."
-            )
-        return asked or trained or default
-
     def _load(self, header: Header, context: int, gpu_layers: int | None, *, is_main: bool) -> LlamaModel:
         layers = (-1 if gpu_layers is None else gpu_layers) if library.has_gpu() else 0
         if not layers:
             _check_cache_fits(header, context)
         chosen = self._choose_kernels(header, on_gpu=layers != 0, is_main=is_main)
-        threads = self._settings.threads or default_threads()
         with self._reporter.progress(f"Loading {header.path.name}"):
             return LlamaModel(
-                header.path, context_size=context, threads=threads, gpu_layers=layers, kernels=chosen
+                header.path, context_size=context, threads=self._threads, gpu_layers=layers, kernels=chosen
             )
 
     def _choose_kernels(self, header: Header, *, on_gpu: bool, is_main: bool) -> kernels.Kernels | None:
-        mode = self._settings.kernels
-        if mode == "off":
-            return None
-        sizes = header.matrix_bytes
-        covered = sum(sizes[name] for name in kernels.FORMATS) >= _MIN_COVERED_SHARE * sizes.total()
-        if covered and not on_gpu:
-            return self._kernels
-        formats = " or ".join(kernels.FORMATS)
-        if is_main and mode == "on":
-            cause = "has layers on the GPU" if on_gpu else f"is not a {formats} model"
-            fix = "--gpu-layers 0" if on_gpu else f"its {formats} file"
+        settings, name = self._settings, header.path.name
+        required = is_main and settings.kernels == "on"
+        if required and on_gpu:
             raise InputError(
-                f"--kernels on cannot be met, as {header.path.name} {cause}: use {fix}, or auto."
+                f"--kernels on cannot be met, as {name} has layers on the GPU: use --gpu-layers 0."
             )
-        if is_main and not on_gpu and self._settings.draft and self._settings.strategy != "off":
+        if settings.kernels == "off" or on_gpu:
+            return None
+        if kernel_choice.covered_share(header) > 0:
+            if required or not self._kernels:
+                return self._kernels
+            if kernel_choice.pays(header, self._kernels, self._threads, self._reporter, drafts=not is_main):
+                return self._kernels
+            cause = "would not make it faster here"
+        else:
+            cause = f"cover only {', '.join(kernels.FORMATS)}"
+        if required:
+            raise InputError(f"--kernels on cannot be met for {name}, as they {cause}: choose such a quant.")
+        if is_main and settings.draft and settings.strategy != "off":
             self._reporter.note(
-                f"draftline's CPU kernels cover {formats} and {header.path.name} is not that, so drafting "
-                f"may be slower than --strategy off. Its {formats} file would gain from drafting."
+                f"{name} runs on llama.cpp's own CPU kernels, as draftline's {cause}. "
+                "Drafting may be slower than --strategy off."
             )
         return None
 
@@ -103,6 +103,11 @@ class Loader:
                 f"Running slower, on llama.cpp's own CPU kernels, as {error.cause}: {error.fix}."
             )
             return None
+
+
+def _context(header: Header, asked: int | None, default: int) -> int:
+    trained = header.number("context_length") or default
+    return min(default, trained) if asked is None else asked or trained
 
 
 def _check_cache_fits(header: Header, context: int) -> None:

@@ -30,7 +30,7 @@ def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> P
     main, *drafts = (read_model(source.fetch(reporter)) for source in found)
     for draft in drafts:
         _check_vocabularies(main, draft, reporter)
-        if draft.matrix_bytes.total() > main.matrix_bytes.total():
+        if draft.weight_bytes > main.weight_bytes:
             reporter.note("The draft model is larger than the main one: are --model and --draft swapped?")
     return Pair(main, drafts[0] if drafts else None)
 

@@ -10,7 +10,7 @@
 
 enum {
     ROWS = 48,       // queries in a block, over all of its heads
-    GROUP = 3,       // queries that share one load of a key or value
+    SHARERS = 3,     // queries that share one load of a key or value
     CHUNK = 32,      // cells handled together
     SLICE = 4,       // vectors of a value that stay in registers
     MAX_HEAD = 256,
@@ -67,7 +67,7 @@ static void find_cells(const attention *a, block *b) {
 
 INLINE void score_four_keys(const attention *a, const uint8_t *keys, const float *queries, float *scores,
                             int64_t stride, const int rows) {
-    vf dots[GROUP][4] = {0};
+    vf dots[SHARERS][4] = {0};
     for (int64_t d = 0; d < a->head_size; d += LANES)
         UNROLL for (int j = 0; j < 4; j++) {
             vf key = load_f16(keys + j * a->keys.row_stride + 2 * d);
@@ -85,13 +85,13 @@ static void score(const attention *a, const block *b) {
         for (int64_t h = 0; h < b->heads; h++) {
             const uint8_t *keys = row_of(&a->keys, b->first_head + h, b->first_cell + cell);
             for (int j = 8; j < 12; j++) prefetch_row(keys, j * a->keys.row_stride, a->head_size);
-            for (int64_t r = 0; r < b->rows; r += GROUP) {
+            for (int64_t r = 0; r < b->rows; r += SHARERS) {
                 const float *queries = b->queries + (h * b->rows + r) * a->head_size;
                 float *scores = b->scores + (h * b->rows + r) * b->score_stride + cell;
-                switch (smaller(GROUP, b->rows - r)) {
+                switch (smaller(SHARERS, b->rows - r)) {
                 case 1: score_four_keys(a, keys, queries, scores, b->score_stride, 1); break;
                 case 2: score_four_keys(a, keys, queries, scores, b->score_stride, 2); break;
-                default: score_four_keys(a, keys, queries, scores, b->score_stride, GROUP);
+                default: score_four_keys(a, keys, queries, scores, b->score_stride, SHARERS);
                 }
             }
         }
@@ -140,7 +140,7 @@ static float weigh(float *scores, const uint16_t *mask, int64_t cells) {
 INLINE void add_chunk(const uint16_t *values, int64_t size, const float *weights, int64_t stride, float *sums,
                       const int rows) {
     for (int64_t d = 0; d < size; d += SLICE * LANES) {
-        vf total[GROUP][SLICE];
+        vf total[SHARERS][SLICE];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < SLICE; v++) total[r][v] = load(sums + r * size + d + v * LANES);
         for (int j = 0; j < CHUNK; j++)
@@ -167,13 +167,13 @@ static void add_values(const attention *a, const block *b) {
                 for (int64_t d = 0; d < size; d += 2 * LANES)
                     store((float *)(values + j * size + d), load((const float *)(row + 2 * d)));
             }
-            for (int64_t r = 0; r < b->rows; r += GROUP) {
+            for (int64_t r = 0; r < b->rows; r += SHARERS) {
                 const float *weights = b->scores + (h * b->rows + r) * b->score_stride + cell;
                 float *sums = b->sums + (h * b->rows + r) * size;
-                switch (smaller(GROUP, b->rows - r)) {
+                switch (smaller(SHARERS, b->rows - r)) {
                 case 1: add_chunk(values, size, weights, b->score_stride, sums, 1); break;
                 case 2: add_chunk(values, size, weights, b->score_stride, sums, 2); break;
-                default: add_chunk(values, size, weights, b->score_stride, sums, GROUP);
+                default: add_chunk(values, size, weights, b->score_stride, sums, SHARERS);
                 }
             }
         }

@@ -8,7 +8,6 @@ enum {
     SPAN = 256,  // columns unpacked at a time
     BLOCKS = SPAN / BLOCK,
     VECTORS = 2, // of rows, that share one load of activations
-    NARROW = 6,  // tokens, up to which a block is multiplied while it is still in the registers
 };
 
 typedef enum {

@@ -55,12 +55,22 @@ INLINE void multiply_with(emitter *piece, int columns, int bytes, scaling how, s
     UNROLL for (int t = 0; t < tokens; t++) totals[t] = s.totals[t][0];
 }
 
-#define FORMAT(piece, name, columns, bytes, how, zero, top)                                         \
-    static void piece##_unpack(strip w, lookahead *ahead, weight_block *out) {                      \
-        unpack_with(piece, columns, bytes, how, w, ahead, out);                                     \
-    }                                                                                               \
-    static void piece##_multiply(strip w, const activation_block *x, int tokens, vf *totals) {      \
-        UNROLL for (int n = 1; n <= NARROW; n++)                                                    \
-            if (n == tokens) multiply_with(piece, columns, bytes, how, w, x, n, totals);            \
-    }                                                                                               \
-    static const format piece##_format = {name, SPAN / columns * bytes, {how, zero, top}, piece##_unpack, piece##_multiply}
+// `piece` is named as ggml names the format, and takes `bytes` for `columns`. The rest is its `coding`.
+#define FORMAT(piece, columns, bytes, how, zero, top)                                          \
+    static void piece##_unpack(strip w, lookahead *ahead, weight_block *out) {                 \
+        unpack_with(piece, columns, bytes, how, w, ahead, out);                                \
+    }                                                                                          \
+    static void piece##_multiply(strip w, const activation_block *x, int tokens, vf *totals) { \
+        UNROLL for (int n = 1; n <= NARROW; n++)                                               \
+            if (n == tokens) multiply_with(piece, columns, bytes, how, w, x, n, totals);       \
+    }                                                                                          \
+    const format piece##_format = {                                                            \
+        #piece, SPAN / columns * bytes, {how, zero, top}, piece##_unpack, piece##_multiply}
+
+#define EACH_BYTE(value) (0x01010101u * (value))
+
+// Thirty-two bytes of each row.
+INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
+    load_columns(at, stride, out);
+    load_columns(at + 16, stride, out + 4);
+}

@@ -1,25 +1,42 @@
-// How each weight format unpacks. A format is a function that emits its blocks, and a line in the list.
+// The formats with 32 weights to an F16 scale.
 #include "emit.h"
 
-INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
-    load_columns(at, stride, out);
-    load_columns(at + 16, stride, out + 4);
-}
-
-// An F16 scale, then 32 signed bytes.
+// The scale, then 32 signed bytes.
 INLINE void q8_0(const uint8_t *at, size_t stride, sink *s) {
     weight_block b;
     b.scale = b.second = load_f16_column(at, stride);
     load_block(at + 2, stride, b.bytes);
-    UNROLL for (int k = 0; k < 8; k++) b.bytes[k] ^= DOT_SIGNED_WEIGHTS ? 0 : 0x80808080;
+    UNROLL for (int k = 0; k < 8; k++) b.bytes[k] ^= EACH_BYTE(DOT_SIGNED_WEIGHTS ? 0 : 128);
     emit(s, &b);
 }
 // Thirty-two products of whole bytes are too many for 16 bits.
-FORMAT(q8_0, "q8_0", 32, 34, DOT_IN_16_BITS ? HALVES : WHOLE, DOT_SIGNED_WEIGHTS ? 0 : 128, 255);
+FORMAT(q8_0, 32, 34, DOT_IN_16_BITS ? HALVES : WHOLE, DOT_SIGNED_WEIGHTS ? 0 : 128, 255);
 
-const format *find_format(const char *name) {
-    static const format *const ALL[] = {&q8_0_format};
-    for (size_t i = 0; i < sizeof ALL / sizeof *ALL; i++)
-        if (!strcmp(ALL[i]->name, name)) return ALL[i];
-    return NULL;
+// Sixteen bytes: columns 0 to 15 in their low nibbles, and 16 to 31 in the high ones.
+INLINE void load_nibbles(const uint8_t *at, size_t stride, vu out[8]) {
+    load_columns(at, stride, out);
+    UNROLL for (int k = 0; k < 4; k++) {
+        out[k + 4] = out[k] >> 4 & EACH_BYTE(15);
+        out[k] &= EACH_BYTE(15);
+    }
 }
+
+// The scale, then the nibbles.
+INLINE void q4_0(const uint8_t *at, size_t stride, sink *s) {
+    weight_block b = {.scale = load_f16_column(at, stride)};
+    load_nibbles(at + 2, stride, b.bytes);
+    emit(s, &b);
+}
+FORMAT(q4_0, 32, 18, WHOLE, 8, 15);
+
+// The scale, a word whose bit i is the fifth bit of column i, then the nibbles.
+INLINE void q5_0(const uint8_t *at, size_t stride, sink *s) {
+    weight_block b = {.scale = load_f16_column(at, stride)};
+    vu words[4];
+    load_columns(at + 2, stride, words);
+    load_nibbles(at + 6, stride, b.bytes);
+    // The product has four copies of four bits, 7 apart, which puts bit j at bit 4 of byte j.
+    UNROLL for (int k = 0; k < 8; k++) b.bytes[k] |= (words[0] >> 4 * k & 15) * 0x02040810 & EACH_BYTE(16);
+    emit(s, &b);
+}
+FORMAT(q5_0, 32, 22, WHOLE, 16, 31);

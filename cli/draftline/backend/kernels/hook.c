@@ -11,8 +11,6 @@
 #include "ggml.h"
 #include "kernels.h"
 
-#define EXPORT __attribute__((visibility("default")))
-
 typedef struct ggml_tensor tensor;
 typedef int32_t op_params[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
 
@@ -24,7 +22,7 @@ typedef struct {
     int threads;
     int64_t taken;
     op_params as_product, as_attention;
-    const tensor *prepared; // the input that the scratch memory holds, for q, k and v to share
+    const tensor *prepared; // the product whose input the scratch memory holds, for q, k and v to share
 } workspace;
 
 static bool in_host_memory(const tensor *t) { return t->buffer && ggml_backend_buffer_is_host(t->buffer); }
@@ -65,10 +63,10 @@ static attention attention_of(const tensor *node) {
 static void run_product(tensor *node, int thread, int threads, void *argument) {
     workspace *w = argument;
     product p = product_of(node);
-    p.same_input = w->prepared == node->src[1];
+    p.same_input = w->prepared && w->prepared->src[1] == node->src[1] && w->prepared->src[0]->type == node->src[0]->type;
     product_run(&p, w->team, thread, threads);
     // Preparing an input has a barrier in it, so every thread has looked by now.
-    if (thread == 0 && !p.same_input) w->prepared = node->src[1];
+    if (thread == 0 && !p.same_input) w->prepared = node;
 }
 
 static void run_attention(tensor *node, int thread, int threads, void *argument) {

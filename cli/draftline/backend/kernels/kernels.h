@@ -11,9 +11,11 @@
 
 #include "team.h"
 
+#define EXPORT __attribute__((visibility("default")))
+
 typedef struct format format;
 
-// The weight format that GGUF calls `name`, or NULL if there is no kernel for it.
+// The weight format that ggml calls `name`, or NULL if there is no kernel for it.
 const format *find_format(const char *name);
 
 // out[token][row] = the sum over columns of weights[row][column] * input[token][column]
@@ -24,7 +26,7 @@ typedef struct {
     float *out;
     int64_t rows, columns, tokens;
     size_t row_bytes;
-    bool same_input; // as the team's previous call had, so the scratch memory still holds it prepared
+    bool same_input; // and format as the previous call, so the scratch memory still holds it prepared
 } product;
 
 size_t product_scratch(const product *p, int threads);

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftline import folders
 from draftline.backend import library
 from draftline.backend.kernels import build
@@ -17,7 +20,7 @@ from draftline.reporting import Reporter
 
 __all__ = ["FORMATS", "Kernels", "UnavailableError", "load"]
 
-FORMATS = ("Q8_0",)
+FORMATS = ("Q8_0", "Q6_K", "Q5_K", "Q5_0", "Q4_K", "Q4_0")
 """The weight formats that the matrix kernel covers."""
 
 
@@ -32,6 +35,7 @@ class Kernels:
         self._library.dl_close.argtypes = [ctypes.c_void_p]
         self._library.dl_taken.argtypes = [ctypes.c_void_p]
         self._library.dl_taken.restype = ctypes.c_int64
+        self._library.dl_read.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
         self.hook = ctypes.cast(self._library.dl_hook, ctypes.c_void_p)
 
     @contextmanager
@@ -48,6 +52,12 @@ class Kernels:
     def nodes_taken(self, workspace: int) -> int:
         """How many graph nodes the hook has taken over so far."""
         return int(self._library.dl_taken(workspace))
+
+    def read(self, data: NDArray[np.uint8], streams: int) -> int:
+        """Just read nearly all of `data`, in several streams at once. Returns how many bytes that was."""
+        stretch = ((len(data) // 64 // streams - 1) | 1) * 64  # Odd, to fall in different cache sets.
+        self._library.dl_read(data.ctypes.data, max(stretch, 0), streams)
+        return max(stretch, 0) * streams
 
 
 def load(reporter: Reporter) -> Kernels:

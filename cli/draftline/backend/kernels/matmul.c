@@ -3,7 +3,6 @@
 
 enum {
     TILE = VECTORS * LANES, // rows
-    GROUP = 3,              // tokens that share one load of weights: what fits in sixteen registers
     LOOKING_GROUPS = 2,     // groups that go on asking for the next tile, after unpacking has
 };
 
@@ -65,11 +64,8 @@ INLINE void multiply_panel(const weight_block *panel, const activation_block *x,
     lookahead ahead = *shared;
     for (int64_t t = 0; t < tokens; t += GROUP, x += GROUP * BLOCKS) {
         if (t == LOOKING_GROUPS * GROUP) ahead.step = 0;
-        switch (smaller(GROUP, tokens - t)) {
-        case 1: multiply_group(panel, x, blocks, totals + t, &ahead, how, 1); break;
-        case 2: multiply_group(panel, x, blocks, totals + t, &ahead, how, 2); break;
-        default: multiply_group(panel, x, blocks, totals + t, &ahead, how, GROUP);
-        }
+        UNROLL for (int n = GROUP; n > 0; n--)
+            if (n == smaller(GROUP, tokens - t)) multiply_group(panel, x, blocks, totals + t, &ahead, how, n);
     }
     shared->next = ahead.next;
 }

@@ -1,12 +1,15 @@
-// Quantizes activations to bytes, for the dot product of the instruction set.
+// Quantizes activations for a dot product that sums in 16 bits, as on AVX2.
 #include "blocks.h"
+
+#if DOT_IN_16_BITS
 
 // A run's sums are kept in 16 bits, one for columns 0 and 1 of every four and one for columns 2 and 3.
 // Each of those two groups gets the finest step at which nothing can overflow, whatever the weights:
 //   - a value fits in a byte;
 //   - top * |a pair's sum| fits in 16 bits, as the instruction saturates there;
 //   - the largest |weight| * the group's sum of |values| fits. On the way there a sum may wrap.
-// With eight values to a step, where llama.cpp has 32, outliers do less harm, and the result is the closer.
+// For Q8_0 that step is about 1.4 times llama.cpp's on evenly spread values. But only 8 values share it, not
+// 32, and a trained model's activations have outliers: there the result is the closer of the two.
 typedef struct {
     int vectors;           // in a run
     float per_pair, per_sum; // the reciprocals of the two limits, less what rounding can add
@@ -79,3 +82,5 @@ INLINE float quantize(const float *x, int64_t columns, coding c, activation_bloc
 float quantize_token(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap) {
     return c.scaling == HALVES ? quantize(x, columns, c, out, gap, 2) : quantize(x, columns, c, out, gap, 1);
 }
+
+#endif

@@ -8,16 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Where each format keeps its F16 scales. Every other byte of a block may hold any value.
-_SCALE_OFFSETS = {"Q8_0": [0]}
+_SCALE_OFFSETS = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 
 
 def random_weights(
-    rng: np.random.Generator, kind: gguf.GGMLQuantizationType, rows: int, columns: int
+    rng: np.random.Generator,
+    kind: gguf.GGMLQuantizationType,
+    rows: int,
+    columns: int,
+    scale: float = 0.01,
+    fill: int | None = None,
 ) -> NDArray[np.uint8]:
+    """Scales go up to `scale`. `fill` replaces every other byte."""
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (rows, columns // block, block_bytes), np.uint8)
+    if fill is not None:
+        blocks.fill(fill)
     for offset in _SCALE_OFFSETS[kind.name]:
-        scales = rng.uniform(-0.01, 0.01, (*blocks.shape[:2], 1)).astype(np.float16)
+        scales = rng.uniform(-scale, scale, (*blocks.shape[:2], 1)).astype(np.float16)
         blocks[..., offset : offset + 2] = scales.view(np.uint8)
     return blocks.reshape(rows, -1)
 

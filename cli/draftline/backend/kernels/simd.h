@@ -12,12 +12,20 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define DO_NOT_UNROLL _Pragma("GCC unroll 1")
 
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+// The tests define DRAFTLINE_AVX512 to run that set on emulated intrinsics.
+#if defined(__AVX512VNNI__) || defined(DRAFTLINE_AVX512)
+#define LANES 16
+#define SIMD_HEADER "simd_avx512.h"
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#define LANES 4
+#define SIMD_HEADER "simd_neon.h"
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define LANES 8
 #define SIMD_HEADER "simd_avx2.h"
 #else
-#error "this CPU lacks AVX2"
+#error "this CPU has neither AVX2 nor the dot product of NEON"
 #endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
@@ -40,6 +48,12 @@ INLINE vf load(const void *from) {
 
 INLINE int16_t load16(const void *from) {
     int16_t x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE int32_t load32(const void *from) {
+    int32_t x;
     memcpy(&x, from, sizeof x);
     return x;
 }

@@ -3,6 +3,12 @@
 
 #include <immintrin.h>
 
+// What the registers have room for.
+enum {
+    NARROW = 6, // tokens, up to which a block is multiplied as it is unpacked
+    GROUP = 3,  // tokens that share one load of an unpacked block, beyond that
+};
+
 // Stops the compiler from loading a value again for each use, or from reordering a sum until it spills.
 #define KEEP_IN_REGISTER(x) __asm__("" : "+x"(x))
 
@@ -43,7 +49,7 @@ INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
 //
 // AVX2 has no instruction for that, only one that adds products in pairs, into 16 bits. Widening each
 // result would double the multiplications, so sums stay in 16 bits to the end of a run, two to a lane,
-// and activations.c quantizes so that they fit. The widening multiplies by each sum's own integer scale.
+// and quantize_16.c quantizes so that they fit. The widening multiplies by each sum's own integer scale.
 #define DOT_IN_16_BITS 1
 #define DOT_SIGNED_WEIGHTS 0
 

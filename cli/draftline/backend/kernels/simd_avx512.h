@@ -1,0 +1,59 @@
+// The vector layer on AVX-512 with VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+enum { NARROW = 8, GROUP = 6 };
+
+#define KEEP_IN_REGISTER(x) (void)(x)
+
+INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+INLINE vf maximum(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
+INLINE vi round_to_int(vf x) { return (vi)_mm512_cvtps_epi32((__m512)x); }
+INLINE vf load_f16(const void *from) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE float highest_lane(vf x) { return _mm512_reduce_max_ps((__m512)x); }
+INLINE int32_t sum_lanes(vi x) { return _mm512_reduce_add_epi32((__m512i)x); }
+
+INLINE quad sum_each(const vf x[4]) {
+    __m512 a = (__m512)x[0], b = (__m512)x[1], c = (__m512)x[2], d = (__m512)x[3];
+    __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
+    return (_mm512_extractf32x4_ps(all, 0) + _mm512_extractf32x4_ps(all, 1)) +
+           (_mm512_extractf32x4_ps(all, 2) + _mm512_extractf32x4_ps(all, 3));
+}
+
+INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
+    __m512i rows[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+#define QUARTER(q) _mm_loadu_si128((const void *)(at + (r + 4 * q) * stride))
+        rows[r] = _mm512_inserti32x4(_mm512_castsi128_si512(QUARTER(0)), QUARTER(1), 1);
+        rows[r] = _mm512_inserti32x4(_mm512_inserti32x4(rows[r], QUARTER(2), 2), QUARTER(3), 3);
+#undef QUARTER
+    }
+    __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
+    __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
+    out[0] = (vu)_mm512_unpacklo_epi64(a, b);
+    out[1] = (vu)_mm512_unpackhi_epi64(a, b);
+    out[2] = (vu)_mm512_unpacklo_epi64(c, d);
+    out[3] = (vu)_mm512_unpackhi_epi64(c, d);
+}
+
+INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
+#define FOUR(r) load16(at + r * stride), load16(at + (r + 1) * stride), load16(at + (r + 2) * stride), \
+                load16(at + (r + 3) * stride)
+    typedef int16_t halves __attribute__((vector_size(32)));
+    return (vf)_mm512_cvtph_ps((__m256i)(halves){FOUR(0), FOUR(4), FOUR(8), FOUR(12)});
+#undef FOUR
+}
+
+#define DOT_IN_16_BITS 0
+#define DOT_SIGNED_WEIGHTS 0
+
+INLINE vi broadcast32(const void *from) { return load32(from) + (vi){0}; }
+
+INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast32(activations + 4 * k));
+}
+
+INLINE vf dot_finish(vi sum, const void *scale) { return to_float(sum) * (vf)broadcast32(scale); }

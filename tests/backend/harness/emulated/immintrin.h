@@ -1,0 +1,48 @@
+// Stands in for the compiler's header on a CPU without AVX-512, which qemu does not emulate either.
+// SIMDe implements the intrinsics in portable C. The few that its older releases lack are here.
+#pragma once
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_NO_INLINE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <math.h>
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+
+typedef float sixteen_floats __attribute__((vector_size(64)));
+typedef int32_t sixteen_ints __attribute__((vector_size(64)));
+
+#undef _mm512_cvtph_ps
+static inline __m512 _mm512_cvtph_ps(__m256i halves) {
+    __m256 parts[2] = {_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),
+                       _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+    return _mm512_loadu_ps(parts);
+}
+
+#undef _mm512_cvtps_epi32
+static inline __m512i _mm512_cvtps_epi32(__m512 x) {
+    sixteen_ints whole;
+    for (int i = 0; i < 16; i++) whole[i] = (int32_t)lrintf(x[i]);
+    return (__m512i)whole;
+}
+
+#undef _mm512_reduce_max_ps
+static inline float _mm512_reduce_max_ps(__m512 x) {
+    float highest = x[0];
+    for (int i = 1; i < 16; i++) highest = fmaxf(highest, x[i]);
+    return highest;
+}
+
+#undef _mm512_reduce_add_epi32
+static inline int32_t _mm512_reduce_add_epi32(__m512i x) {
+    uint32_t sum = 0;
+    for (int i = 0; i < 16; i++) sum += ((sixteen_ints)x)[i];
+    return sum;
+}
+
+#undef _mm512_shuffle_ps
+static inline __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int picks) {
+    sixteen_floats out;
+    for (int i = 0; i < 16; i++) out[i] = (i % 4 < 2 ? a : b)[i / 4 * 4 + (picks >> 2 * (i % 4) & 3)];
+    return (__m512)out;
+}

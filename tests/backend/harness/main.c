@@ -1,0 +1,76 @@
+// Runs one kernel without ggml, so that it can be built for another CPU or with sanitizers.
+// Arrays come on standard input, and the result goes to standard output. Every buffer has its exact size.
+//
+//   main THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS
+//   main THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS HEAD_SIZE
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+enum { MAX_THREADS = 64 };
+
+static product the_product;
+static attention the_attention;
+static team *the_team;
+static int threads;
+
+static void *take(size_t bytes) {
+    void *data = malloc(bytes);
+    if (!data || fread(data, 1, bytes, stdin) != bytes) exit(3);
+    return data;
+}
+
+static by_head take_heads(long rows, long heads, size_t head_bytes) {
+    return (by_head){take(rows * heads * head_bytes), heads * head_bytes, head_bytes};
+}
+
+static void *work(void *thread) {
+    if (the_product.format)
+        product_run(&the_product, the_team, (intptr_t)thread, threads);
+    else
+        attention_run(&the_attention, the_team, (intptr_t)thread, threads);
+    return NULL;
+}
+
+int main(int count, char **words) {
+    long n[5] = {0};
+    for (int i = 3; i < count && i < 8; i++) n[i - 3] = atol(words[i]);
+    threads = atoi(words[1]);
+    the_team = team_new(threads);
+    size_t out_bytes, scratch;
+    float *out;
+    if (strcmp(words[2], "attention")) {
+        product *p = &the_product;
+        *p = (product){find_format(words[2]), .rows = n[0], .columns = n[1], .row_bytes = n[2], .tokens = n[3]};
+        p->weights = take(p->rows * p->row_bytes);
+        p->input = take(p->tokens * p->columns * sizeof(float));
+        out = p->out = malloc(out_bytes = p->tokens * p->rows * sizeof(float));
+        scratch = product_scratch(p, threads);
+    } else {
+        attention *a = &the_attention;
+        *a = (attention){.tokens = n[0], .cells = n[1], .query_heads = n[2], .cache_heads = n[3], .head_size = n[4]};
+        a->scale = 1 / sqrtf(a->head_size);
+        a->queries = take_heads(a->tokens, a->query_heads, 4 * a->head_size);
+        a->keys = take_heads(a->cells, a->cache_heads, 2 * a->head_size);
+        a->values = take_heads(a->cells, a->cache_heads, 2 * a->head_size);
+        a->mask = take(a->tokens * (a->mask_stride = 2 * a->cells));
+        out = a->out = malloc(out_bytes = a->tokens * a->query_heads * a->head_size * sizeof(float));
+        scratch = attention_scratch(a, threads);
+    }
+    if (threads > MAX_THREADS || !team_reserve(the_team, scratch)) return 4;
+
+    // Twice, because a team must be ready for its next kernel.
+    for (int turn = 0; turn < 2; turn++) {
+        pthread_t running[MAX_THREADS];
+        memset(out, 0xFF, out_bytes);
+        for (intptr_t i = 0; i < threads; i++) pthread_create(&running[i], NULL, work, (void *)i);
+        for (int i = 0; i < threads; i++) pthread_join(running[i], NULL);
+    }
+    fwrite(out, 1, out_bytes, stdout);
+    team_free(the_team);
+    return 0;
+}

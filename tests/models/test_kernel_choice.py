@@ -1,0 +1,80 @@
+"""`--kernels auto`, on made-up costs: no test depends on how fast this machine is."""
+
+from pathlib import Path
+
+import pytest
+
+from draftline import Engine, Reporter
+from draftline.models import format_costs, kernel_choice
+from draftline.models.format_costs import Cost, FormatCosts
+from draftline.models.header import Header, Matrix
+
+GB = 2**30
+WINS = FormatCosts(kernels=Cost(1, 1.3), stock=Cost(1.2, 3), stock_unpacked=Cost(1.5, 6))
+LOSES = FormatCosts(kernels=Cost(1, 1.3), stock=Cost(0.9, 1), stock_unpacked=Cost(1.5, 6))
+WINS_ONLY_WIDE = WINS._replace(stock=Cost(0.8, 3))
+
+
+def header(*matrices, **numbers):
+    metadata = {"general.architecture": b"a"} | {f"a.{key}": value for key, value in numbers.items()}
+    return Header(
+        Path("m.gguf"), metadata, {f"blk.{i}": Matrix(*matrix) for i, matrix in enumerate(matrices)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "costs", "drafts", "pays"),
+    [
+        (header(("Q4_K", GB, False)), WINS, False, True),
+        (header(("Q4_K", GB, False)), LOSES, False, False),
+        (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, False, True),
+        (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, True, False),
+        (header(("Q4_K", GB, False), ("Q2_K", GB // 4, False)), WINS, False, True),
+        (header(("Q4_K", GB, False), ("Q2_K", GB, False)), WINS, False, False),
+        (
+            header(("Q4_K", GB, False), ("Q4_K", 8 * GB, True), expert_count=8, expert_used_count=2),
+            WINS,
+            False,
+            False,
+        ),
+        (
+            header(("Q4_K", GB, False), ("Q4_K", 8 * GB, True), expert_count=64, expert_used_count=2),
+            WINS,
+            False,
+            True,
+        ),
+        (header(("Q4_K", 1000, False)), None, False, True),
+        (header(("Q4_K", GB, False), ("type 99", 2 * GB, False)), None, False, False),
+    ],
+)
+def test_the_faster_side_is_chosen(monkeypatch, model, costs, drafts, pays):
+    monkeypatch.setattr(format_costs, "costs_of", lambda *_: costs)
+    assert kernel_choice.pays(model, None, 2, Reporter(), drafts=drafts) is pays
+
+
+def test_embeddings_count_only_if_the_output_shares_them():
+    model = header()
+    model.matrices["token_embd.weight"] = Matrix("Q6_K", 5, False)
+    assert kernel_choice.pass_bytes(model) == {("Q6_K", True): 5}
+    model.matrices["output.weight"] = Matrix("F16", 7, False)
+    assert kernel_choice.pass_bytes(model) == {("F16", False): 7}
+
+
+def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
+    kernels, monkeypatch, main_gguf, draft_gguf, notes
+):
+    monkeypatch.setattr(kernel_choice, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(format_costs, "costs_of", lambda *_: LOSES)
+    for mode, used in (("auto", False), ("on", True)):
+        with Engine(model=main_gguf, draft=draft_gguf, kernels=mode, reporter=notes) as engine:
+            assert engine.generate("Hi", max_tokens=2).kernels is used
+    (note,) = notes.all
+    assert "would not make it faster" in note
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q2_K"])
+def test_a_format_is_measured_once(kernels, monkeypatch, name):
+    first = format_costs.costs_of(name, kernels, 2, Reporter())
+    assert all(seconds > 0 for cost in first for seconds in cost)
+    monkeypatch.setattr(format_costs, "time_pass", lambda *_: pytest.fail("measured again"))
+    assert format_costs.costs_of(name, kernels, 2, Reporter()) == first
