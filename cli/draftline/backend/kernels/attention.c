@@ -9,42 +9,55 @@
 #include "simd.h"
 
 enum {
-    ROWS = 48,       // queries in a block, over all of its heads
-    SHARERS = 3,     // queries that share one load of a key or value
-    CHUNK = 32,      // cells handled together
-    SLICE = 4,       // vectors of a value that stay in registers
+    ROWS = 128,                    // queries in a block, over all of its heads
+    CHUNK = LANES > 8 ? LANES : 8, // cells handled together; see copy_chunk
+    SHARERS = 3,                   // queries that share one load of a key or value
+    SLICE = 4,                     // vectors of a value that stay in registers
     MAX_HEAD = 256,
 };
+
+typedef int64_t vl __attribute__((vector_size(8 * LANES)));
+
+typedef struct {
+    vf peaks;  // the highest score in each lane, and then the highest of those in all
+    vl counts; // the softmax's total, in units of 2^-28
+    const uint16_t *mask;
+} query;
 
 // A piece of work: some tokens, and some cache heads with all the query heads that share them.
 typedef struct {
     int64_t first_token, tokens, first_head, heads;
     int64_t sharing, rows; // query heads, and queries, for each cache head
-    int64_t first_cell, cells;
-    float *queries, *sums; // [head][row][head_size]
-    float *scores;         // [head][row][score_stride]
-    int64_t score_stride;
+    int64_t first_cell, end_cell;
+    query *queries;        // [head][row]
+    float *vectors, *sums; // [head][row][head_size]
+    float *scores;         // [chunk][head][row][CHUNK]
 } block;
 
 static int64_t sharing(const attention *a) { return a->query_heads / a->cache_heads; }
-static int64_t score_stride(const attention *a) { return a->cells + 16; } // off a power of two
+static int64_t most_rows(const attention *a) { return larger(ROWS, sharing(a)); }
 
-static size_t thread_floats(const attention *a) {
-    return larger(ROWS, sharing(a)) * (2 * a->head_size + score_stride(a));
+static size_t thread_bytes(const attention *a) {
+    return most_rows(a) * (sizeof(query) + pieces(2 * a->head_size + a->cells, 32) * 32 * sizeof(float));
 }
 
 bool attention_covers(const attention *a) {
     return a->head_size % 64 == 0 && a->head_size <= MAX_HEAD && a->cells % CHUNK == 0;
 }
 
-size_t attention_scratch(const attention *a, int threads) { return threads * thread_floats(a) * sizeof(float); }
+size_t attention_scratch(const attention *a, int threads) { return threads * thread_bytes(a); }
 
 INLINE const uint8_t *row_of(const by_head *h, int64_t head, int64_t row) {
     return h->data + head * h->head_stride + row * h->row_stride;
 }
 
-INLINE void prefetch_row(const uint8_t *row, size_t further, int64_t head_size) {
-    for (int64_t at = 0; at < 2 * head_size; at += 64) prefetch((uintptr_t)row + further + at);
+// In the cache, a head's rows lie a power of two apart, so L1 holds only about eight of them at once.
+INLINE void copy_chunk(const by_head *cache, int64_t head, int64_t cell, uint16_t *out, const int size) {
+    const uint8_t *row = row_of(cache, head, cell);
+    for (int j = 0; j < CHUNK; j++, row += cache->row_stride) {
+        for (int at = 0; at < 2 * size; at += 64) prefetch((uintptr_t)row + CHUNK * cache->row_stride + at);
+        UNROLL for (int d = 0; d < size; d += 2 * LANES) store(out + j * size + d, load(row + 2 * d));
+    }
 }
 
 static bool chunk_is_hidden(const attention *a, const block *b, int64_t cell) {
@@ -58,43 +71,39 @@ static bool chunk_is_hidden(const attention *a, const block *b, int64_t cell) {
 
 // The cache is padded, a prompt is causal and a window slides: skip the ends that no query sees.
 static void find_cells(const attention *a, block *b) {
-    int64_t first = 0, end = a->cells;
-    while (first < end && chunk_is_hidden(a, b, end - CHUNK)) end -= CHUNK;
-    while (first < end && chunk_is_hidden(a, b, first)) first += CHUNK;
-    b->first_cell = first;
-    b->cells = end - first;
+    b->first_cell = 0, b->end_cell = a->cells;
+    while (b->first_cell < b->end_cell && chunk_is_hidden(a, b, b->end_cell - CHUNK)) b->end_cell -= CHUNK;
+    while (b->first_cell < b->end_cell && chunk_is_hidden(a, b, b->first_cell)) b->first_cell += CHUNK;
 }
 
-INLINE void score_four_keys(const attention *a, const uint8_t *keys, const float *queries, float *scores,
-                            int64_t stride, const int rows) {
-    vf dots[SHARERS][4] = {0};
-    for (int64_t d = 0; d < a->head_size; d += LANES)
-        UNROLL for (int j = 0; j < 4; j++) {
-            vf key = load_f16(keys + j * a->keys.row_stride + 2 * d);
-            UNROLL for (int r = 0; r < rows; r++)
-                dots[r][j] = multiply_add(load(queries + r * a->head_size + d), key, dots[r][j]);
+INLINE void score_chunk(const uint16_t *keys, const float *vectors, float *scores, const int size, const int rows) {
+    DO_NOT_UNROLL for (int cell = 0; cell < CHUNK; cell += 4, keys += 4 * size) {
+        vf dots[SHARERS][4] = {0};
+        DO_NOT_UNROLL for (int d = 0; d < size; d += LANES) {
+            vf parts[SHARERS];
+            UNROLL for (int r = 0; r < rows; r++) {
+                parts[r] = load(vectors + r * size + d);
+                KEEP_IN_REGISTER(parts[r]);
+            }
+            UNROLL for (int j = 0; j < 4; j++) {
+                vf key = load_f16(keys + j * size + d);
+                UNROLL for (int r = 0; r < rows; r++) dots[r][j] = multiply_add(parts[r], key, dots[r][j]);
+            }
         }
-    UNROLL for (int r = 0; r < rows; r++) {
-        quad four = sum_each(dots[r]);
-        memcpy(scores + r * stride, &four, sizeof four);
+        UNROLL for (int r = 0; r < rows; r++) {
+            quad four = sum_each(dots[r]);
+            memcpy(scores + r * CHUNK + cell, &four, sizeof four);
+        }
     }
 }
 
-static void score(const attention *a, const block *b) {
-    for (int64_t cell = 0; cell < b->cells; cell += 4)
-        for (int64_t h = 0; h < b->heads; h++) {
-            const uint8_t *keys = row_of(&a->keys, b->first_head + h, b->first_cell + cell);
-            for (int j = 8; j < 12; j++) prefetch_row(keys, j * a->keys.row_stride, a->head_size);
-            for (int64_t r = 0; r < b->rows; r += SHARERS) {
-                const float *queries = b->queries + (h * b->rows + r) * a->head_size;
-                float *scores = b->scores + (h * b->rows + r) * b->score_stride + cell;
-                switch (smaller(SHARERS, b->rows - r)) {
-                case 1: score_four_keys(a, keys, queries, scores, b->score_stride, 1); break;
-                case 2: score_four_keys(a, keys, queries, scores, b->score_stride, 2); break;
-                default: score_four_keys(a, keys, queries, scores, b->score_stride, SHARERS);
-                }
-            }
-        }
+INLINE void mask_chunk(query *q, int64_t cell, float *scores) {
+    UNROLL for (int i = 0; i < CHUNK; i += LANES) {
+        vf bias = load_f16(q->mask + cell + i);
+        vf biased = choose(bias == -INFINITY, bias, load(scores + i) + bias);
+        store(scores + i, biased);
+        q->peaks = maximum(q->peaks, biased);
+    }
 }
 
 // 2 to the power x, for x <= 0; exactly 0 where that is too small to matter.
@@ -109,73 +118,51 @@ INLINE vf power_of_two(vf x) {
     return (vf)((vi)((vu)series + ((vu)whole << 23)) & matters);
 }
 
-// Turns scores into weights of at most 1, and returns their total.
-static float weigh(float *scores, const uint16_t *mask, int64_t cells) {
-    vf peaks = splat(-INFINITY);
-    for (int64_t i = 0; i < cells; i += LANES) {
-        vf bias = load_f16(mask + i);
-        vf biased = choose(bias == -INFINITY, bias, load(scores + i) + bias);
-        store(scores + i, biased);
-        peaks = maximum(peaks, biased);
+// Turns scores into weights of at most 1, and counts those.
+INLINE void weigh_chunk(query *q, float *scores) {
+    vu count = {0};
+    UNROLL for (int i = 0; i < CHUNK; i += LANES) {
+        vf weights = power_of_two((load(scores + i) - q->peaks) * 1.44269504f);
+        store(scores + i, weights);
+        count += (vu)round_to_int(weights * 0x1p28f);
     }
-    float peak = -INFINITY;
-    for (int i = 0; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
-
-    // Weights are counted in units of 2^-30, in two halves of 15 bits so that a lane cannot overflow.
-    int64_t total = 0;
-    for (int64_t start = 0; start < cells; start += 1 << 15) {
-        vi high = {0}, low = {0};
-        for (int64_t i = start; i < smaller(cells, start + (1 << 15)); i += LANES) {
-            vf weights = power_of_two((load(scores + i) - peak) * 1.44269504f);
-            store(scores + i, weights);
-            vi units = round_to_int(weights * 0x1p30f);
-            high += units >> 15;
-            low += units & 0x7FFF;
-        }
-        for (int i = 0; i < LANES; i++) total += (int64_t)high[i] * 0x8000 + low[i];
-    }
-    return (float)total * 0x1p-30f;
+    q->counts += __builtin_convertvector(count, vl);
 }
 
-INLINE void add_chunk(const uint16_t *values, int64_t size, const float *weights, int64_t stride, float *sums,
-                      const int rows) {
-    for (int64_t d = 0; d < size; d += SLICE * LANES) {
+INLINE void add_chunk(const uint16_t *values, const float *weights, float *sums, const int size, const int rows) {
+    DO_NOT_UNROLL for (int d = 0; d < size; d += SLICE * LANES) {
         vf total[SHARERS][SLICE];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < SLICE; v++) total[r][v] = load(sums + r * size + d + v * LANES);
-        for (int j = 0; j < CHUNK; j++)
+        DO_NOT_UNROLL for (int j = 0; j < CHUNK; j++)
             UNROLL for (int v = 0; v < SLICE; v++) {
                 vf value = load_f16(values + j * size + d + v * LANES);
                 UNROLL for (int r = 0; r < rows; r++)
-                    total[r][v] = multiply_add(splat(weights[r * stride + j]), value, total[r][v]);
+                    total[r][v] = multiply_add(splat(weights[r * CHUNK + j]), value, total[r][v]);
             }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < SLICE; v++) store(sums + r * size + d + v * LANES, total[r][v]);
     }
 }
 
-static void add_values(const attention *a, const block *b) {
-    int64_t size = a->head_size;
-    memset(b->sums, 0, b->heads * b->rows * size * sizeof(float));
-    for (int64_t cell = 0; cell < b->cells; cell += CHUNK)
+// One walk through the cache: over the keys to score them, or over the values to add them up.
+INLINE void walk(const attention *a, const block *b, const bool over_keys, const int size) {
+    float *scores = b->scores;
+    for (int64_t cell = b->first_cell; cell < b->end_cell; cell += CHUNK, scores += b->heads * b->rows * CHUNK)
         for (int64_t h = 0; h < b->heads; h++) {
-            // In the cache, a head's rows lie a power of two apart, and would evict each other from L1.
-            uint16_t values[CHUNK * MAX_HEAD] __attribute__((aligned(64)));
-            for (int j = 0; j < CHUNK; j++) {
-                const uint8_t *row = row_of(&a->values, b->first_head + h, b->first_cell + cell + j);
-                prefetch_row(row, CHUNK * a->values.row_stride, size);
-                for (int64_t d = 0; d < size; d += 2 * LANES)
-                    store((float *)(values + j * size + d), load((const float *)(row + 2 * d)));
-            }
-            for (int64_t r = 0; r < b->rows; r += SHARERS) {
-                const float *weights = b->scores + (h * b->rows + r) * b->score_stride + cell;
-                float *sums = b->sums + (h * b->rows + r) * size;
-                switch (smaller(SHARERS, b->rows - r)) {
-                case 1: add_chunk(values, size, weights, b->score_stride, sums, 1); break;
-                case 2: add_chunk(values, size, weights, b->score_stride, sums, 2); break;
-                default: add_chunk(values, size, weights, b->score_stride, sums, SHARERS);
+            uint16_t chunk[CHUNK * MAX_HEAD] __attribute__((aligned(64)));
+            int64_t first = h * b->rows, end = first + b->rows;
+            copy_chunk(over_keys ? &a->keys : &a->values, b->first_head + h, cell, chunk, size);
+            for (int64_t r = first; r < end && !over_keys; r++) weigh_chunk(b->queries + r, scores + r * CHUNK);
+            for (int64_t r = first; r < end; r += SHARERS)
+                UNROLL for (int n = SHARERS; n > 0; n--) {
+                    if (n != smaller(SHARERS, end - r)) continue;
+                    if (over_keys)
+                        score_chunk(chunk, b->vectors + r * size, scores + r * CHUNK, size, n);
+                    else
+                        add_chunk(chunk, scores + r * CHUNK, b->sums + r * size, size, n);
                 }
-            }
+            for (int64_t r = first; r < end && over_keys; r++) mask_chunk(b->queries + r, cell, scores + r * CHUNK);
         }
 }
 
@@ -185,49 +172,50 @@ INLINE int64_t head_of(const block *b, int64_t row) {
     return (b->first_head + row / b->rows) * b->sharing + row % b->sharing;
 }
 
-static void run_block(const attention *a, block *b) {
-    int64_t size = a->head_size, rows = b->heads * b->rows;
-    find_cells(a, b);
+INLINE void run_block(const attention *a, const block *b, const int size) {
+    int64_t rows = b->heads * b->rows;
     for (int64_t r = 0; r < rows; r++) {
-        const float *query = (const float *)row_of(&a->queries, head_of(b, r), token_of(b, r));
-        for (int64_t d = 0; d < size; d += LANES) store(b->queries + r * size + d, load(query + d) * a->scale);
+        const float *given = (const float *)row_of(&a->queries, head_of(b, r), token_of(b, r));
+        for (int d = 0; d < size; d += LANES) store(b->vectors + r * size + d, load(given + d) * a->scale);
+        b->queries[r] = (query){splat(-INFINITY), {0}, (const void *)(a->mask + token_of(b, r) * a->mask_stride)};
     }
-    score(a, b);
-    float totals[rows];
-    for (int64_t r = 0; r < rows; r++) {
-        const uint16_t *mask = (const uint16_t *)(a->mask + token_of(b, r) * a->mask_stride);
-        totals[r] = weigh(b->scores + r * b->score_stride, mask + b->first_cell, b->cells);
+    walk(a, b, true, size);
+    for (query *q = b->queries; q < b->queries + rows; q++) {
+        vf peaks = q->peaks;
+        for (int i = 0; i < LANES; i++) q->peaks = maximum(q->peaks, splat(peaks[i]));
     }
-    add_values(a, b);
+    memset(b->sums, 0, rows * size * sizeof(float));
+    walk(a, b, false, size);
     for (int64_t r = 0; r < rows; r++) {
+        int64_t count = 0;
+        for (int i = 0; i < LANES; i++) count += b->queries[r].counts[i];
+        float factor = count ? 0x1p28f / (float)count : 0;
         float *out = a->out + (token_of(b, r) * a->query_heads + head_of(b, r)) * size;
-        float factor = totals[r] > 0 ? 1 / totals[r] : 0;
-        for (int64_t d = 0; d < size; d += LANES) store(out + d, load(b->sums + r * size + d) * factor);
+        for (int d = 0; d < size; d += LANES) store(out + d, load(b->sums + r * size + d) * factor);
     }
 }
 
 void attention_run(const attention *a, team *t, int thread, int threads) {
     // As many tokens as fit in a block; then neighbouring heads, which are neighbours in memory too.
-    int64_t token_blocks = pieces(a->tokens, larger(1, ROWS / sharing(a)));
+    int64_t token_blocks = pieces(a->tokens, most_rows(a) / sharing(a));
     int64_t tokens = pieces(a->tokens, token_blocks);
     int64_t heads = larger(1, smaller(ROWS / (tokens * sharing(a)), a->cache_heads / threads));
-    float *scratch = (float *)team_scratch(t) + thread * thread_floats(a);
-    int64_t floats = larger(ROWS, sharing(a)) * a->head_size;
+    int64_t items = token_blocks * pieces(a->cache_heads, heads);
 
-    share work = {.team = t, .items = token_blocks * pieces(a->cache_heads, heads), .thread = thread, .threads = threads};
+    block b = {.sharing = sharing(a), .queries = (void *)((uint8_t *)team_scratch(t) + thread * thread_bytes(a))};
+    b.vectors = (float *)(b.queries + most_rows(a));
+    b.sums = b.vectors + most_rows(a) * a->head_size;
+    b.scores = b.sums + most_rows(a) * a->head_size;
+
+    share work = {.team = t, .items = items, .thread = thread, .threads = threads};
     for (int64_t item; next_item(&work, &item);) {
-        block b = {
-            .first_token = item % token_blocks * tokens,
-            .first_head = item / token_blocks * heads,
-            .sharing = sharing(a),
-            .queries = scratch,
-            .sums = scratch + floats,
-            .scores = scratch + 2 * floats,
-            .score_stride = score_stride(a),
-        };
+        b.first_token = item % token_blocks * tokens;
+        b.first_head = item / token_blocks * heads;
         b.tokens = smaller(tokens, a->tokens - b.first_token);
         b.heads = smaller(heads, a->cache_heads - b.first_head);
         b.rows = b.tokens * b.sharing;
-        run_block(a, &b);
+        find_cells(a, &b);
+        UNROLL for (int size = 64; size <= MAX_HEAD; size += 64)
+            if (size == a->head_size) run_block(a, &b, size);
     }
 }

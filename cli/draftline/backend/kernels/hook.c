@@ -63,7 +63,8 @@ static attention attention_of(const tensor *node) {
 static void run_product(tensor *node, int thread, int threads, void *argument) {
     workspace *w = argument;
     product p = product_of(node);
-    p.same_input = w->prepared && w->prepared->src[1] == node->src[1] && w->prepared->src[0]->type == node->src[0]->type;
+    const tensor *last = w->prepared;
+    p.same_input = last && last->src[1] == node->src[1] && last->src[0]->type == node->src[0]->type;
     product_run(&p, w->team, thread, threads);
     // Preparing an input has a barrier in it, so every thread has looked by now.
     if (thread == 0 && !p.same_input) w->prepared = node;
