@@ -5,6 +5,7 @@ from collections import Counter
 from gguf import GGMLQuantizationType
 
 from draftline.backend.kernels.loader import FORMATS, Kernels
+from draftline.errors import DraftlineError
 from draftline.models import format_costs
 from draftline.models.header import Header
 from draftline.reporting import Reporter
@@ -51,6 +52,6 @@ def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter, *, 
                 with_ours = costs.kernels if covered else costs.stock_unpacked
                 ours += size * (with_ours.single if drafts else sum(with_ours))
                 stock += size * (costs.stock.single if drafts else sum(costs.stock))
-    except OSError:  # No room for the stand-in.
+    except (OSError, DraftlineError):  # No room for the stand-in, or llama.cpp will not run it.
         stock = 0
     return ours <= _TIE * stock if stock else covered_share(header) > 0.5

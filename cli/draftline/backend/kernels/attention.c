@@ -52,10 +52,11 @@ INLINE const uint8_t *row_of(const by_head *h, int64_t head, int64_t row) {
 }
 
 // In the cache, a head's rows lie a power of two apart, so L1 holds only about eight of them at once.
-INLINE void copy_chunk(const by_head *cache, int64_t head, int64_t cell, uint16_t *out, const int size) {
-    const uint8_t *row = row_of(cache, head, cell);
-    for (int j = 0; j < CHUNK; j++, row += cache->row_stride) {
-        for (int at = 0; at < 2 * size; at += 64) prefetch((uintptr_t)row + CHUNK * cache->row_stride + at);
+INLINE void copy_chunk(const attention *a, by_head cache, int64_t head, int64_t cell, uint16_t *out, const int size) {
+    const int32_t *listed = a->cell_rows;
+    for (int j = 0; j < CHUNK; j++) {
+        const uint8_t *row = row_of(&cache, head, listed ? larger(listed[cell + j], 0) : cell + j);
+        for (int at = 0; at < 2 * size; at += 64) prefetch((uintptr_t)row + CHUNK * cache.row_stride + at);
         UNROLL for (int d = 0; d < size; d += 2 * LANES) store(out + j * size + d, load(row + 2 * d));
     }
 }
@@ -152,7 +153,7 @@ INLINE void walk(const attention *a, const block *b, const bool over_keys, const
         for (int64_t h = 0; h < b->heads; h++) {
             uint16_t chunk[CHUNK * MAX_HEAD] __attribute__((aligned(64)));
             int64_t first = h * b->rows, end = first + b->rows;
-            copy_chunk(over_keys ? &a->keys : &a->values, b->first_head + h, cell, chunk, size);
+            copy_chunk(a, over_keys ? a->keys : a->values, b->first_head + h, cell, chunk, size);
             for (int64_t r = first; r < end && !over_keys; r++) weigh_chunk(b->queries + r, scores + r * CHUNK);
             for (int64_t r = first; r < end; r += SHARERS)
                 UNROLL for (int n = SHARERS; n > 0; n--) {

@@ -29,14 +29,27 @@ INLINE void q4_0(const uint8_t *at, size_t stride, sink *s) {
 }
 FORMAT(q4_0, 32, 18, WHOLE, 8, 15);
 
-// The scale, a word whose bit i is the fifth bit of column i, then the nibbles.
+// A word whose bit i is the fifth bit of column i, then the nibbles.
+INLINE void load_five_bits(const uint8_t *at, size_t stride, vu out[8]) {
+    vu words[4];
+    load_columns(at, stride, words);
+    load_nibbles(at + 4, stride, out);
+    // The product has four copies of four bits, 7 apart, which puts bit j at bit 4 of byte j.
+    UNROLL for (int k = 0; k < 8; k++) out[k] |= (words[0] >> 4 * k & 15) * 0x02040810 & EACH_BYTE(16);
+}
+
+// The scale, then those.
 INLINE void q5_0(const uint8_t *at, size_t stride, sink *s) {
     weight_block b = {.scale = load_f16_column(at, stride)};
-    vu words[4];
-    load_columns(at + 2, stride, words);
-    load_nibbles(at + 6, stride, b.bytes);
-    // The product has four copies of four bits, 7 apart, which puts bit j at bit 4 of byte j.
-    UNROLL for (int k = 0; k < 8; k++) b.bytes[k] |= (words[0] >> 4 * k & 15) * 0x02040810 & EACH_BYTE(16);
+    load_five_bits(at + 2, stride, b.bytes);
     emit(s, &b);
 }
 FORMAT(q5_0, 32, 22, WHOLE, 16, 31);
+
+// The same with an F16 minimum after the scale. A Q5_K_M file has this where a row is no multiple of 256.
+INLINE void q5_1(const uint8_t *at, size_t stride, sink *s) {
+    weight_block b = {.scale = load_f16_column(at, stride), .second = load_f16_column(at + 2, stride)};
+    load_five_bits(at + 4, stride, b.bytes);
+    emit(s, &b);
+}
+FORMAT(q5_1, 32, 24, MINS, 0, 31);

@@ -43,17 +43,21 @@ static product product_of(const tensor *node) {
 
 static by_head heads_of(const tensor *t) { return (by_head){t->data, t->nb[1], t->nb[2]}; }
 
-static attention attention_of(const tensor *node) {
-    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
+static void *slice_of(const tensor *t, int64_t slice) { return (uint8_t *)t->data + slice * t->nb[3]; }
+
+// A unified cache, which trees need, gives each slice of the batch a list of the rows that it may see.
+static attention attention_of(const tensor *node, int64_t slice) {
+    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3], *list = node->src[5];
     return (attention){
-        .queries = heads_of(q),
+        .queries = {slice_of(q, slice), q->nb[1], q->nb[2]},
         .keys = heads_of(k),
         .values = heads_of(v),
-        .mask = mask->data,
+        .mask = slice_of(mask, slice),
         .mask_stride = mask->nb[1],
-        .out = node->data,
+        .cell_rows = list ? (const int32_t *)list->data + slice * list->ne[0] : NULL,
+        .out = slice_of(node, slice),
         .tokens = q->ne[1],
-        .cells = k->ne[1],
+        .cells = list ? list->ne[0] : k->ne[1],
         .query_heads = q->ne[2],
         .cache_heads = k->ne[2],
         .head_size = q->ne[0],
@@ -72,9 +76,12 @@ static void run_product(tensor *node, int thread, int threads, void *argument) {
 
 static void run_attention(tensor *node, int thread, int threads, void *argument) {
     workspace *w = argument;
-    attention a = attention_of(node);
-    memcpy(&a.scale, &node->op_params[SCALE_SLOT], sizeof a.scale);
-    attention_run(&a, w->team, thread, threads);
+    for (int64_t slice = 0; slice < node->ne[3]; slice++) {
+        attention a = attention_of(node, slice);
+        memcpy(&a.scale, &node->op_params[SCALE_SLOT], sizeof a.scale);
+        if (slice) team_barrier(w->team, threads);
+        attention_run(&a, w->team, thread, threads);
+    }
     if (thread == 0) w->prepared = NULL;
 }
 
@@ -96,12 +103,12 @@ static void try_product(workspace *w, tensor *node) {
 static void try_attention(workspace *w, tensor *node) {
     const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
     int32_t scale = node->op_params[0];
-    bool alibi = node->op_params[1], soft_cap = node->op_params[2], sinks = node->src[4], row_list = node->src[5];
-    if (alibi || soft_cap || sinks || row_list) return;
-    if (!mask || mask->type != GGML_TYPE_F16 || !ggml_is_matrix(mask)) return;
+    bool alibi = node->op_params[1], soft_cap = node->op_params[2], sinks = node->src[4];
+    if (alibi || soft_cap || sinks) return;
+    if (!mask || mask->type != GGML_TYPE_F16 || mask->ne[2] != 1 || mask->ne[3] != q->ne[3]) return;
     if (q->type != GGML_TYPE_F32 || k->type != GGML_TYPE_F16 || v->type != GGML_TYPE_F16) return;
-    if (q->ne[3] != 1 || !ggml_are_same_shape(k, v) || q->ne[2] % k->ne[2] || !ggml_is_contiguous(node)) return;
-    attention a = attention_of(node);
+    if (k->ne[3] != 1 || !ggml_are_same_shape(k, v) || q->ne[2] % k->ne[2] || !ggml_is_contiguous(node)) return;
+    attention a = attention_of(node, 0);
     if (!attention_covers(&a) || !team_reserve(w->team, attention_scratch(&a, w->threads))) return;
     take(w, node, w->as_attention);
     node->op_params[SCALE_SLOT] = scale;

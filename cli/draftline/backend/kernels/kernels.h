@@ -44,6 +44,7 @@ typedef struct {
     by_head keys, values; // F16
     const uint8_t *mask;  // F16, a row for each token; minus infinity hides a cell
     size_t mask_stride;
+    const int32_t *cell_rows; // if not NULL, the row of keys and values for each cell; negative is padding
     float *out;
     int64_t tokens, cells, query_heads, cache_heads, head_size;
     float scale;

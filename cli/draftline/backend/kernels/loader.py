@@ -20,7 +20,7 @@ from draftline.reporting import Reporter
 
 __all__ = ["FORMATS", "Kernels", "UnavailableError", "load"]
 
-FORMATS = ("Q8_0", "Q6_K", "Q5_K", "Q5_0", "Q4_K", "Q4_0")
+FORMATS = ("Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_0")
 """The weight formats that the matrix kernel covers."""
 
 

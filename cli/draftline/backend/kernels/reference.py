@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Where each format keeps its F16 scales. Every other byte of a block may hold any value.
-_SCALE_OFFSETS = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+_SCALE_OFFSETS = {
+    "Q8_0": [0],
+    "Q4_0": [0],
+    "Q5_0": [0],
+    "Q5_1": [0, 2],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+}
 
 
 def random_weights(
