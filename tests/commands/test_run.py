@@ -153,8 +153,13 @@ def test_a_full_context_is_said(run):
 
 
 def started(*command):
+    def heed_ctrl_c():  # A test run that was started in the background passes on its deafness to it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     pipe = subprocess.PIPE
-    return subprocess.Popen([DRAFTLINE, *command], stdin=pipe, stdout=pipe, stderr=pipe)
+    return subprocess.Popen(
+        [DRAFTLINE, *command], stdin=pipe, stdout=pipe, stderr=pipe, preexec_fn=heed_ctrl_c
+    )
 
 
 def test_a_slow_pipe_gets_a_note_and_loses_nothing(run, engine):
