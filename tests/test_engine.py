@@ -18,13 +18,18 @@ def test_everything_public_can_be_imported():
     [{"temperature": 0}, {}, {"repeat_penalty": 1.3, "presence_penalty": 1, "frequency_penalty": 1}],
 )
 @pytest.mark.parametrize("prompt", ["Hi", "long " * 130], ids=["short", "long"])
-def test_fixed_gives_the_tokens_of_off(engine, prompt, sampling):
+def test_drafting_gives_the_tokens_of_off(engine, prompt, sampling):
     plain = engine.generate(prompt, strategy="off", **SAMPLED, **sampling)
     assert (plain.strategy, plain.drafted, plain.rounds, plain.kernels) == ("off", 0, 39, True)
     for length in (1, 4, 16, 255):
         reply = engine.generate(prompt, draft_max=length, **SAMPLED, **sampling)
         assert (reply.tokens, reply.text, reply.strategy) == (plain.tokens, plain.text, "fixed")
         assert 0 < reply.accepted < reply.drafted
+    for drafters in ((), "model", "repeats,phrases"):
+        engine.reset()
+        reply = engine.generate(prompt, drafters=drafters, **SAMPLED, **sampling)
+        assert (reply.tokens, reply.strategy) == (plain.tokens, "auto")
+        assert all(name in (drafters or name) for name in reply.drafters)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_prompts_around_the_end_of_the_context(main_gguf, draft_gguf, kernels):
 def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
     engine, monkeypatch, code, failing_call
 ):
-    expected = engine.generate("Hi", **SAMPLED)
+    expected = engine.generate("Hi", strategy="fixed", **SAMPLED)
     engine.reset()
     decode, calls = llama_cpp.llama_decode, []
 
@@ -108,7 +113,7 @@ def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
         patch.setattr(llama_cpp, "llama_decode", failing)
         with pytest.raises(RunError, match=rf"could not run .*\(code {code}\)"):
             engine.generate("Hi", **SAMPLED)
-    reply = engine.generate("Hi", **SAMPLED)
+    reply = engine.generate("Hi", strategy="fixed", **SAMPLED)
     assert (reply.tokens, reply.accepted) == (expected.tokens, expected.accepted)
 
 
@@ -152,15 +157,21 @@ def test_the_draft_is_loaded_only_when_a_request_needs_it(tmp_path, main_gguf, d
         assert engine.generate("Hi", strategy="fixed", **SAMPLED).drafted > 0
 
 
-@pytest.mark.parametrize(
-    ("options", "word"), [({"draft": "none"}, "no draft model"), ({"ctx_size_draft": 30}, "holds 30 tokens")]
-)
-def test_drafting_is_never_silently_off(main_gguf, draft_gguf, kernels, notes, options, word):
-    with Engine(reporter=notes, **{"model": main_gguf, "draft": draft_gguf} | options) as engine:
+def test_with_no_draft_model_drafts_come_from_the_text(main_gguf, kernels):
+    with Engine(model=main_gguf, draft="none", temperature=0, max_tokens=300) as engine:
+        replies = {
+            strategy: engine.generate("Hi", strategy=strategy) for strategy in ("off", "fixed", "auto")
+        }
+    assert replies["off"].tokens == replies["fixed"].tokens == replies["auto"].tokens
+    assert (list(replies["fixed"].drafters), "model" in replies["auto"].drafters) == (["repeats"], False)
+
+
+def test_a_draft_model_never_stops_silently(main_gguf, draft_gguf, kernels, notes):
+    with Engine(reporter=notes, model=main_gguf, draft=draft_gguf, ctx_size_draft=30) as engine:
         replies = [engine.generate("Hi", **SAMPLED) for _ in range(2)]
     assert [reply.generated_tokens for reply in replies] == [40, 40]
     (note,) = notes.all
-    assert word in note
+    assert "holds 30 tokens" in note
 
 
 def test_threads_and_contexts_reach_both_models(main_gguf, draft_gguf, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from draftline import Engine, Reporter
-from draftline.bench.accuracy import divergences
+from draftline.lab.accuracy import divergences
 from draftline.settings.resolve import resolve
 from tests.rigs.process import draftline
 
@@ -40,11 +40,13 @@ def test_token_ids_are_those_of_the_published_tokenizer(pair):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("prompt", PROMPTS, ids=["prose", "code", "long"])
-def test_fixed_gives_the_tokens_of_off(pair, prompt, temperature):
+def test_drafting_gives_the_tokens_of_off(pair, prompt, temperature):
     options = {"temperature": temperature, "seed": 11, "max_tokens": 48}
-    drafted, plain = pair.generate(prompt, **options), pair.generate(prompt, strategy="off", **options)
-    assert drafted.tokens == plain.tokens
-    assert drafted.accepted > drafted.drafted / 5
+    auto, fixed, plain = (
+        pair.generate(prompt, strategy=name, **options) for name in ("auto", "fixed", "off")
+    )
+    assert auto.tokens == fixed.tokens == plain.tokens
+    assert fixed.accepted > fixed.drafted / 5
 
 
 def test_the_kernels_are_as_close_to_f16_as_stock(pair):

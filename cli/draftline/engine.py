@@ -1,12 +1,12 @@
 """The public API. It joins settings, models, text and the loop."""
 
 import os
-import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from draftline.drafting import Drafting
 from draftline.errors import RunError
 from draftline.models.loader import Loader
 from draftline.models.pair import Pair, fetch_pair
@@ -14,13 +14,7 @@ from draftline.reply import Reply
 from draftline.reporting import Reporter
 from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
-from draftline.speculation.acceptance import RULES
-from draftline.speculation.draft import Drafter
-from draftline.speculation.drafters.chain import ChainDrafter
-from draftline.speculation.drafters.none import NoDrafter
-from draftline.speculation.loop import Loop
 from draftline.speculation.model import CachedModel
-from draftline.speculation.sampling import Sampler
 from draftline.stream import Stream
 from draftline.text.prompts import Prompt, PromptEncoder
 
@@ -50,15 +44,14 @@ class Engine:
         self._reporter = reporter or Reporter()
         self._noted: set[str] = set()
         self._active: Stream | None = None
-        self._draft: CachedModel | None = None
         self._closed = False
         self._models = ExitStack()
         try:
-            pair = fetch_pair(settings, self._reporter, with_draft=settings.strategy != "off")
+            pair = fetch_pair(settings, self._reporter, with_draft=settings.drafts_with("model"))
             self._loader = Loader(settings, self._reporter)
             self._model = self._loader.main(pair.main)
             self._models.callback(self._model.close)
-            self._main = CachedModel(self._model)
+            self._drafting = Drafting(CachedModel(self._model), self._model.vocabulary.end_tokens)
             self._encoder = PromptEncoder(self._model.vocabulary, self._model.context_size, self._reporter)
             self._load_draft(pair)
         except BaseException:
@@ -84,16 +77,13 @@ class Engine:
         settings = request_settings(self._settings, options)
         tokens = self._encode(prompt, settings)
         self._end_request()
-        sampler = _sampler(settings)
-        drafter = self._drafter(settings, sampler, len(tokens))
-        if drafter is None:
-            settings = replace(settings, strategy="off")
-        vocabulary = self._model.vocabulary
-        loop = Loop(
-            self._main, drafter or NoDrafter(), sampler, RULES[settings.accept], vocabulary.end_tokens
-        )
+        settings = self._feasible(settings, len(tokens))
         self._active = Stream(
-            loop, tokens, settings, piece=vocabulary.piece, kernels=self._model.uses_kernels
+            self._drafting.loop(settings),
+            tokens,
+            settings,
+            piece=self._model.vocabulary.piece,
+            kernels=self._model.uses_kernels,
         )
         return self._active
 
@@ -102,10 +92,9 @@ class Engine:
         return self._encode(prompt, request_settings(self._settings, options))
 
     def reset(self) -> None:
-        """Forget what has been read, so that the next prompt is read whole."""
+        """Forget all that has been read and learnt, so that the next request runs as the first one did."""
         self._end_request()
-        for model in filter(None, (self._main, self._draft)):
-            model.clear()
+        self._drafting.forget()
 
     def close(self) -> None:
         self._end_request()
@@ -132,45 +121,28 @@ class Engine:
         if pair.draft:
             model = self._loader.draft(pair.draft, self._model)
             self._models.callback(model.close)
-            self._draft = CachedModel(model)
+            self._drafting.draft = CachedModel(model)
 
-    def _drafter(self, settings: Settings, sampler: Sampler, prompt_length: int) -> Drafter | None:
-        if settings.strategy == "off" or settings.draft_max == 0:
-            return None
-        if self._draft is None and settings.draft is not None:
+    def _feasible(self, settings: Settings, prompt_length: int) -> Settings:
+        """The settings that will really be used. Whatever keeps a drafter from its work is said once."""
+        if settings.longest_draft == 0:
+            return replace(settings, strategy="off")
+        if settings.drafts_with("model") and settings.draft and not self._drafting.draft:
             self._load_draft(fetch_pair(settings, self._reporter, with_draft=True))
-        if self._draft is None:
-            self._note_once("There is no draft model, so this is plain decoding: name one with --draft.")
-            return None
-        size = self._draft.context_size
-        if size < min(
-            self._main.context_size, prompt_length + (settings.max_tokens or self._main.context_size)
-        ):
-            self._note_once(f"The draft model's context holds {size:,} tokens, so drafting will stop there.")
-        return ChainDrafter(
-            self._draft,
-            sampler,
-            main_vocab_size=self._main.vocab_size,
-            end_tokens=self._model.vocabulary.end_tokens,
-            longest=settings.draft_max,
-            shortest=settings.draft_min,
-            min_probability=settings.draft_p_min,
-        )
+        if settings.strategy != "off" and not self._model.can_roll_back:
+            self._note_once(
+                "This is plain decoding, as a recurrent or hybrid model cannot take a draft back."
+            )
+            return replace(settings, strategy="off")
+        if settings.drafts_with("model") and (draft := self._drafting.draft):
+            size = self._model.context_size
+            if draft.context_size < min(size, prompt_length + (settings.max_tokens or size)):
+                self._note_once(
+                    f"The draft model's context holds {draft.context_size:,} tokens, so it will stop there."
+                )
+        return settings
 
     def _note_once(self, text: str) -> None:
         if text not in self._noted:
             self._noted.add(text)
             self._reporter.note(text)
-
-
-def _sampler(settings: Settings) -> Sampler:
-    return Sampler(
-        seed=secrets.randbits(32) if settings.seed is None else settings.seed,
-        temperature=settings.temperature,
-        top_k=settings.top_k,
-        top_p=settings.top_p,
-        min_p=settings.min_p,
-        repeat_penalty=settings.repeat_penalty,
-        presence_penalty=settings.presence_penalty,
-        frequency_penalty=settings.frequency_penalty,
-    )

@@ -20,6 +20,8 @@ class Reply:
     rounds: int
     drafted: int
     accepted: int
+    drafters: dict[str, dict[str, int]]
+    """Each drafter's share of `drafted` and `accepted`."""
     prompt_seconds: float
     decode_seconds: float
 
@@ -32,6 +34,11 @@ class Reply:
         """The first token comes with the prompt, so it is not counted. 0 if there was no other."""
         return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
+    @property
+    def changed(self) -> bool:
+        """Whether drafts were let through that the main model might not have written."""
+        return self.accept == "lenient" and self.strategy != "off"
+
     def to_dict(self) -> dict[str, Any]:
-        derived = {"generated_tokens": self.generated_tokens, "tokens_per_second": self.tokens_per_second}
-        return asdict(self) | derived
+        derived = ("generated_tokens", "tokens_per_second", "changed")
+        return asdict(self) | {name: getattr(self, name) for name in derived}

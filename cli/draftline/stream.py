@@ -1,7 +1,7 @@
 """One request in flight: the loop's tokens become text, and then a `Reply`."""
 
-import time
-from collections.abc import Callable, Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Self
 
@@ -23,11 +23,16 @@ class Stream:
         *,
         piece: Callable[[int], bytes],
         kernels: bool,
-        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
+        self.source: str | None = None
+        """The drafter that foresaw the latest piece, if one did."""
         self._reply: Reply | None = None
         self._superseded = False
-        self._pieces = self._run(loop, prompt, settings, piece, kernels, clock)
+        self.tally = Tally()
+        self._text: list[str] = []
+        self._unreleased: deque[tuple[int, str | None]] = deque()
+        """The length and the source of each token's text."""
+        self._pieces = self._run(loop, prompt, settings, piece, kernels)
 
     def __iter__(self) -> Self:
         return self
@@ -58,32 +63,29 @@ class Stream:
         settings: Settings,
         piece: Callable[[int], bytes],
         kernels: bool,
-        clock: Callable[[], float],
     ) -> Generator[str, None, None]:
         room = loop.main.context_size - len(prompt)
-        streamer, tally = TextStreamer(settings.stop), Tally()
+        streamer, tally = TextStreamer(settings.stop), self.tally
         tokens: list[int] = []
-        text: list[str] = []
-        start = first = last = clock()
+        start = first = last = loop.clock()
         with closing(loop.run(prompt, min(room, settings.max_tokens or room), tally)) as source:
             for token in source:
-                last = clock()
+                last = loop.clock()
                 first = first if tokens else last
                 tokens.append(token.id)
-                if token.id not in loop.end_tokens and (ready := streamer.push(piece(token.id))):
-                    text.append(ready)
-                    yield ready
+                if token.id not in loop.end_tokens:
+                    before, ready = streamer.decoded, streamer.push(piece(token.id))
+                    self._unreleased.append((streamer.decoded - before, token.source))
+                    yield from self._release(ready)
                 if streamer.stopped:
                     break
 
         reason: FinishReason = "length" if len(tokens) == settings.max_tokens else "context"
         if streamer.stopped or tokens[-1] in loop.end_tokens:
             reason = "stop"
-        rest = streamer.finish()
-        if rest:
-            yield rest
+        yield from self._release(streamer.finish())
         self._reply = Reply(
-            text="".join(text) + rest,
+            text="".join(self._text),
             tokens=tokens,
             finish_reason=reason,
             seed=loop.sampler.seed,
@@ -92,9 +94,24 @@ class Stream:
             kernels=kernels,
             prompt_tokens=len(prompt),
             cached_tokens=tally.cached,
-            rounds=tally.rounds,
-            drafted=tally.drafted,
-            accepted=tally.accepted,
+            rounds=len(tally.passes) - 1,
+            drafted=tally.drafted.total(),
+            accepted=tally.accepted.total(),
+            drafters={
+                name: {"drafted": count, "accepted": tally.accepted[name]}
+                for name, count in sorted(tally.drafted.items())
+            },
             prompt_seconds=first - start,
             decode_seconds=last - first,
         )
+
+    def _release(self, text: str) -> Iterator[str]:
+        """Text that was held back may be of several tokens, and each piece has one source."""
+        while text:
+            length, self.source = self._unreleased.popleft()
+            if length > len(text):
+                self._unreleased.appendleft((length - len(text), self.source))
+            if length:
+                self._text.append(text[:length])
+                yield text[:length]
+                text = text[length:]

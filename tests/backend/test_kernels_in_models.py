@@ -1,7 +1,6 @@
 """The kernels inside llama.cpp: which nodes they take, and what whole models then compute."""
 
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
@@ -64,44 +63,6 @@ def test_a_model_gives_the_same_bits_however_it_is_fed_and_stays_close_to_f16(
     # Random weights make activations with no outliers, the worst case for quantize_16.c. The tighter bound
     # on a trained model is in test_real_models.py.
     assert np.square(expected - truth).mean() < 1.5 * np.square(last_logits(path, None) - truth).mean()
-
-
-@pytest.mark.parametrize(
-    "paths",
-    [[(7,), (7, 8), (7, 9), (7, 8, 5), (7, 9, 6), (7, 4)], [(7,), (7, 8), (9,), (9, 6), (4,), (4, 5)]],
-    ids=["shared root", "a slice for each branch"],
-)
-def test_each_node_of_a_tree_has_the_bits_of_a_linear_decode(kernels, main_gguf, monkeypatch, paths):
-    """Trees need llama.cpp's unified cache, with a sequence for each leaf."""
-    options = {"context_size": 1024, "threads": 2, "gpu_layers": 0, "kernels": kernels}
-    linear, create, prefix = LlamaModel(main_gguf, **options), llama_cpp.llama_init_from_model, TOKENS[:600]
-
-    def unified(model, params):
-        params.kv_unified, params.n_seq_max = True, 3
-        return create(model, params)
-
-    monkeypatch.setattr(llama_cpp, "llama_init_from_model", unified)
-    tree = LlamaModel(main_gguf, **options)
-    for model in (linear, tree):
-        model.extend(prefix, 0, 0)
-    leaves = [path for path in paths if not any(other[:-1] == path for other in paths)]
-    for sequence in range(1, len(leaves)):
-        llama_cpp.llama_memory_seq_cp(tree._memory, 0, sequence, -1, -1)
-    batch = llama_cpp.llama_batch_init(len(paths), 0, len(leaves))
-    batch.n_tokens = len(paths)
-    for i, path in enumerate(paths):
-        below = [sequence for sequence, leaf in enumerate(leaves) if leaf[: len(path)] == path]
-        batch.token[i], batch.pos[i], batch.logits[i] = path[-1], len(prefix) + len(path) - 1, True
-        batch.n_seq_id[i] = len(below)
-        for at, sequence in enumerate(below):
-            batch.seq_id[i][at] = sequence
-    assert llama_cpp.llama_decode(tree._context, batch) == 0
-    llama_cpp.llama_batch_free(batch)
-
-    for i, path in enumerate(paths):
-        linear.truncate(len(prefix))
-        scored = llama_cpp.llama_get_logits_ith(tree._context, i)[: tiny.VOCAB]
-        assert scored == linear.extend(path, len(prefix), 1)[0].tolist()
 
 
 def test_experts_run_on_stock_kernels_beside_ours(kernels, tmp_path):

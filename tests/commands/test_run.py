@@ -13,7 +13,7 @@ from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, js
 FIELDS = (
     *("text", "tokens", "finish_reason", "seed", "strategy", "accept", "kernels", "prompt_tokens"),
     *("cached_tokens", "generated_tokens", "rounds", "drafted", "accepted", "prompt_seconds"),
-    *("decode_seconds", "tokens_per_second"),
+    *("decode_seconds", "tokens_per_second", "drafters", "changed"),
 )
 
 
@@ -23,8 +23,8 @@ def run(main_gguf, draft_gguf, kernels):
 
 
 def test_the_answer_is_on_standard_output_and_one_line_on_standard_error(run, engine):
-    expected = engine.generate("Hi there", seed=3, max_tokens=30)
-    done = draftline(*run, "Hi", "there", "-n", 30)
+    expected = engine.generate("Hi there", seed=3, max_tokens=30, strategy="fixed")
+    done = draftline(*run, "Hi", "there", "-n", 30, "--strategy", "fixed")
     assert (done.returncode, done.stdout) == (0, expected.text + "\n")
     (summary,) = done.stderr.splitlines()
     assert f"tokens/s, drafted {expected.drafted}, accepted {expected.accepted} (" in summary
@@ -35,7 +35,7 @@ def test_the_answer_is_on_standard_output_and_one_line_on_standard_error(run, en
 def test_json_has_every_field(run):
     reply = json_of(*run, "Hi", "-n", 30)
     assert sorted(reply) == sorted(FIELDS)
-    assert [reply[name] for name in FIELDS[2:7]] == ["length", 3, "fixed", "exact", True]
+    assert [reply[name] for name in FIELDS[2:7]] == ["length", 3, "auto", "exact", True]
     assert reply["generated_tokens"] == len(reply["tokens"]) == 1 + reply["rounds"] + reply["accepted"]
     assert reply["tokens_per_second"] == pytest.approx(29 / reply["decode_seconds"])
 
@@ -99,7 +99,35 @@ def test_the_command_line_of_the_article(tmp_path, main_gguf, kernels):
 def test_aliases(run):
     aliased = json_of(*run, "Hi", "-n", 20, "--spec-draft-n-max", 2, "--draft-min-probability", 0.4)
     named = json_of(*run, "Hi", "-n", 20, "--draft-max", 2, "--draft-p-min", 0.4)
-    assert aliased["drafted"] == named["drafted"] < json_of(*run, "Hi", "-n", 20)["drafted"]
+    assert aliased["drafted"] == named["drafted"] < json_of(*run, "Hi", "-n", 20, "--draft-max", 4)["drafted"]
+
+
+def test_show_drafts_marks_a_copy_on_standard_error_and_leaves_a_pipe_alone(run):
+    asked = (*run, "Hi", "-n", 30, "--draft-max", 4)
+    reply, done = json_of(*asked), draftline(*asked, "--show-drafts", "--no-stats")
+    assert done.stdout == reply["text"] + "\n"
+    copy, legend = done.stderr.removesuffix("\n").rsplit("\n", 1)
+    assert copy.count("[") > reply["text"].count("[")
+    assert (
+        f"main model {30 - reply['accepted']}, [draft model] {reply['accepted']} of {reply['drafted']}"
+        in legend
+    )
+
+
+def test_show_drafts_colours_the_answer_on_a_terminal(run, monkeypatch):
+    asked = (*run, "Hi", "-n", 30, "--draft-max", 4, "--show-drafts")
+    answer, legend = on_terminal(*asked)[1].split("Tokens from: ")
+    assert ("\x1b[32m" in answer, "\x1b[32mdraft model" in legend) == (True, True)
+    monkeypatch.setenv("NO_COLOR", "1")
+    shown = on_terminal(*asked)[1]
+    assert ("\x1b[32m" in shown, "[draft model]" in shown) == (False, True)
+
+
+def test_lenient_output_is_labelled(run):
+    lenient = (*run, "Hi", "-n", 30, "--accept", "lenient", "--lenience", 1, "--draft-max", 4)
+    assert "text changed by --accept lenient" in draftline(*lenient).stderr
+    reply = json_of(*lenient)
+    assert (reply["changed"], reply["accepted"]) == (True, reply["drafted"])
 
 
 @pytest.mark.parametrize(
@@ -107,6 +135,9 @@ def test_aliases(run):
     [
         ("Hi -m absent.gguf", ["absent.gguf", "does not exist"]),
         ("Hi -md absent.gguf", ["absent.gguf"]),
+        ("Hi --lenience 0.2", ["--accept lenient"]),
+        ("Hi --drafters magic", ["--drafters", "model, repeats, phrases"]),
+        ("Hi --drafters model -md none", ["nothing to draft with"]),
         ("Hi -P nope", ["no profile named 'nope'", "smollm2"]),
         ("Hi -P [bold]x.toml", ["[bold]x.toml", "cannot be read"]),
         ("Hi --top-p 1.5", ["--top-p", "from 0 to 1"]),

@@ -1,15 +1,12 @@
 """Scripted models. Their logits depend on all that is in their cache, so a bad rollback shows."""
 
-import itertools
 import zlib
+from dataclasses import asdict, replace
 
 import numpy as np
 
+from draftline.drafting import Drafting
 from draftline.settings.schema import Settings
-from draftline.speculation.acceptance import exact
-from draftline.speculation.drafters.chain import ChainDrafter
-from draftline.speculation.drafters.none import NoDrafter
-from draftline.speculation.loop import Loop
 from draftline.speculation.model import CachedModel
 from draftline.speculation.sampling import Sampler
 from draftline.stream import Stream
@@ -20,29 +17,47 @@ PROMPT = [1, 2, 0]
 
 
 class ScriptedModel:
-    """Refuses whatever would abort llama.cpp, and reuses its logits buffer as llama.cpp does."""
+    """Refuses whatever would abort llama.cpp, and reuses its logits buffer as llama.cpp does.
 
-    def __init__(self, script, *, context_size=512, vocab_size=VOCAB):
+    A pass takes `cost(width)` seconds, on no clock but `seconds`.
+    """
+
+    def __init__(self, script, *, context_size=512, vocab_size=VOCAB, cost=lambda width: 1, can_move=True):
         self.script, self.context_size, self.vocab_size = script, context_size, vocab_size
-        self.cache = []
-        self.tokens_read = 0
+        self.cost, self.can_move = cost, can_move
+        self.cache, self.widths, self.seconds = [], [], 0
+        self._parents, self._settled = [], 0
         self._buffer = np.empty((256, vocab_size), np.float32)
 
-    def extend(self, tokens, start, outputs):
+    def extend(self, tokens, start, outputs, parents):
         assert start == len(self.cache), "a gap or an overlap in the cache"
         assert start + len(tokens) <= self.context_size, "past the context"
-        assert outputs <= len(tokens)
+        assert outputs <= min(len(tokens), 256)
         assert all(0 <= token < self.vocab_size for token in tokens)
+        assert all(self._settled - 1 <= parent < cell for cell, parent in enumerate(parents, start))
         self.cache += tokens
-        self.tokens_read += len(tokens)
+        self._parents += parents
+        self.widths.append(len(tokens))
+        self.seconds += self.cost(len(tokens))
         self._buffer.fill(np.nan)
         for row in range(outputs):
-            self._buffer[row] = self.script(self.cache[: len(self.cache) - outputs + row + 1])
+            self._buffer[row] = self.script(self._down_to(len(self.cache) - outputs + row))
         return self._buffer[:outputs]
 
-    def truncate(self, length):
-        del self.cache[length:]
-        return True
+    def truncate(self, length, path=()):
+        kept = [*range(length), *path]
+        assert [self._parents[cell] for cell in kept] == [-1, *kept][: len(kept)], "not a chain"
+        self.cache = [self.cache[cell] for cell in (kept if self.can_move else range(length))]
+        self._settled = len(self.cache)
+        self._parents = list(range(-1, self._settled - 1))
+        return self._settled
+
+    def _down_to(self, cell):
+        below = []
+        while cell >= self._settled:
+            below.insert(0, self.cache[cell])
+            cell = self._parents[cell]
+        return self.cache[: self._settled] + below
 
 
 def chaotic(salt=0, size=VOCAB):
@@ -77,35 +92,41 @@ def sometimes(script, share=0.6):
     return lambda history: (script if digest(history) % 100 < 100 * share else chaotic(99))(history)
 
 
+def nearly(script):
+    """Its first guess is often wrong where a later one is right, which is what trees are for."""
+    return lambda history: (logits := script(history)) + chaotic(98, len(logits))(history).clip(-9) / 2
+
+
 def digest(history):
     return zlib.crc32(np.array(history, np.int32).tobytes())
 
 
 class Rig:
-    """The loop and a stream on scripted models. Token i is byte i. Each look at the clock takes a second."""
+    """The loop and a stream on scripted models. Token i is byte i. Time passes only in the models."""
 
     def __init__(self, main, draft=None, *, context_size=512):
-        self.main = self._model(main, context_size)
-        self.draft = draft and self._model(draft, context_size)
-        self._main, self._draft = CachedModel(self.main), self.draft and CachedModel(self.draft)
+        self.main = self._model(main, context_size, 1)
+        self.draft = draft and self._model(draft, context_size, 0.05)
+        draft = self.draft and CachedModel(self.draft)
+        self.drafting = Drafting(CachedModel(self.main), {END}, draft, self.clock)
 
     @staticmethod
-    def _model(given, context_size):
-        return given if isinstance(given, ScriptedModel) else ScriptedModel(given, context_size=context_size)
-
-    def stream(self, prompt=PROMPT, *, n=40, stop=(), sampler=None, accept=exact, longest=4, **shape):
-        sampler = sampler or Sampler()
-        drafter = NoDrafter()
-        if self._draft:
-            drafter = ChainDrafter(self._draft, sampler, self.main.vocab_size, {END}, longest, **shape)
-        return Stream(
-            Loop(self._main, drafter, sampler, accept, {END}),
-            prompt,
-            Settings(max_tokens=n, stop=stop),
-            piece=lambda token: bytes([token % 256]),
-            kernels=False,
-            clock=itertools.count().__next__,
+    def _model(given, context_size, seconds):
+        if isinstance(given, ScriptedModel):
+            return given
+        return ScriptedModel(
+            given, context_size=context_size, cost=lambda width: seconds * (0.95 + width / 20)
         )
+
+    def clock(self):
+        return self.main.seconds + (self.draft.seconds if self.draft else 0)
+
+    def stream(self, prompt=PROMPT, *, n=40, sampler=None, rule=None, **options):
+        options = {"strategy": "fixed" if self.draft else "off", **asdict(sampler or Sampler()), **options}
+        settings = Settings(max_tokens=n, **options)
+        loop = self.drafting.loop(settings)
+        loop = replace(loop, accept=rule or loop.accept)
+        return Stream(loop, prompt, settings, piece=lambda token: bytes([token % 256]), kernels=False)
 
     def reply(self, *arguments, **options):
         stream = self.stream(*arguments, **options)

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from draftline.speculation.drafters.chain import ChainDrafter, confidence
+from draftline.speculation.drafters.model import DraftModel, confidence
 from draftline.speculation.model import CachedModel
 from draftline.speculation.sampling import Sampler
-from tests.rigs.scripted import END, PROMPT, VOCAB, Rig, ScriptedModel, by_hand, chaotic
+from draftline.speculation.strategies.fixed import Fixed
+from tests.rigs.scripted import END, PROMPT, VOCAB, Rig, ScriptedModel, by_hand, chaotic, reciting
 
 
 def with_confidences(shares):
@@ -17,11 +18,11 @@ def with_confidences(shares):
     return script
 
 
-def drafted(shares, **shape):
-    drafter = ChainDrafter(
-        CachedModel(ScriptedModel(with_confidences(shares))), Sampler(), VOCAB, {END}, **shape
+def drafted(shares, min_probability=0, **shape):
+    model = DraftModel(
+        CachedModel(ScriptedModel(with_confidences(shares))), Sampler(), VOCAB, min_probability
     )
-    return len(drafter.propose(PROMPT, depth=100).tokens)
+    return len(Fixed(model, Sampler(), {END}, **shape).propose(PROMPT, depth=100).tokens)
 
 
 def test_confidence_is_a_share_of_the_top_ten_only():
@@ -52,7 +53,20 @@ def test_drafting_stops_where_the_draft_context_ends(context):
 
 
 @pytest.mark.parametrize(("main", "draft"), [(300, 400), (400, 300)])
-def test_an_id_beyond_a_vocabulary_never_reaches_that_model(main, draft):
+@pytest.mark.parametrize("strategy", ["fixed", "auto"])
+def test_an_id_beyond_a_vocabulary_never_reaches_that_model(main, draft, strategy):
     models = [ScriptedModel(chaotic(size=size), vocab_size=size) for size in (main, draft)]
     sampler = Sampler(repeat_penalty=1.2)
-    assert Rig(*models).reply(sampler=sampler).tokens == by_hand(chaotic(size=main), sampler=sampler)
+    assert Rig(*models).reply(sampler=sampler, strategy=strategy).tokens == by_hand(
+        chaotic(size=main), sampler=sampler
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "drafted"), [({}, 8), ({"draft_max": 2}, 6), ({"draft_min": 4}, 8), ({"draft_p_min": 0.6}, 5)]
+)
+def test_with_no_draft_model_the_chain_is_repeated_text(shape, drafted):
+    prompt, script = [*PROMPT, *b"abcdefghijkl"], reciting(list(b"abcdefghijkl" * 2))
+    reply = Rig(script).reply(prompt, n=11, strategy="fixed", **shape)
+    assert reply.text == "abcdefghijk"
+    assert reply.drafters == {"repeats": {"drafted": drafted, "accepted": drafted}}

@@ -12,12 +12,14 @@ from tests.rigs.scripted import (
     ScriptedModel,
     by_hand,
     chaotic,
+    nearly,
     reciting,
     sometimes,
     useless,
 )
 
 DRAFTS = {"perfect": lambda script: script, "useless": useless, "random": sometimes}
+STRATEGIES = pytest.mark.parametrize("strategy", ["fixed", "auto"])
 SAMPLERS = {
     "greedy": Sampler(),
     "sampled": Sampler(seed=7, temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),
@@ -30,9 +32,21 @@ def test_any_draft_of_any_length_gives_the_tokens_of_plain_decoding(draft, sampl
     expected = by_hand(chaotic(), sampler=sampler)
     assert Rig(chaotic()).reply(sampler=sampler).tokens == expected
     for length in range(1, 17):
-        reply = Rig(chaotic(), draft(chaotic())).reply(sampler=sampler, longest=length)
+        reply = Rig(chaotic(), draft(chaotic())).reply(sampler=sampler, draft_max=length)
         assert reply.tokens == expected
         assert reply.drafted > 0
+
+
+@pytest.mark.parametrize("can_move", [True, False])
+@pytest.mark.parametrize("slope", [0, 0.05])
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+@pytest.mark.parametrize("draft", [*DRAFTS.values(), nearly], ids=[*DRAFTS, "near"])
+def test_trees_give_the_tokens_of_plain_decoding(draft, sampler, slope, can_move):
+    main = ScriptedModel(chaotic(), cost=lambda width: 1 + slope * width, can_move=can_move)
+    small = ScriptedModel(draft(chaotic()), cost=lambda width: 0.01, can_move=can_move)
+    reply = Rig(main, small).reply(sampler=sampler, strategy="auto")
+    assert reply.tokens == by_hand(chaotic(), sampler=sampler)
+    assert reply.drafted > 0
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
@@ -45,41 +59,46 @@ def test_a_model_that_drafts_for_itself_is_always_right(sampler):
     "penalty", [{"repeat_penalty": 1.7}, {"presence_penalty": 2}, {"frequency_penalty": 1}]
 )
 @pytest.mark.parametrize("draft", DRAFTS.values(), ids=DRAFTS)
-def test_penalties_never_see_a_rejected_token(penalty, draft):
+@STRATEGIES
+def test_penalties_never_see_a_rejected_token(penalty, draft, strategy):
     def repetitive(history):
         return chaotic()(history) / 3 + 6 * (np.arange(VOCAB) < 8)
 
     expected = by_hand(repetitive, 100, Sampler(**penalty))
     assert expected != by_hand(repetitive, 100)
-    assert Rig(repetitive, draft(repetitive)).reply(n=100, sampler=Sampler(**penalty)).tokens == expected
+    rig = Rig(repetitive, draft(repetitive))
+    assert rig.reply(n=100, sampler=Sampler(**penalty), strategy=strategy).tokens == expected
 
 
 @pytest.mark.parametrize("before", range(12))
-def test_nothing_follows_an_end_token_at_any_place_in_a_draft(before):
+@STRATEGIES
+def test_nothing_follows_an_end_token_at_any_place_in_a_draft(before, strategy):
     said = [*b"abcdefghijkl"[:before], END]
     script = reciting([*said, *b"never"])
     rig = Rig(script, script)
-    reply = rig.reply()
+    reply = rig.reply(strategy=strategy)
     assert (reply.tokens, reply.text, reply.finish_reason) == (said, "abcdefghijkl"[:before], "stop")
-    assert reply.drafted == reply.accepted == before - before // 5
+    assert strategy == "auto" or reply.drafted == reply.accepted == before - before // 5
     for cache in (rig.main.cache, rig.draft.cache):
         assert cache == [*PROMPT, *said][: len(cache)]
 
 
 @pytest.mark.parametrize("before", range(1, 7))
-def test_a_rejected_end_token_ends_nothing(before):
+@STRATEGIES
+def test_a_rejected_end_token_ends_nothing(before, strategy):
     rig = Rig(reciting([*b"abcdefgh", END]), reciting([*b"abcdefgh"[:before], END]))
-    assert rig.reply().text == "abcdefgh"
+    assert rig.reply(strategy=strategy).text == "abcdefgh"
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 16])
 @pytest.mark.parametrize("n", range(1, 21))
-def test_a_stop_string_across_tokens_and_rounds(n, length):
+@STRATEGIES
+def test_a_stop_string_across_tokens_and_rounds(n, length, strategy):
     text = "one ST two STOP three four"
     script = reciting(list(text.encode()))
     expected = ("one ST two ", 15, "stop") if n >= 15 else (text[:n], n, "length")
     for rig in (Rig(script), Rig(script, script), Rig(script, sometimes(script))):
-        reply = rig.reply(n=n, stop=("STOP", "never"), longest=length)
+        reply = rig.reply(n=n, stop=("STOP", "never"), draft_max=length, strategy=strategy)
         assert (reply.text, reply.generated_tokens, reply.finish_reason) == expected
         assert len(rig.main.cache) <= len(PROMPT) + reply.generated_tokens
         assert reply.accepted < reply.generated_tokens
@@ -99,12 +118,24 @@ def test_statistics_match_a_count_by_hand():
 
     # "a" comes with the prompt. Then bcd is accepted (+e), f_h fails at _ (+g), _ij fails at once (+h),
     # and with 3 tokens left there is room to draft ij (+k).
-    reply = Rig(by_position(b"abcdefghijk"), by_position(b"abcdef__ijk")).reply(n=11, longest=3)
+    main = ScriptedModel(by_position(b"abcdefghijk"), cost=lambda width: 1.125)
+    draft = ScriptedModel(by_position(b"abcdef__ijk"), cost=lambda width: 0.5)
+    stream = Rig(main, draft).stream(n=11, draft_max=3)
+    assert "".join(text for text in stream if stream.source == "model") == "bcdfij"
+    reply = stream.reply
+    assert reply.drafters == {"model": {"drafted": 11, "accepted": 6}}
     assert reply.text == "abcdefghijk"
     assert (reply.rounds, reply.drafted, reply.accepted) == (4, 11, 6)
     assert (reply.prompt_tokens, reply.cached_tokens, reply.generated_tokens) == (3, 0, 11)
-    assert (reply.prompt_seconds, reply.decode_seconds, reply.tokens_per_second) == (1, 10, 1)
+    assert (reply.prompt_seconds, reply.decode_seconds, reply.tokens_per_second) == (1.625, 10, 1)
     assert summary(reply) == "11 tokens, 1.0 tokens/s, drafted 11, accepted 6 (55%), seed 0"
+
+
+def test_text_held_back_for_a_stop_string_keeps_its_source():
+    script = reciting(list("aéSTOb".encode()))
+    stream = Rig(script, script).stream(n=7, stop=("STOP",), draft_max=3)
+    sources = [(text, stream.source) for text in stream]
+    assert sources == [("a", None), ("é", "model"), ("S", "model"), ("T", None), ("O", "model"), ("b", None)]
 
 
 def test_rates_that_cannot_be_measured_read_not_applicable():
@@ -112,26 +143,29 @@ def test_rates_that_cannot_be_measured_read_not_applicable():
 
 
 @pytest.mark.parametrize("length", range(236, 256))
-def test_the_context_fills_to_its_last_token(length):
-    prompt = list(range(length))
-    reply = Rig(chaotic(), sometimes(chaotic(), 0.9), context_size=256).reply(prompt, n=None, longest=16)
+@STRATEGIES
+def test_the_context_fills_to_its_last_token(length, strategy):
+    prompt, rig = list(range(length)), Rig(chaotic(), sometimes(chaotic(), 0.9), context_size=256)
+    reply = rig.reply(prompt, n=None, draft_max=16, strategy=strategy)
     assert (reply.tokens, reply.finish_reason) == (by_hand(chaotic(), 256 - length, prompt=prompt), "context")
 
 
 @pytest.mark.parametrize("pieces", [0, 1, 2, 7])
-def test_a_consumer_that_stops_early_leaves_the_next_request_right(pieces):
+@STRATEGIES
+def test_a_consumer_that_stops_early_leaves_the_next_request_right(pieces, strategy):
     script = reciting(list(b"abcdefghijklmnopqrstuvwxyz"))
     rig = Rig(script, script)
-    stream = rig.stream()
+    stream = rig.stream(strategy=strategy)
     read = [next(stream) for _ in range(pieces)]
     stream.close()
     assert len(rig.main.cache) <= len(PROMPT) + len(read)
-    assert rig.reply([1, 2, 9]).tokens == by_hand(script, prompt=[1, 2, 9])
+    assert rig.reply([1, 2, 9], strategy=strategy).tokens == by_hand(script, prompt=[1, 2, 9])
 
 
 @pytest.mark.parametrize("failure", [RunError("failed"), KeyboardInterrupt()])
 @pytest.mark.parametrize("failing", ["main", "draft"])
-def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, failure):
+@STRATEGIES
+def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, failure, strategy):
     rig = Rig(chaotic(), sometimes(chaotic()))
     model = getattr(rig, failing)
     script = model.script
@@ -144,7 +178,7 @@ def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, failur
 
     model.script = breaking
     with pytest.raises(type(failure)):
-        rig.reply()
+        rig.reply(strategy=strategy)
     model.script = script
     reply, fresh = rig.reply(), Rig(chaotic(), sometimes(chaotic())).reply()
     assert (reply.tokens, reply.accepted) == (fresh.tokens, fresh.accepted)
@@ -152,8 +186,8 @@ def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, failur
 
 def test_a_cache_that_cannot_roll_back_is_read_again():
     class Recurrent(ScriptedModel):
-        def truncate(self, length):
-            return length in (0, len(self.cache)) and super().truncate(length)
+        def truncate(self, length, path=()):
+            return super().truncate(length if length == len(self.cache) else 0)
 
     assert Rig(Recurrent(chaotic()), sometimes(chaotic())).reply().tokens == by_hand(chaotic())
 
@@ -161,9 +195,8 @@ def test_a_cache_that_cannot_roll_back_is_read_again():
 def test_a_request_reads_only_what_is_new():
     rig = Rig(chaotic())
     longer = [*PROMPT, *rig.reply(n=10).tokens, 5, 6]
-    before = rig.main.tokens_read
     reply = rig.reply(longer, n=1)
-    assert (reply.cached_tokens, rig.main.tokens_read - before) == (12, 3)
+    assert (reply.cached_tokens, rig.main.widths[-1]) == (12, 3)
     assert reply.tokens == by_hand(chaotic(), 1, prompt=longer)
 
 

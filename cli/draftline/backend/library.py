@@ -1,6 +1,7 @@
 """Start llama.cpp, and take charge of its log, its last words and Ctrl-C inside its callbacks."""
 
 import ctypes
+import mmap
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from functools import cache
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
 from draftline.errors import DraftlineError, RunError
 
@@ -111,3 +114,12 @@ def _last_words(message: bytes) -> None:
 
 _on_log = llama_cpp.llama_log_callback(_write_log)
 _on_abort = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_last_words)
+
+
+def release_zeros(zeros: NDArray[np.float32]) -> None:
+    """Give their pages back to Linux, which hands out new zeros when they are next touched."""
+    if sys.platform == "linux":
+        skipped = -zeros.ctypes.data % mmap.PAGESIZE
+        length = max(zeros.nbytes - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        start = ctypes.c_void_p(zeros.ctypes.data + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_DONTNEED)

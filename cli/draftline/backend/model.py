@@ -13,12 +13,10 @@ import numpy as np
 
 from draftline.backend import library
 from draftline.backend.kernels.loader import Kernels
+from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, RunError
-from draftline.speculation.model import Logits
-
-MAX_OUTPUTS = 256
-"""The widest pass that can be scored: one committed token and the longest draft."""
+from draftline.speculation.model import MAX_WIDTH, Logits
 
 # On a CPU, smaller pieces of a prompt are read as fast, take less memory and let Ctrl-C through sooner.
 _CPU_BATCH, _GPU_BATCH = 128, 512
@@ -51,53 +49,72 @@ class LlamaModel:
         self.close = weakref.finalize(self, self._resources.close)
         try:
             self._model = self._load(gpu_layers, repack and not kernels)
+            self.can_roll_back = not (
+                llama_cpp.llama_model_is_recurrent(self._model)
+                or llama_cpp.llama_model_is_hybrid(self._model)
+            )
             self._context = self._open_context(threads, kernels)
         except BaseException:
             self.close()
             raise
-        self._memory = llama_cpp.llama_get_memory(self._context)
-        self._batch = llama_cpp.llama_batch_init(max(self._batch_size, MAX_OUTPUTS), 0, 1)
+        # A saved sequence lacks the cells that a sliding window has passed, which a rollback would need.
+        self._sequences = Sequences(self._context, can_move=not llama_cpp.llama_model_n_swa(self._model))
+        self._batch = llama_cpp.llama_batch_init(max(self._batch_size, MAX_WIDTH), 0, MAX_WIDTH)
         self._resources.callback(llama_cpp.llama_batch_free, self._batch)
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-        self.can_roll_back = not (
-            llama_cpp.llama_model_is_recurrent(self._model) or llama_cpp.llama_model_is_hybrid(self._model)
-        )
+        if not gpu_layers:  # llama.cpp has cleared a row of logits for each sequence. Few will be used.
+            rows = llama_cpp.llama_n_seq_max(self._context)
+            library.release_zeros(self._logits(rows))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._model)
 
-    def extend(self, tokens: Sequence[int], start: int, outputs: int) -> Logits:
+    def extend(
+        self, tokens: Sequence[int], start: int, outputs: int, parents: Sequence[int] | None = None
+    ) -> Logits:
         # llama.cpp aborts the process on most of these, and a freed context would crash it.
-        fits = start + len(tokens) <= self.context_size and outputs <= min(len(tokens), MAX_OUTPUTS)
+        fits = start + len(tokens) <= self.context_size and outputs <= min(len(tokens), MAX_WIDTH)
         if not (self.close.alive and fits and all(0 <= token < self.vocab_size for token in tokens)):
             raise ValueError(f"cannot score {outputs} of {len(tokens)} tokens at position {start}")
-        # The scored tokens all go in the last call, because each call overwrites the logits.
-        last = max(len(tokens) - max(self._batch_size, outputs), 0)
+        if parents is None:
+            parents = range(start - 1, start + len(tokens) - 1)
+        # The scored tokens all go in the last call, because each call overwrites the logits. A few tokens
+        # before them go too, as a call of their own would read all the weights again.
+        last = max(len(tokens) - max(self._batch_size, outputs), 0) if len(tokens) > MAX_WIDTH else 0
         for at in range(0, last, self._batch_size):
-            self._decode(tokens[at : min(at + self._batch_size, last)], start + at, outputs=0)
+            piece = slice(at, min(at + self._batch_size, last))
+            self._decode(tokens[piece], start + at, parents[piece], outputs=0)
         if tokens:
-            self._decode(tokens[last:], start + last, outputs)
-        if not outputs:
-            return np.empty((0, self.vocab_size), np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (outputs, self.vocab_size))
+            self._decode(tokens[last:], start + last, parents[last:], outputs)
+        return self._logits(outputs)
 
-    def truncate(self, length: int) -> bool:
+    def truncate(self, length: int, path: Sequence[int] = ()) -> int:
         if not self.close.alive:
-            return True
-        if length == 0:
-            llama_cpp.llama_memory_clear(self._memory, not self.can_roll_back)
-            return True
-        return bool(llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1))
+            return 0
+        if length and (kept := self._sequences.keep(length, path)):
+            return kept
+        self._sequences.clear(wipe=not self.can_roll_back)
+        return 0
 
-    def _decode(self, tokens: Sequence[int], start: int, outputs: int) -> None:
+    def _logits(self, rows: int) -> Logits:
+        if not rows:
+            llama_cpp.llama_synchronize(
+                self._context
+            )  # Reading logits waits for a GPU, and timers need that.
+            return np.empty((0, self.vocab_size), np.float32)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self.vocab_size))
+
+    def _decode(self, tokens: Sequence[int], start: int, parents: Sequence[int], outputs: int) -> None:
         batch = self._batch
         batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens):
-            batch.token[i] = token
-            batch.pos[i] = start + i
-            batch.n_seq_id[i] = 1
-            batch.seq_id[i][0] = 0
+        for i, (position, sequences) in enumerate(self._sequences.place(start, parents)):
+            batch.token[i] = tokens[i]
+            batch.pos[i] = position
+            batch.n_seq_id[i] = len(sequences)
+            tags = batch.seq_id[i]
+            for at, sequence in enumerate(sequences):
+                tags[at] = sequence
             batch.logits[i] = i >= len(tokens) - outputs
         if status := llama_cpp.llama_decode(self._context, batch):
             cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
@@ -130,9 +147,11 @@ class LlamaModel:
     def _open_context(self, threads: int, kernels: Kernels | None) -> llama_cpp.llama_context_p:
         params = llama_cpp.llama_context_default_params()
         # llama.cpp clamps its batch to the context, so that is never smaller than the batch.
-        params.n_batch = params.n_ubatch = max(self._batch_size, MAX_OUTPUTS)
+        params.n_batch = params.n_ubatch = max(self._batch_size, MAX_WIDTH)
         params.n_ctx = max(self.context_size, params.n_batch)
-        params.n_outputs_max = MAX_OUTPUTS
+        params.n_outputs_max = MAX_WIDTH
+        if self.can_roll_back:  # A recurrent model would keep a whole state for each sequence.
+            params.kv_unified, params.n_seq_max = True, SEQUENCES
         params.n_threads = params.n_threads_batch = threads
         params.swa_full = True  # Or a rollback could need cells that the window has already dropped.
         params.no_perf = True

@@ -1,1 +1,1 @@
-"""Measurement. See docs/benchmarks.md."""
+"""`draftline bench`: whole replies, measured against each other."""

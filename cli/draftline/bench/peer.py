@@ -1,12 +1,14 @@
 """A llama-server, started from its command line and measured by its own clock."""
 
+import shlex
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 import httpx2
@@ -33,24 +35,52 @@ class Peer:
     settings: Settings
     tokenize: Callable[[str], list[int]]
 
-    def run(self, prompt: str) -> Sample:
+    def run(self, prompt: str, max_tokens: int) -> Sample:
         request = {name: getattr(self.settings, name) for name in _SAME_NAMES} | {
             "prompt": self.tokenize(prompt),
-            "n_predict": self.settings.max_tokens or -1,
+            "n_predict": max_tokens,
             "cache_prompt": False,
             "return_tokens": True,
         }
         try:
             answer = self.client.post("/completion", json=request).raise_for_status().json()
             times = answer["timings"]
-            return Sample(
-                answer["tokens"], times["prompt_n"], times["prompt_ms"] / 1e3, times["predicted_ms"] / 1e3
-            )
-        except (httpx2.HTTPError, ValueError, KeyError) as error:
+            counts = times["predicted_n"], times["prompt_n"]
+            seconds = times["prompt_ms"] / 1e3, times["predicted_ms"] / 1e3
+            return Sample(answer["content"], *counts, *seconds, answer.get("tokens") or ())
+        except (httpx2.HTTPError, ValueError, KeyError, TypeError) as error:
             raise RunError(f"The peer {self.name} failed ({brief(error)}): try it by hand.") from error
 
     def peak_memory(self) -> int | None:
         return peak_memory_of(self.process.pid)
+
+
+def parse_commands(texts: Sequence[str], *, with_draft: bool) -> dict[str, list[str]]:
+    """The words of each peer's command line, by its name."""
+    commands: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, command = (part.strip() for part in text.partition("="))
+        try:
+            words = shlex.split(command)
+        except ValueError:
+            words = []
+        if not name or not words:
+            raise InputError(
+                f"--peer {text!r} is not NAME=COMMAND: write it as 'mine=llama-server -m {{model}}'."
+            )
+        if name in commands:
+            raise InputError(f"Two peers are named {name}: rename one.")
+        if "{draft}" in command and not with_draft:
+            raise InputError(f"The peer {name} asks for {{draft}}, and there is none: name one with --draft.")
+        commands[name] = words
+    return commands
+
+
+def filled_in(commands: Mapping[str, Sequence[str]], model: Path, draft: Path | None) -> dict[str, list[str]]:
+    return {
+        name: [word.replace("{model}", str(model)).replace("{draft}", str(draft)) for word in words]
+        for name, words in commands.items()
+    }
 
 
 @contextmanager

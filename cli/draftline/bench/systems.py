@@ -1,29 +1,43 @@
 """The things that a benchmark compares."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from draftline.engine import Engine
+from draftline.settings.schema import Settings
+from draftline.speculation.loop import Pass
+
+PLAIN, AUTO = "plain", "auto"
+
+Options = Mapping[str, object]
+
+_UNSHAPED: Options = {"draft_max": None, "draft_min": 0, "draft_p_min": 0.0}
 
 
 @dataclass(frozen=True)
 class Sample:
     """One system's run of one prompt, timed as `Reply` defines it."""
 
-    tokens: list[int]
+    text: str
+    generated_tokens: int
     prompt_tokens: int
     prompt_seconds: float
     decode_seconds: float
+    tokens: Sequence[int] = ()
+    """Not every peer tells these, and none tells the rest."""
+    passes: Sequence[Pass] = ()
+    drafters: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
 class System(Protocol):
     @property
     def name(self) -> str: ...
 
-    def run(self, prompt: str) -> Sample:
-        """Answer from empty caches."""
+    def run(self, prompt: str, max_tokens: int) -> Sample:
+        """Answer from empty caches, with nothing learnt."""
         ...
 
     def peak_memory(self) -> int | None: ...
@@ -31,21 +45,32 @@ class System(Protocol):
 
 @dataclass(frozen=True)
 class Ours:
+    name: str
     engine: Engine
-    strategy: str
-    seed: int
+    options: Options
 
-    @property
-    def name(self) -> str:
-        return f"draftline {self.strategy}"
-
-    def run(self, prompt: str) -> Sample:
+    def run(self, prompt: str, max_tokens: int) -> Sample:
         self.engine.reset()
-        reply = self.engine.generate(prompt, strategy=self.strategy, seed=self.seed)
-        return Sample(reply.tokens, reply.prompt_tokens, reply.prompt_seconds, reply.decode_seconds)
+        stream = self.engine.stream(prompt, max_tokens=max_tokens, **self.options)
+        text, reply = "".join(stream), stream.reply
+        times = reply.prompt_tokens, reply.prompt_seconds, reply.decode_seconds
+        return Sample(
+            text, reply.generated_tokens, *times, reply.tokens, stream.tally.passes[1:], reply.drafters
+        )
 
     def peak_memory(self) -> int | None:
         return peak_memory_of("self")
+
+
+def line_up(settings: Settings, lengths: Sequence[int]) -> dict[str, Options]:
+    """The ways of drafting to compare, by name. Plain decoding is the first."""
+    ways: dict[str, Options] = {PLAIN: {**_UNSHAPED, "strategy": "off"}}
+    if settings.draft:
+        ways["article"] = {**_UNSHAPED, "strategy": "fixed", "draft_max": 16, "draft_p_min": 0.9}
+    ways |= {f"fixed {n}": {**_UNSHAPED, "strategy": "fixed", "draft_max": n} for n in lengths}
+    ways[AUTO] = {**_UNSHAPED, "strategy": "auto"}
+    given = {name: getattr(settings, name) for name in ways[AUTO]}
+    return ways if given in ways.values() or settings.strategy == "off" else ways | {"as set": given}
 
 
 def peak_memory_of(process: int | str) -> int | None:

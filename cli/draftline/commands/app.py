@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from draftline.commands.bench import bench
 from draftline.commands.parsing import CarefulCommand
 from draftline.commands.pull import pull
 from draftline.commands.run import run
@@ -11,6 +12,7 @@ from draftline.commands.run import run
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command(cls=CarefulCommand)(run)
 app.command(cls=CarefulCommand)(pull)
+app.command(cls=CarefulCommand)(bench)
 
 
 def _print_version(asked: bool) -> None:

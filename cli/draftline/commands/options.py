@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from draftline.errors import InputError
 from draftline.settings.schema import COMMAND_ONLY, OPTIONS, TYPES, Settings, key
 
 Command = Callable[..., None]
@@ -45,6 +46,14 @@ def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command],
 def for_engine(flags: dict[str, object]) -> dict[str, object]:
     """Without the flags that the command itself acts on."""
     return {name: value for name, value in flags.items() if name not in COMMAND_ONLY}
+
+
+def whole_numbers(text: str, flag: str, highest: int) -> list[int]:
+    """From a list with commas, in order and each once."""
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and len(word) < 10 and 1 <= int(word) <= highest for word in words):
+        raise InputError(f"{flag} must be whole numbers from 1 to {highest}, such as 1,8, not {text!r}.")
+    return sorted(set(map(int, words)))
 
 
 def _with_escapes(stops: list[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """`draftline run`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -27,7 +26,7 @@ def run(
     """
     from draftline.commands.prompt_input import gather
     from draftline.settings.resolve import resolve
-    from draftline.terminal.answer import summary, write_answer
+    from draftline.terminal.answer import deliver, summary
     from draftline.terminal.reporter import TerminalReporter
     from draftline.text.prompts import to_messages
 
@@ -41,13 +40,7 @@ def run(
     from draftline import Engine
 
     with Engine.from_profile(profile, reporter=reporter, **for_engine(flags)) as engine:
-        if settings.json:
-            reply = engine.generate(prompt)
-            print(json.dumps(reply.to_dict()), flush=True)
-        else:
-            stream = engine.stream(prompt)
-            write_answer(stream)
-            reply = stream.reply
+        reply = deliver(engine.stream(prompt), settings, reporter)
     if reply.finish_reason == "context":
         reporter.note("The context is full, so the answer ends here: raise --ctx-size for more.")
     if settings.stats:

@@ -34,6 +34,10 @@ def load(name: str) -> list[Layer]:
     return layers
 
 
+def is_path(name: str) -> bool:
+    return name.lower().endswith(".toml") or Path(name).name != name
+
+
 def _listing(folder: Path) -> dict[str, Path]:
     files = sorted(folder.glob("*.[tT][oO][mM][lL]"))
     return {path.stem.lower(): _real(path) for path in files}
@@ -52,7 +56,7 @@ def _real(path: Path) -> Path:
 
 
 def _find(name: str, child: Path | None) -> Path:
-    if name.lower().endswith(".toml") or Path(name).name != name:
+    if is_path(name):
         return _real((child.parent if child else Path()) / _expanded(name))
     profiles = available()
     # A personal profile may extend the bundled one that it shadows.

@@ -57,15 +57,28 @@ def _as_flag(written: str) -> str:
 def _apply(settings: Settings, layer: Layer) -> Settings:
     # Shaping the draft asks for a chain, whatever strategy a lower level chose.
     implied: Layer = {"strategy": "fixed"} if _DRAFT_SHAPE & layer.keys() else {}
+    if layer.get("accept", "lenient") != "lenient":
+        implied["lenience"] = None
     result = replace(settings, **(implied | layer))
     return replace(result, draft=None) if (result.draft or "").strip().lower() == "none" else result
 
 
 def _checked(settings: Settings) -> Settings:
-    if settings.strategy != "off" and settings.draft_min > settings.draft_max:
+    if settings.strategy != "off" and settings.draft_min > settings.longest_draft:
         raise InputError(
-            f"--draft-min {settings.draft_min} is above --draft-max {settings.draft_max}, so no draft "
-            "would ever be verified: lower the first or raise the second."
+            f"--draft-min {settings.draft_min} is above --draft-max {settings.longest_draft}, so no "
+            "draft would ever be verified: lower the first or raise the second."
+        )
+    usable = {"model"} if settings.draft else set()
+    usable |= {"repeats"} if settings.strategy == "fixed" else {"repeats", "phrases"}
+    if settings.strategy != "off" and settings.drafters and usable.isdisjoint(settings.drafters):
+        raise InputError(
+            f"--drafters {','.join(settings.drafters)} leaves nothing to draft with, as model needs --draft "
+            "and phrases needs --strategy auto: add repeats, or use --strategy off."
+        )
+    if settings.lenience is not None and settings.accept != "lenient":
+        raise InputError(
+            "--lenience is only for --accept lenient, which changes the text: add that, or drop it."
         )
     if settings.raw and settings.system:
         raise InputError("A system prompt needs the chat template, which --raw skips: drop one of the two.")

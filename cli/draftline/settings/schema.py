@@ -7,6 +7,10 @@ from typing import Any, Literal
 MAX_DRAFT = 255
 MAX_CONTEXT = 2**24
 MAX_SEED = 2**64 - 1
+DEFAULT_CHAIN = 4
+DEFAULT_LENIENCE = 0.5
+
+DRAFTERS = ("model", "repeats", "phrases")
 
 Scope = Literal["engine", "request", "command"]
 """When a setting is read: as the models load, for each request, or by the command around the engine."""
@@ -45,18 +49,27 @@ class Settings:
         "SPEC", ("-md", "--model-draft"))
     offline: bool = _option(False, _MODELS, "engine", "Use only what is on disk.")
 
-    strategy: Literal["fixed", "off"] = _option(
-        "fixed", _DRAFTING, "request", "fixed drafts a chain of tokens; off is plain decoding.")
-    draft_max: int = _option(
-        4, _DRAFTING, "request", "Longest draft.",
+    strategy: Literal["auto", "fixed", "off"] = _option(
+        "auto", _DRAFTING, "request",
+        "auto plans each round from measured costs; fixed drafts a chain; off is plain decoding. "
+        "Each of the next three selects fixed, unless this is given too.")
+    draft_max: int | None = _option(
+        None, _DRAFTING, "request", f"Most tokens in a draft. Unset: {DEFAULT_CHAIN}, or no cap under auto.",
         "N", ("--draft-length", "--spec-draft-n-max"), low=0, high=MAX_DRAFT)
     draft_min: int = _option(
         0, _DRAFTING, "request", "A shorter draft is not verified.", "N", low=0, high=MAX_DRAFT)
     draft_p_min: float = _option(
         0.0, _DRAFTING, "request", "Stop drafting before a token whose draft probability is below P.",
         "P", ("--draft-min-probability", "--spec-draft-p-min"), low=0, high=1)
-    accept: Literal["exact"] = _option(
-        "exact", _DRAFTING, "request", "exact keeps a draft token only if the main model picks it.")
+    drafters: tuple[str, ...] = _option(
+        (), _DRAFTING, "request", f"Draft only with some of {', '.join(DRAFTERS)}.", "NAME,NAME")
+    accept: Literal["exact", "rejection", "lenient"] = _option(
+        "exact", _DRAFTING, "request",
+        "exact gives the main model's own text; rejection, its distribution; lenient changes both.")
+    lenience: float | None = _option(
+        None, _DRAFTING, "request",
+        f"lenient keeps a token 1 - X times as likely as the top one, or more. Unset: {DEFAULT_LENIENCE}.",
+        "X", low=0, high=1)
 
     max_tokens: int | None = _option(
         None, _SAMPLING, "request", "Longest answer. Unset or -1: until the model stops.",
@@ -107,7 +120,16 @@ class Settings:
 
     json: bool = _option(False, _OUTPUT, "command", "Print one JSON object.")
     stats: bool = _option(True, _OUTPUT, "command", "Print a one-line summary on standard error.")
+    show_drafts: bool = _option(False, _OUTPUT, "command", "Colour each token by where it came from.")
     verbose: bool = _option(False, _OUTPUT, "engine", "Show llama.cpp's log, and tracebacks.", "", ("-v",))
+
+    @property
+    def longest_draft(self) -> int:
+        unset = DEFAULT_CHAIN if self.strategy == "fixed" else MAX_DRAFT
+        return unset if self.draft_max is None else self.draft_max
+
+    def drafts_with(self, drafter: str) -> bool:
+        return self.strategy != "off" and drafter in (self.drafters or DRAFTERS)
 # fmt: on
 
 

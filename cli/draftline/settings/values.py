@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter
 
 from draftline.errors import InputError, nearest
-from draftline.settings.schema import OPTIONS, TYPES, key
+from draftline.settings.schema import DRAFTERS, OPTIONS, TYPES, key
 
 Layer = dict[str, Any]
 """Checked values from one source, by setting name."""
@@ -56,18 +56,22 @@ def _convert(name: str, value: object) -> Any:
         raise ValueError
     if name.startswith("gpu_layers") and value in _WORDS_FOR_ALL_LAYERS:
         return None
-    if kind == int | None and value in (-1, "-1") and not name.startswith("ctx_size"):
+    if kind == int | None and value in (-1, "-1") and not name.startswith(("ctx_size", "draft_max")):
         return None
     if isinstance(value, Path) and name in ("model", "draft"):
         value = str(value)
     if isinstance(value, str) and choices(name):
         value = value.strip().lower()
-    if isinstance(value, str | None) and name == "stop":
+    if isinstance(value, str | None) and get_origin(kind) is tuple:
         value = () if value is None else (value,)
 
     result = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
     if result is None:
         return None
+    if name == "drafters":
+        result = tuple(word.strip().lower() for words in result for word in words.split(","))
+        if not set(result) <= set(DRAFTERS):
+            raise ValueError
     too_low = option.low is not None and result < option.low
     too_high = option.high is not None and result > option.high
     if too_low or too_high or (name == "stop" and "" in result):
@@ -80,9 +84,11 @@ def _expected(name: str) -> str:
     if words := choices(name):
         return " or ".join(words)
     if option.low is not None:
-        number = "a number" if kind is float else "a whole number"
+        number = "a number" if kind in (float, float | None) else "a whole number"
         upper = "up" if option.high is None else f"to {option.high}"
         return f"{number} from {option.low} {upper}"
+    if name == "drafters":
+        return f"one or more of {', '.join(DRAFTERS)}"
     if name == "stop":
         return "text that is not empty"
     return "true or false" if kind is bool else "text"

@@ -1,30 +1,71 @@
-"""Acceptance rules: which tokens one pass of the main model commits."""
+"""Acceptance rules: which token follows from one scored row. A round goes on while the draft foresaw it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from draftline.speculation.draft import Draft
+import numpy as np
+
+from draftline.speculation.draft import Proposal
 from draftline.speculation.model import Logits
+from draftline.speculation.noise import uniform
 from draftline.speculation.sampling import Sampler
 
 
-class Token(NamedTuple):
-    id: int
-    drafted: bool
+class Row(NamedTuple):
+    """The main model's logits after `history`, and what was drafted for that place."""
+
+    logits: Logits
+    history: Sequence[int]
+    guesses: Collection[int]
+    proposal: Proposal | None
 
 
-Rule = Callable[[Draft, Logits, Sequence[int], Sampler], Iterator[Token]]
+Rule = Callable[[Row, Sampler], int]
 
 
-def exact(draft: Draft, rows: Logits, history: Sequence[int], sampler: Sampler) -> Iterator[Token]:
-    """The main model picks as it would alone, for as long as the draft foresaw its picks."""
-    path = list(history)
-    row: int | None = 0
-    while row is not None:
-        token = sampler.pick(rows[row], path)
-        path.append(token)
-        row = draft.child(row, token)
-        yield Token(token, drafted=row is not None)
+def exact(row: Row, sampler: Sampler) -> int:
+    """The main model picks as it would alone."""
+    return sampler.pick(row.logits, row.history)
 
 
-RULES: dict[str, Rule] = {"exact": exact}
+def rejection(row: Row, sampler: Sampler) -> int:
+    """Speculative sampling (Chen et al., arXiv 2302.01318).
+
+    It tests a proposal even if that was left out of the draft. Whether it was may depend on the token, so
+    testing only the others would bend the distribution. For a guess that was not sampled, it is `exact`.
+    """
+    if row.proposal is None:
+        return exact(row, sampler)
+    token, drawn_from = row.proposal
+    candidates = sampler.candidates(row.logits, row.history)
+    main = sampler.probabilities(candidates)
+    everywhere = np.zeros(len(row.logits))
+    everywhere[drawn_from.tokens] = sampler.probabilities(drawn_from)
+    test, draw = uniform(sampler.seed, len(row.history), np.array([-1, -2]))
+    surplus = np.maximum(main - everywhere[candidates.tokens], 0).cumsum()
+    if test * everywhere[token] < main[candidates.tokens == token].sum() or not surplus[-1]:
+        return token
+    return int(candidates.tokens[surplus.searchsorted(draw * surplus[-1])])
+
+
+def lenient(lenience: float) -> Rule:
+    """Keep the likeliest guess if it is nearly as likely as the top token. This changes the text."""
+
+    def rule(row: Row, sampler: Sampler) -> int:
+        if row.guesses:
+            logits = sampler.penalised(row.logits, row.history)
+            best = max(row.guesses, key=lambda token: float(logits[token]))
+            if math.exp(float(logits[best] - logits.max()) / (sampler.temperature or 1)) >= 1 - lenience:
+                return best
+        return exact(row, sampler)
+
+    return rule
+
+
+RULES: dict[str, Callable[[float], Rule]] = {
+    "exact": lambda _: exact,
+    "rejection": lambda _: rejection,
+    "lenient": lenient,
+}
+"""Each takes the lenience."""

@@ -1,35 +1,64 @@
 """The tokens proposed for one round, and what proposes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from draftline.speculation.model import Logits
+from draftline.speculation.sampling import Shortlist
+
+
+class Proposal(NamedTuple):
+    """A token, and the distribution that it was drawn from."""
+
+    token: int
+    drawn_from: Shortlist
 
 
 @dataclass(frozen=True)
 class Draft:
-    """Guesses at what follows the history: a tree with one branch. Plain decoding is the empty draft.
+    """A tree of guesses at what follows the history. Plain decoding is the empty one.
 
-    The main model scores one row a node: row 0 follows the history, row i follows `tokens[i - 1]`.
+    The main model scores one row a node: row 0 follows the history, and row i follows `tokens[i - 1]`.
     """
 
-    tokens: tuple[int, ...] = ()
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    """The row that each token is a guess for. It comes before the token's own."""
+    sources: Sequence[str] = ()
+    """The drafter that each token is owed to."""
+    proposals: Mapping[int, Proposal] = field(default_factory=dict)
+    """By row, where a guess was sampled. It may have been left out of the tree afterwards."""
 
-    def child(self, row: int, token: int) -> int | None:
-        """The row that scores what follows if `token` is picked from `row`; None if it was not drafted."""
-        return row + 1 if self.tokens[row : row + 1] == (token,) else None
+    @cached_property
+    def children(self) -> list[dict[int, int]]:
+        """For each row, the tokens guessed there and their own rows."""
+        children: list[dict[int, int]] = [{} for _ in range(len(self.tokens) + 1)]
+        for row, (parent, token) in enumerate(zip(self.parents, self.tokens, strict=True), 1):
+            children[parent][token] = row
+        return children
+
+    @property
+    def depth(self) -> int:
+        depths = [0]
+        for parent in self.parents:
+            depths.append(depths[parent] + 1)
+        return max(depths)
 
 
-class Drafter(Protocol):
-    """Made for one request."""
+class Strategy:
+    """Decides each round's draft, for one request. This one is plain decoding."""
 
     def read(self, prompt: Sequence[int]) -> None:
-        """Do the prompt's share of the work, before the first token."""
-        ...
+        """Do the prompt's share of the work, before the main model reads it."""
 
     def propose(self, history: Sequence[int], depth: int) -> Draft:
         """Guess at most `depth` tokens ahead."""
-        ...
+        return Draft()
+
+    def observe(self, rows: Logits, width: int, seconds: float) -> None:
+        """The main model has scored the prompt or the last draft, in a pass that read `width` tokens."""
 
     def finish(self, history: Sequence[int]) -> None:
         """The request is over, and `history` is all that was committed."""
-        ...

@@ -1,29 +1,49 @@
 """The one decoding loop: propose, score, accept, commit."""
 
-from collections.abc import Container, Generator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Container, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from draftline.speculation.acceptance import Rule, Token
-from draftline.speculation.draft import Draft, Drafter
+from draftline.speculation.acceptance import Row, Rule
+from draftline.speculation.draft import Draft, Strategy
 from draftline.speculation.model import CachedModel
 from draftline.speculation.sampling import Sampler
+
+
+class Token(NamedTuple):
+    id: int
+    source: str | None
+    """The drafter that foresaw it, if one did."""
+
+
+@dataclass
+class Pass:
+    """One pass of the main model."""
+
+    width: int
+    seconds: float
+    depth: int
+    accepted: int = 0
 
 
 @dataclass
 class Tally:
     cached: int = 0
-    rounds: int = 0
-    drafted: int = 0
-    accepted: int = 0
+    passes: list[Pass] = field(default_factory=list)
+    """The first is the prompt's."""
+    drafted: Counter[str] = field(default_factory=Counter)
+    accepted: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class Loop:
     main: CachedModel
-    drafter: Drafter
+    strategy: Strategy
     sampler: Sampler
     accept: Rule
     end_tokens: Container[int]
+    clock: Callable[[], float]
 
     def run(self, prompt: Sequence[int], limit: int, tally: Tally) -> Generator[Token, None, None]:
         """Yield up to `limit` tokens, which must fit in the context. An end token is the last.
@@ -34,20 +54,30 @@ class Loop:
         end = len(history) + limit
         try:
             tally.cached = self.main.rewind(history[:-1])
-            self.drafter.read(history)
+            self.strategy.read(history)
             draft = Draft()
             while True:
-                rows = self.main.score([*history, *draft.tokens], outputs=len(draft.tokens) + 1)
-                for token in self.accept(draft, rows, history, self.sampler):
-                    history.append(token.id)
-                    tally.accepted += token.drafted
-                    yield token
-                    if token.id in self.end_tokens or len(history) == end:
+                began = self.clock()
+                rows = self.main.score(history, 1, draft.tokens, draft.parents)
+                tally.passes.append(this := Pass(self.main.width, self.clock() - began, draft.depth))
+                self.strategy.observe(rows, this.width, this.seconds)
+                row: int | None = 0
+                while row is not None:
+                    guesses = draft.children[row]
+                    token = self.accept(
+                        Row(rows[row], history, guesses, draft.proposals.get(row)), self.sampler
+                    )
+                    history.append(token)
+                    row = guesses.get(token)
+                    if source := draft.sources[row - 1] if row else None:
+                        tally.accepted[source] += 1
+                        this.accepted += 1
+                    yield Token(token, source)
+                    if token in self.end_tokens or len(history) == end:
                         return
                 # A round commits one token of the main model's own after the draft: leave room for it.
-                draft = self.drafter.propose(history, depth=end - len(history) - 1)
-                tally.rounds += 1
-                tally.drafted += len(draft.tokens)
+                draft = self.strategy.propose(history, depth=end - len(history) - 1)
+                tally.drafted.update(draft.sources)
         finally:
             self.main.rewind(history)
-            self.drafter.finish(history)
+            self.strategy.finish(history)

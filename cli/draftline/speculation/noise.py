@@ -5,22 +5,33 @@ in place of drawing it from a stream, makes that sample the same however many dr
 (Daliri et al., arXiv 2408.07978). A stored seed relies on these exact numbers: do not change them.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_12, _27, _30, _31 = map(np.uint64, (12, 27, 30, 31))
 
 
 def gumbel(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    key = _mix(_mix(np.array([seed], np.uint64)) + np.uint64(position))
-    bits = _mix(key + tokens.astype(np.uint64) * _GOLDEN)
-    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
-    return -np.log(-np.log(uniform))
+    return -np.log(-np.log(uniform(seed, position, tokens)))
+
+
+def uniform(seed: int, position: int, keys: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Between 0 and 1. No token has a negative id, so those keys are free for other draws."""
+    bits = _mix(_key(seed, position) + keys.astype(np.uint64) * _GOLDEN)
+    return ((bits >> _12).astype(np.float64) + 0.5) * 2.0**-52
+
+
+@lru_cache(maxsize=256)
+def _key(seed: int, position: int) -> NDArray[np.uint64]:
+    return _mix(_mix(np.array([seed], np.uint64)) + np.uint64(position))
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """One step of SplitMix64."""
     bits = bits + _GOLDEN
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits = (bits ^ (bits >> _30)) * _FIRST
+    bits = (bits ^ (bits >> _27)) * _SECOND
+    return bits ^ (bits >> _31)

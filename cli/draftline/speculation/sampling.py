@@ -6,6 +6,7 @@ one is a pure function of the logits and the history, so it cannot record a reje
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,16 @@ from draftline.speculation.noise import gumbel
 PENALTY_WINDOW = 64
 
 _GROUPS = 1024
+
+
+class Shortlist(NamedTuple):
+    """The likeliest tokens of a row, likeliest first, and their logits less the top one."""
+
+    tokens: NDArray[np.intp]
+    scores: NDArray[np.float64]
+
+    def top(self, count: int) -> "Shortlist":
+        return Shortlist(self.tokens[:count], self.scores[:count])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +43,21 @@ class Sampler:
 
     def pick(self, logits: Logits, history: Sequence[int]) -> int:
         """The token that follows `history`."""
-        logits = self._penalised(logits, history)
-        if self.temperature == 0:
-            return int(likeliest(logits, 1)[0])
-        tokens, scores = self._filtered(logits)
-        # The argmax of scores / temperature + noise, without dividing by a number that may be tiny.
-        return int(tokens[np.argmax(scores + self.temperature * gumbel(self.seed, len(history), tokens))])
+        return self.draw(self.candidates(logits, history), len(history))
 
-    def _penalised(self, logits: Logits, history: Sequence[int]) -> Logits:
+    def candidates(self, logits: Logits, history: Sequence[int]) -> Shortlist:
+        """The tokens that can be picked."""
+        count = (self.top_k or len(logits)) if self.temperature else 1
+        return self.filtered(self.shortlist(logits, history, count))
+
+    def shortlist(self, logits: Logits, history: Sequence[int], count: int) -> Shortlist:
+        """After the penalties, for which the last `PENALTY_WINDOW` tokens of the history are enough."""
+        logits = self.penalised(logits, history)
+        tokens = likeliest(logits, count)
+        scores = logits[tokens].astype(np.float64)
+        return Shortlist(tokens, scores - scores[0])
+
+    def penalised(self, logits: Logits, history: Sequence[int]) -> Logits:
         if self.repeat_penalty == 1 and not self.presence_penalty and not self.frequency_penalty:
             return logits
         tokens, counts = np.unique(np.array(history[-PENALTY_WINDOW:], np.intp), return_counts=True)
@@ -49,30 +67,53 @@ class Sampler:
         logits[tokens] = scaled - counts * self.frequency_penalty - self.presence_penalty
         return logits
 
-    def _filtered(self, logits: Logits) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens still in the running, likeliest first, and their logits less the top one."""
-        tokens = likeliest(logits, self.top_k or len(logits))
-        scores = logits[tokens].astype(np.float64) - logits[tokens[0]]
-        weights = np.exp(scores)
+    def filtered(self, shortlist: Shortlist) -> Shortlist:
+        if not self.temperature:
+            return shortlist.top(1)
+        weights = np.exp(shortlist.scores[: self.top_k or None])
         keep = int(np.count_nonzero(weights >= self.min_p))
         if self.top_p < 1:
-            total = np.cumsum(weights)
-            keep = min(keep, int(np.searchsorted(total, self.top_p * total[-1])) + 1)
-        return tokens[:keep], scores[:keep]
+            total = weights.cumsum()
+            keep = min(keep, int(total.searchsorted(self.top_p * total[-1])) + 1)
+        return shortlist.top(keep)
+
+    def draw(self, candidates: Shortlist, position: int) -> int:
+        winner = self.perturbed(candidates, position).argmax() if len(candidates.tokens) > 1 else 0
+        return int(candidates.tokens[winner])
+
+    def perturbed(self, shortlist: Shortlist, position: int) -> NDArray[np.float64]:
+        """Ranks as scores / temperature + noise does, without dividing by a number that may be tiny."""
+        if not self.temperature:
+            return shortlist.scores
+        return shortlist.scores + self.temperature * gumbel(self.seed, position, shortlist.tokens)
+
+    def probabilities(self, candidates: Shortlist) -> NDArray[np.float64]:
+        with np.errstate(over="ignore"):
+            weights = np.exp(candidates.scores / (self.temperature or 1))
+        return np.asarray(weights / weights.sum())
 
 
 def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
     """The ids of the `count` highest logits, highest first. Of equals, the lower id comes first."""
-    best = np.argmax(logits)
-    if not np.isfinite(logits[best]):
-        raise RunError("A model's scores are not numbers, so its file is damaged: download it again.")
     if count == 1:
+        best = logits.argmax()
+        _check(logits[best])
         return np.array([best])
-    whole = len(logits) // _GROUPS * _GROUPS
-    if whole and count < _GROUPS:
-        # `count` different groups each hold a logit at least this high, so no lower one can qualify.
-        floor = np.partition(logits[:whole].reshape(-1, _GROUPS).max(axis=0), -count)[-count]
-        candidates = np.flatnonzero(logits >= floor)
-    else:
-        candidates = np.arange(len(logits))
-    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
+    whole = len(logits) // _GROUPS * _GROUPS if count < _GROUPS else 0
+    candidates = np.arange(whole, len(logits))
+    if whole:
+        # One walk finds each group's peak. Only the `count` highest groups can hold a winner.
+        peaks = logits[:whole].reshape(-1, _GROUPS).max(axis=0)
+        _check(peaks.max())
+        floor = np.partition(peaks, -count)[-count]
+        members = np.arange(0, whole, _GROUPS)[:, None] + np.flatnonzero(peaks >= floor)
+        candidates = np.concatenate([members.ravel(), candidates])
+        candidates = candidates[~(logits[candidates] < floor)]
+    scores = logits[candidates]
+    _check(scores.max())
+    return candidates[np.argsort(-scores, kind="stable")[:count]]
+
+
+def _check(highest: float) -> None:
+    if not -np.inf < highest < np.inf:
+        raise RunError("A model's scores are not numbers, so its file is damaged: download it again.")

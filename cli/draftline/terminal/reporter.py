@@ -28,7 +28,7 @@ _QUIET_SECONDS = 1.0
 
 class TerminalReporter(Reporter):
     def __init__(self) -> None:
-        self._console = Console(stderr=True, force_terminal=None if sys.stderr.isatty() else False)
+        self.console = Console(stderr=True, force_terminal=None if sys.stderr.isatty() else False)
 
     def note(self, text: str) -> None:
         self._say(Text.assemble(("Note: ", "yellow"), inert(text)))
@@ -41,7 +41,7 @@ class TerminalReporter(Reporter):
 
     @contextmanager
     def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
-        if not self._console.is_terminal:
+        if not self.console.is_terminal:
             yield self._logged(label)
             return
         amounts: list[ProgressColumn] = [DownloadColumn(), TransferSpeedColumn()] if in_bytes else []
@@ -52,7 +52,7 @@ class TerminalReporter(Reporter):
             TimeRemainingColumn(compact=True),
         ]
         with Progress(
-            *columns, console=self._console, transient=True, expand=True, redirect_stdout=False
+            *columns, console=self.console, transient=True, expand=True, redirect_stdout=False
         ) as bar:
             task = bar.add_task(inert(label), total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
@@ -69,4 +69,4 @@ class TerminalReporter(Reporter):
         return advance
 
     def _say(self, text: Text) -> None:
-        self._console.print(text, soft_wrap=True)
+        self.console.print(text, soft_wrap=True)

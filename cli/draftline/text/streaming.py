@@ -9,6 +9,8 @@ class TextStreamer:
 
     def __init__(self, stops: Sequence[str] = ()) -> None:
         self.stopped = False
+        self.decoded = 0
+        """How many characters the tokens so far have made, those held back included."""
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -16,6 +18,7 @@ class TextStreamer:
     def push(self, piece: bytes) -> str:
         """The text that this token makes final."""
         text = self._held + self._decoder.decode(piece)
+        self.decoded += len(text) - len(self._held)
         hits = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         self.stopped = bool(hits)
         if hits:

@@ -1,1 +1,1 @@
-"""Sources of drafts, one a file. Each implements `draft.Drafter`."""
+"""Sources of guesses, one a file. Each subclasses `drafter.Drafter`."""

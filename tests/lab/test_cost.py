@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from draftline.backend.model import LlamaModel
-from draftline.bench.random_model import SHAPES, write_random
+from draftline.lab.random_model import SHAPES, write_random
 from draftline.models import synthetic
 from draftline.models.header import read_model
 from tests.rigs.process import assert_refused, draftline, json_of
 
-BENCH = (sys.executable, "-m", "draftline.bench")
+BENCH = (sys.executable, "-m", "draftline.lab")
 
 
 def test_every_width_and_context_is_timed_on_both_sides(kernels, main_gguf):

@@ -37,7 +37,7 @@ def accuracy(
 ) -> None:
     """Print the mean KL divergence from the F16 model, over the main model's own greedy answers."""
     reporter = TerminalReporter()
-    texts = read_prompts(prompts)
+    texts = [case.prompt for case in read_prompts(prompts)]
     answered = []
     with Engine(profile, reporter=reporter, **flags) as engine, reporter.progress("Answering") as advance:
         for text in texts:

@@ -13,10 +13,9 @@ import numpy as np
 import typer
 
 from draftline.backend.kernels import loader as kernel_loader
-from draftline.backend.model import MAX_OUTPUTS, LlamaModel
+from draftline.backend.model import LlamaModel
 from draftline.backend.threads import default_threads
-from draftline.commands.options import with_options
-from draftline.errors import InputError
+from draftline.commands.options import whole_numbers, with_options
 from draftline.models.format_costs import time_pass
 from draftline.models.kernel_choice import pass_bytes
 from draftline.models.loader import Loader
@@ -24,6 +23,7 @@ from draftline.models.pair import fetch_pair
 from draftline.reporting import Advance
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import MAX_CONTEXT
+from draftline.speculation.model import MAX_WIDTH
 from draftline.terminal.reporter import TerminalReporter
 from draftline.terminal.table import print_table
 
@@ -52,8 +52,8 @@ def cost(
     repeats: Annotated[int, typer.Option(min=1, help="Turns that each figure is the median of.")] = 9,
 ) -> None:
     """Time passes of the main model, interleaved, beside the speed at which this machine reads memory."""
-    all_widths = sorted({1, *_numbers(widths, "--widths", MAX_OUTPUTS)})
-    all_contexts = sorted(_numbers(contexts, "--contexts", MAX_CONTEXT))
+    all_widths = sorted({1, *whole_numbers(widths, "--widths", MAX_WIDTH)})
+    all_contexts = whole_numbers(contexts, "--contexts", MAX_CONTEXT)
     reporter = TerminalReporter()
     settings = replace(
         resolve(profile, flags), draft=None, gpu_layers=0, ctx_size=all_contexts[-1] + all_widths[-1]
@@ -144,10 +144,3 @@ def _show(results: Sequence[Costs], weight_bytes: int) -> None:
     print(
         f"One token reads {weight_bytes / 1e9:.2f} GB of weights. The limit: memory is read at {limits} GB/s."
     )
-
-
-def _numbers(text: str, flag: str, highest: int) -> set[int]:
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and len(word) < 10 and 1 <= int(word) <= highest for word in words):
-        raise InputError(f"{flag} must be whole numbers from 1 to {highest}, such as 1,8, not {text!r}.")
-    return set(map(int, words))

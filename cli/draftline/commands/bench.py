@@ -1,0 +1,86 @@
+"""`draftline bench`."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from draftline.commands.options import for_engine, whole_numbers, with_options
+from draftline.settings.schema import COMMAND_ONLY, MAX_DRAFT, OPTIONS
+
+_SEED = 1
+_PANEL = "Benchmark"
+
+
+@with_options([name for name in OPTIONS if name == "json" or name not in COMMAND_ONLY])
+def bench(
+    profile: str | None,
+    flags: dict[str, object],
+    prompts: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="FILE",
+            help='JSON Lines with "prompt" and perhaps "category", or one prompt a line. Unset: our own.',
+            show_default=False,
+        ),
+    ] = None,
+    lengths: Annotated[
+        str, typer.Option(metavar="N,N", help="The fixed draft lengths to try.", rich_help_panel=_PANEL)
+    ] = "2,4,8",
+    repeats: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="Runs of each prompt.", rich_help_panel=_PANEL)
+    ] = 1,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=COMMAND",
+            help="A llama-server command line, without host or port. {model} and {draft} stand for the "
+            "pair's files. Repeatable.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None,
+    save: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Write the winner as a new profile.", rich_help_panel=_PANEL),
+    ] = None,
+) -> None:
+    """Compare plain decoding, fixed drafts and auto on this machine. It takes a few minutes.
+
+    \b
+    draftline bench
+    draftline bench prompts.txt -P qwen3-8b --temp 0 --save fastest
+    draftline bench --peer 'llama.cpp=llama-server -m {model}'
+    """
+    from draftline import Engine, pull
+    from draftline.bench.peer import filled_in, parse_commands
+    from draftline.bench.prompts import read_prompts
+    from draftline.bench.run import measure
+    from draftline.bench.systems import line_up
+    from draftline.settings import saving
+    from draftline.settings.resolve import request_settings, resolve
+    from draftline.terminal.bench_report import show
+    from draftline.terminal.reporter import TerminalReporter
+
+    reporter = TerminalReporter()
+    settings = resolve(profile, flags)
+    ways = line_up(settings, whole_numbers(lengths, "--lengths", MAX_DRAFT))
+    tried = {name: request_settings(settings, options) for name, options in ways.items()}
+    cases = read_prompts(prompts) if prompts else []
+    commands = parse_commands(peer or (), with_draft=settings.draft is not None)
+    target = None if save is None else saving.new_path(save)
+
+    commands = filled_in(commands, *pull(profile, reporter=reporter, **for_engine(flags)))
+    seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
+    with Engine(profile, reporter=reporter, **for_engine(flags)) as engine:
+        report = measure(engine, seeded, ways, commands, cases, repeats, reporter)
+    if settings.json:
+        print(json.dumps(asdict(report)), flush=True)
+    else:
+        show(report)
+    if target:
+        # The length of an answer was the benchmark's, unless a profile set it.
+        lasting = resolve(profile, {name: value for name, value in flags.items() if name != "max_tokens"})
+        saving.save(target, replace(tried[report.winner], max_tokens=lasting.max_tokens), report.verdict)
+        reporter.aside(f"Saved as {target}: use it with -P {save}")

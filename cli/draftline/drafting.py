@@ -1,0 +1,74 @@
+"""From one request's settings to the loop that serves it."""
+
+import secrets
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+
+from draftline.settings.schema import DEFAULT_LENIENCE, Settings
+from draftline.speculation.acceptance import RULES
+from draftline.speculation.draft import Strategy
+from draftline.speculation.drafters.drafter import Drafter
+from draftline.speculation.drafters.model import DraftModel
+from draftline.speculation.drafters.phrases import Phrases
+from draftline.speculation.drafters.repeats import Repeats
+from draftline.speculation.loop import Loop
+from draftline.speculation.model import CachedModel
+from draftline.speculation.planning.experience import Experience
+from draftline.speculation.planning.planner import Limits
+from draftline.speculation.planning.reader import Reader
+from draftline.speculation.sampling import Sampler
+from draftline.speculation.strategies.auto import Auto
+from draftline.speculation.strategies.auto_chain import AutoChain
+from draftline.speculation.strategies.fixed import Fixed, FixedRepeats
+
+
+@dataclass
+class Drafting:
+    """What outlives a request: the two caches, and what `auto` has learnt."""
+
+    main: CachedModel
+    end_tokens: Container[int]
+    draft: CachedModel | None = None
+    clock: Callable[[], float] = time.perf_counter
+    experience: Experience = field(default_factory=Experience)
+
+    def loop(self, settings: Settings) -> Loop:
+        sampler = _sampler(settings)
+        rule = RULES[settings.accept](DEFAULT_LENIENCE if settings.lenience is None else settings.lenience)
+        return Loop(self.main, self._strategy(settings, sampler), sampler, rule, self.end_tokens, self.clock)
+
+    def forget(self) -> None:
+        self.experience = Experience()
+        for model in filter(None, (self.main, self.draft)):
+            model.clear()
+
+    def _strategy(self, settings: Settings, sampler: Sampler) -> Strategy:
+        if settings.strategy == "off":
+            return Strategy()
+        longest, shortest = settings.longest_draft, settings.draft_min
+        model = None
+        if self.draft and settings.drafts_with("model"):
+            model = DraftModel(self.draft, sampler, self.main.vocab_size, settings.draft_p_min)
+        chain = model and Fixed(model, sampler, self.end_tokens, longest, shortest)
+        if settings.strategy == "fixed":
+            return chain or FixedRepeats(Repeats(), self.end_tokens, longest, shortest, settings.draft_p_min)
+        if chain and settings.accept == "rejection" and sampler.temperature:
+            return AutoChain(chain, Reader(chain.model, self.experience.planner, self.clock))
+        every: list[Drafter | None] = [model, Repeats(), Phrases(self.experience.pool, sampler)]
+        drafters = [drafter for drafter in every if drafter and settings.drafts_with(drafter.name)]
+        limits = Limits(longest, shortest)
+        return Auto(self.main, drafters, self.experience, sampler, self.end_tokens, limits, self.clock)
+
+
+def _sampler(settings: Settings) -> Sampler:
+    return Sampler(
+        seed=secrets.randbits(32) if settings.seed is None else settings.seed,
+        temperature=settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        repeat_penalty=settings.repeat_penalty,
+        presence_penalty=settings.presence_penalty,
+        frequency_penalty=settings.frequency_penalty,
+    )

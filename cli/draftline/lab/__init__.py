@@ -1,0 +1,1 @@
+"""`scripts/bench`: measurements of the parts, for contributors. See docs/benchmarks.md."""

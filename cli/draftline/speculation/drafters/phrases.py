@@ -1,0 +1,47 @@
+"""Guess what either model said the last time that it scored the same few tokens.
+
+Most scored rows lie on branches that are rejected, and the phrases on them often fit a moment later. That
+lengthens drafts for free, as in Ouroboros (arXiv 2402.13720) and Token Recycling (arXiv 2408.08696).
+"""
+
+from collections import OrderedDict
+
+from draftline.speculation.drafters.drafter import Drafter, Guess, Node, guesses_from
+from draftline.speculation.sampling import Sampler, Shortlist
+
+Pool = OrderedDict[tuple[int, ...], tuple[Shortlist, bool]]
+"""For the last few tokens of a text, what may follow and whether the main model said so. The latest last."""
+
+_POOL_SIZE = 2**15
+_KEPT = 6
+
+# By the number of tokens matched, longest first.
+_TRUST = {4: 0.9, 2: 0.65, 1: 0.35}
+_TRUST_IN_DRAFT = 0.7
+
+
+class Phrases(Drafter):
+    name = "phrases"
+
+    def __init__(self, pool: Pool, sampler: Sampler) -> None:
+        self._pool = pool
+        self._sampler = sampler
+
+    def guess(self, node: Node) -> list[Guess]:
+        for length, trust in _TRUST.items():
+            if found := self._pool.get(node.recent[-length:]):
+                scored, by_main = found
+                return guesses_from(
+                    scored, node.position, self._sampler, trust * (by_main or _TRUST_IN_DRAFT)
+                )
+        return []
+
+    def learn(self, node: Node, scored: Shortlist, *, by_main: bool) -> None:
+        entry = scored.top(_KEPT), by_main
+        for length in _TRUST:
+            key = node.recent[-length:]
+            if by_main or not self._pool.get(key, entry)[1]:
+                self._pool[key] = entry
+                self._pool.move_to_end(key)
+        while len(self._pool) > _POOL_SIZE:
+            self._pool.popitem(last=False)

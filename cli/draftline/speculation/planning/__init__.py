@@ -1,0 +1,1 @@
+"""What `auto` learns as it runs, and the decisions that it takes from that."""

@@ -1,0 +1,109 @@
+"""What a pass of one model costs at each width, learnt from the passes that it makes anyway.
+
+A Kalman filter follows the logarithm of the seconds at a few dozen widths. Its covariance says how a pass of
+one width bears on the others: the machine and the context slow them all alike, the curve may be flatter or
+steeper than assumed, neighbours are similar, and any one width may be odd.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.speculation.model import MAX_WIDTH
+
+_KNOTS = np.array([*range(1, 17), 20, 24, 28, 32, 40, 48, 64, 80, 96, 128, 160, 192, MAX_WIDTH])
+_WIDTHS = np.arange(MAX_WIDTH + 1)
+_BETWEEN = np.array([np.interp(_WIDTHS, _KNOTS, knot) for knot in np.eye(len(_KNOTS))]).T
+_TO_WIDER = np.where(_WIDTHS[:, None] < _KNOTS, _KNOTS - _WIDTHS[:, None], np.nan)[:-1]
+
+_ASSUMED = np.log1p((_KNOTS - 1) / 20)
+_OCTAVES = np.log2(_KNOTS)
+_SHAPE_DOUBT = (
+    0.6**2 * np.outer(_ASSUMED, _ASSUMED)
+    + 0.1**2 * np.outer(_OCTAVES, _OCTAVES)
+    + 0.1**2 * np.minimum.outer(_OCTAVES, _OCTAVES)
+    + np.diag(np.where(_KNOTS == 1, 0.2, 0.05) ** 2)
+)
+_DRIFT = 0.04**2 + _SHAPE_DOUBT / 400
+"""How much may change from one pass to the next."""
+_NOISE, _PROMPT_NOISE = 0.08, 0.25
+
+_SURPRISE = math.log(1.6)
+_CONTAGION = 0.1
+_HOPE = 0.3
+"""Standard deviations by which an unsure cost is understated, so that it is tried some day."""
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.seconds: NDArray[np.float64] = np.ones(MAX_WIDTH + 1)
+        """By width."""
+        self.timed: set[int] = set()
+        """The widths of the passes that it has believed, prompts apart."""
+        self._prompt: tuple[int, float] | None = None
+        self._suspects: set[int] = set()
+        self._last = 0
+        self._start_afresh()
+
+    @property
+    def widest(self) -> int:
+        return max([*self.timed, self._prompt[0] if self._prompt else 0])
+
+    def record_prompt(self, tokens: int, seconds: float) -> None:
+        """A first rough figure."""
+        if not self.widest:
+            width = min(tokens, MAX_WIDTH)
+            self._prompt = width, seconds * width / tokens
+            self._update(*self._prompt, _PROMPT_NOISE)
+
+    def record(self, width: int, seconds: float) -> None:
+        if width > MAX_WIDTH:
+            return
+        if not self.timed and self._prompt and self._prompt[1] > seconds * max(self._prompt[0] / width, 1):
+            self._prompt = None  # It was slower than narrow passes would be, so it was paging weights in.
+            self._start_afresh()
+        last, self._last = self._last, width
+        surprise = _log(seconds) - _BETWEEN[width] @ self._logs if self.widest else 0.0
+        if surprise <= _SURPRISE:
+            self._suspects.discard(width)
+        else:
+            # Another program may have stalled it. Believe it only if it happens again.
+            again = width in self._suspects or last in self._suspects
+            self._suspects.add(width)
+            if not again:
+                return
+        if abs(surprise) > _SURPRISE and self.timed:
+            # Either the machine has changed its pace, or the curve is rough, and not only here.
+            rough = np.diag(_BETWEEN[width] + _CONTAGION)
+            self._doubt = self._doubt + surprise**2 * (1.0 if width in self.timed else rough)
+        self.timed.add(width)
+        self._update(width, seconds, _NOISE)
+
+    def of(self, width: int) -> float:
+        return float(self.seconds[min(width, MAX_WIDTH)] * max(width / MAX_WIDTH, 1))
+
+    def cheapest_extra(self) -> NDArray[np.float64]:
+        """For each width, the least that each further token costs on the way to any wider one."""
+        return np.asarray(
+            np.fmin.reduce((self.seconds[_KNOTS] - self.seconds[:-1, None]) / _TO_WIDER, axis=1)
+        )
+
+    def _start_afresh(self) -> None:
+        self._logs, self._doubt = _ASSUMED.copy(), _SHAPE_DOUBT + 100.0
+
+    def _update(self, width: int, seconds: float, noise: float) -> None:
+        at, doubt = _BETWEEN[width], self._doubt + _DRIFT
+        shared = doubt @ at
+        gain = shared / (shared @ at + noise**2)
+        self._logs += gain * (_log(seconds) - at @ self._logs)
+        self._doubt = doubt = doubt - np.outer(gain, shared)
+
+        shared = doubt @ at
+        unsure = np.sqrt(np.maximum(doubt.diagonal() - 2 * shared + shared @ at, 0))
+        self.seconds = _BETWEEN @ np.exp(self._logs - _HOPE * unsure)
+        self.seconds[0] = self.seconds[1]
+
+
+def _log(seconds: float) -> float:
+    return math.log(max(seconds, 1e-7))

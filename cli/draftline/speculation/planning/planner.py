@@ -1,0 +1,100 @@
+"""What lasts from round to round: pass costs, the draft model's record, and whether to pause it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftline.speculation.model import MAX_WIDTH
+from draftline.speculation.planning.costs import Costs
+from draftline.speculation.planning.round import Round
+
+_RANKS = 10
+_ASSUMED_HITS = 0.62 / np.arange(1, _RANKS + 1) ** 2.3
+_ASSUMED_ROWS, _ROWS_REMEMBERED = 6, 40
+
+_LONGEST_CHAIN = 32
+_BOLDNESS = 4
+"""A pass may be this many times as wide as the widest that has been timed."""
+
+_CHECKING_SHARE = 0.01
+"""Of the time, for checking on what is believed to lose: plain decoding, or a paused draft model."""
+
+_MOST_CREDIT, _MOST_DEBT = 1.0, 0.3
+_FIRST_CURIOSITY, _LEAST_CURIOSITY = 0.35, 0.1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """On the tokens of one draft."""
+
+    most: int = MAX_WIDTH - 1
+    fewest: int = 0
+
+
+class Planner:
+    """It lives as long as the two models do."""
+
+    def __init__(self) -> None:
+        self.main, self.draft = Costs(), Costs()
+        self._hits = _ASSUMED_HITS.copy()
+        """How often the draft model's first, second, ... guess is right."""
+        self._rows = float(_ASSUMED_ROWS)
+        self._credit = _MOST_CREDIT / 2
+        """The time that the draft model may lose, in plain passes."""
+        self._patience = 0.0
+        """The time that a probe of it may take, in plain passes."""
+        self._curiosity = _FIRST_CURIOSITY
+        """The time that it is worth losing to see what a plain pass costs, in plain passes."""
+
+    def record_pass(self, width: int, seconds: float) -> None:
+        self.main.record(width, seconds)
+        allowance = _CHECKING_SHARE * self.main.of(width) / self.main.of(1)
+        self._credit += allowance / 2
+        self._patience += allowance
+        self._curiosity = 0.0 if width == 1 else self._curiosity + allowance
+
+    def record_drafting(self, tokens: float, seconds: float) -> None:
+        """What the draft model added to a round's expected tokens, and to its time."""
+        self._credit = max(min(self._credit + tokens - seconds / self.main.of(1), _MOST_CREDIT), -_MOST_DEBT)
+        self._patience = 0.0
+
+    def record_probe(self) -> None:
+        self._patience = 0.0
+
+    def record_ranks(self, ranks: Sequence[int | None]) -> None:
+        """Where the main model's pick stood among the draft model's guesses, at some nodes."""
+        if ranks:
+            hits = np.bincount([rank for rank in ranks if rank is not None], minlength=_RANKS)
+            # The rows of one round are alike, so a wide one does not outweigh all before it.
+            weight = min(len(ranks), _ROWS_REMEMBERED / 3)
+            self._rows = min(self._rows + weight, _ROWS_REMEMBERED)
+            self._hits += (hits / len(ranks) - self._hits) * weight / self._rows
+
+    def best_chain(self, limits: Limits) -> tuple[int, float]:
+        """The best length for a chain from the draft model, and its tokens a second. 0 pauses that model."""
+        longest = min(limits.most, self._widest(limits) - 1, max(_LONGEST_CHAIN, limits.fewest))
+        lengths = np.arange(longest + 1 if self._credit > 0 else 1)
+        seconds = lengths * self.draft.seconds[1] + self.main.seconds[lengths + 1]
+        rates = (self._hits[0] ** lengths).cumsum() / seconds
+        rates[1 : limits.fewest] = 0
+        return int(rates.argmax()), float(rates.max())
+
+    def should_time_plain(self, tokens_lost: float, rate: float) -> bool:
+        """Whether this round should be plain all the same, in case that is cheaper than it seems."""
+        return self._curiosity > max(tokens_lost / (rate * self.main.of(1)), _LEAST_CURIOSITY)
+
+    def should_probe(self, missed: int) -> bool:
+        """Whether a paused draft model should catch up, and show how well it would have done."""
+        return not self.draft.timed or self._patience * self.main.of(1) >= self.draft.of(missed)
+
+    def round(self, limits: Limits, missed: int, typical_rate: float) -> Round:
+        """`missed` tokens go through the main model before the root."""
+        widths = np.minimum(np.arange(min(limits.most + 1, self._widest(limits))) + 1 + missed, MAX_WIDTH)
+        extra = np.maximum(self.main.cheapest_extra()[np.minimum(widths[:-1], MAX_WIDTH - 1)], 0)
+        seconds = self.main.seconds[widths]
+        seconds[1 : limits.fewest] = np.inf
+        return Round(seconds, extra, self.draft.seconds, self._hits, typical_rate)
+
+    def _widest(self, limits: Limits) -> int:
+        return min(_BOLDNESS * max(self.main.widest, 4, limits.fewest), MAX_WIDTH)

@@ -1,0 +1,69 @@
+"""`--show-drafts`: the answer, with each token marked by the drafter that foresaw it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.text import Text
+
+from draftline.reply import Reply
+from draftline.terminal.escape import inert
+
+Piece = tuple[str, str | None]
+"""Text, and its drafter."""
+
+
+class _Look(NamedTuple):
+    label: str
+    colour: str
+    brackets: str
+
+
+_LOOKS = {
+    "model": _Look("draft model", "green", "[]"),
+    "repeats": _Look("repeated text", "cyan", "{}"),
+    "phrases": _Look("phrase pool", "magenta", "<>"),
+}
+
+
+def label(drafter: str) -> str:
+    return _LOOKS[drafter].label
+
+
+def has_colour(console: Console) -> bool:
+    return console.is_terminal and not console.no_color and console.color_system is not None
+
+
+def marked(pieces: Iterable[Piece], *, coloured: bool) -> Iterator[Text]:
+    """Without colours, each run of one drafter's tokens is put in its brackets."""
+    for source, run in groupby(pieces, key=lambda piece: piece[1]):
+        look = _LOOKS.get(source or "")
+        if look and not coloured:
+            yield Text(look.brackets[0])
+        for text, _ in run:
+            yield Text(inert(text.replace("\r", "")), style=look.colour if look and coloured else "")
+        if look and not coloured:
+            yield Text(look.brackets[1])
+
+
+def legend(reply: Reply, *, coloured: bool) -> Text:
+    entries = [Text(f"main model {reply.generated_tokens - reply.accepted}")]
+    for name, look in _LOOKS.items():
+        counts = reply.drafters.get(name, {"accepted": 0, "drafted": 0})
+        entry = Text().join(marked([(look.label, name)], coloured=coloured))
+        entries.append(entry.append(f" {counts['accepted']} of {counts['drafted']}"))
+    return Text("Tokens from: ") + Text(", ").join(entries)
+
+
+def write_marked(pieces: Iterable[Piece], console: Console) -> None:
+    last = "\n"
+    try:
+        for text in marked(pieces, coloured=has_colour(console)):
+            # As a segment, or Rich would wrap it and expand its tabs.
+            console.print(Segments([Segment(text.plain, console.get_style(text.style))]), crop=False)
+            last = text.plain
+    finally:
+        if not last.endswith("\n"):
+            console.print()

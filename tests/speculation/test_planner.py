@@ -1,0 +1,165 @@
+"""`auto` on scripted models and a fake clock. A plain pass takes a second, so plain speed is 1."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from draftline.speculation.acceptance import RULES
+from draftline.speculation.sampling import Sampler
+from tests.rigs.scripted import PROMPT, Rig, ScriptedModel, by_hand, chaotic, digest, nearly, reciting
+
+MAIN = chaotic(size=2000)
+LONG_PROMPT = list(range(1000, 1040))
+COSTS = {
+    "flat": lambda width: 1,
+    "gentle": lambda width: 1 + (width - 1) / 25,
+    "knee": lambda width: max(1, width / 4),
+    "steep": lambda width: 1 + (width - 1) / 3,
+}
+
+
+def right(share_at):
+    """A draft that is right that often at each position, and no surer when it is."""
+    return lambda history: (
+        MAIN if digest(history) % 100 < 100 * share_at(len(history)) else chaotic(9, 2000)
+    )(history)
+
+
+def rig_of(draft, cost=COSTS["gentle"], draft_share=0.06, **draft_options):
+    sizes = {"vocab_size": 2000, "context_size": 2048}
+    draft_options = sizes | {"cost": lambda width: draft_share * COSTS["gentle"](width)} | draft_options
+    return Rig(ScriptedModel(MAIN, cost=cost, **sizes), draft and ScriptedModel(draft, **draft_options))
+
+
+def run(rig, n, strategy="auto", **options):
+    """Returns the speed between two places in the reply, by default its ends."""
+    times = []
+
+    def timed(row, sampler):
+        times.append(rig.clock())
+        return RULES[options.get("accept", "exact")](0)(row, sampler)
+
+    rig.reply(LONG_PROMPT, n=n, strategy=strategy, rule=timed, **options)
+    return lambda start=0, end=n - 1: (end - start) / (times[end] - times[start])
+
+
+def best_fixed(make_rig, n, lengths=(1, 2, 3, 4, 7, 12), **options):
+    return max(1, *(run(make_rig(), n, "fixed", draft_max=length, **options)() for length in lengths))
+
+
+REJECTION = {"accept": "rejection", "sampler": Sampler(seed=1, temperature=0.3, top_k=40)}
+RULE = pytest.mark.parametrize("rule", [{}, REJECTION], ids=["exact", "rejection"])
+
+
+@pytest.mark.parametrize("cost", COSTS.values(), ids=COSTS)
+@pytest.mark.parametrize(
+    "draft", [right(lambda _: 0.5), right(lambda _: 0.9), nearly(MAIN)], ids=["0.5", "0.9", "near"]
+)
+def test_it_matches_the_best_fixed_length_within_its_first_reply(draft, cost):
+    assert run(rig_of(draft, cost), 300)() > 0.95 * best_fixed(lambda: rig_of(draft, cost), 300)
+
+
+def test_a_tree_beats_any_chain_where_a_second_guess_is_often_right():
+    assert run(rig_of(nearly(MAIN)), 200)() > 1.15 * best_fixed(lambda: rig_of(nearly(MAIN)), 200)
+
+
+@pytest.mark.parametrize(
+    ("cost", "narrowest", "widest"), [("steep", 2, 5), ("gentle", 6, 24), ("flat", 200, 256)]
+)
+def test_the_tree_grows_with_what_a_pass_can_take_for_free(cost, narrowest, widest):
+    rig = rig_of(nearly(MAIN), COSTS[cost], draft_share=0.002)
+    run(rig, 150)
+    assert narrowest <= np.median(rig.main.widths[1:]) <= widest
+
+
+@RULE
+@pytest.mark.parametrize("cost", ["gentle", "steep"])
+@pytest.mark.parametrize(
+    ("share", "draft_share"), [(0, 0.06), (0, 1), (0.8, 1)], ids=["useless", "both", "slow"]
+)
+def test_a_draft_that_loses_is_paused(share, draft_share, cost, rule):
+    rig = rig_of(right(lambda _: share), COSTS[cost], draft_share)
+    assert run(rig, 300, **rule)() >= 0.97
+    assert rig.draft.seconds < 0.03 * rig.main.seconds
+
+
+@RULE
+def test_drafting_pauses_and_resumes_within_a_reply(rule):
+    def make_rig():
+        return rig_of(right(lambda at: 0.1 if 340 <= at < 640 else 0.9), draft_share=0.15)
+
+    speed, best = run(make_rig(), 1000, **rule), run(make_rig(), 1000, "fixed", draft_max=6, **rule)
+    assert speed(0, 300) > 0.9 * best(0, 300) > 2
+    assert speed(350, 600) > 0.97 > 0.6 > best(350, 600)
+    assert speed(700) > 0.9 * best(700) > 2
+
+
+@RULE
+@pytest.mark.parametrize("share", [0.4, 0.8, 0.97])
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda width: 1 if width == 1 else 5 * math.ceil(width / 8),
+        lambda width: 1 if width == 1 else 1 + width / 20 + (3 if width % 4 else 0),
+        lambda width: 1 + (width - 1) / 20 + (width - 1) % 4,
+    ],
+    ids=["step", "cheap at fours", "sawtooth"],
+)
+def test_it_never_settles_on_a_losing_width(cost, share, rule):
+    speed = run(rig_of(right(lambda _: share), cost), 900, **rule)
+    assert speed(500) >= 0.95
+
+
+@pytest.mark.parametrize("stalled", [0, 1, 2, 3, 20])
+@pytest.mark.parametrize("model", ["main", "draft"])
+def test_the_plan_recovers_from_a_stalled_pass(model, stalled):
+    calm, rig = rig_of(right(lambda _: 0.8)), rig_of(right(lambda _: 0.8))
+    cost, passes = getattr(rig, model).cost, itertools.count()
+    getattr(rig, model).cost = lambda width: cost(width) + 20 * (next(passes) == stalled)
+    start = 20 + 4 * stalled
+    assert run(rig, 200)(start, start + 80) > 0.9 * run(calm, 200)(start, start + 80)
+
+
+def test_noise_and_a_machine_that_slows_down_do_not_mislead_it():
+    rng, passes = np.random.default_rng(0), itertools.count()
+    noisy = rig_of(
+        nearly(MAIN),
+        lambda width: COSTS["gentle"](width) * rng.lognormal(0, 0.15) * (1 + (next(passes) > 30)),
+    )
+    calm = rig_of(nearly(MAIN), lambda width: 2 * COSTS["gentle"](width))
+    assert run(noisy, 500)(200) > 0.9 * run(calm, 500)(200)
+
+
+def test_a_draft_model_whose_context_is_full_costs_nothing():
+    assert run(rig_of(right(lambda _: 0.8), context_size=60), 200)(30) >= 0.97
+
+
+def test_a_copy_is_drafted_at_length_with_no_draft_model():
+    text = np.random.default_rng(0).integers(3, 256, 300).tolist()
+    edited = [7 if at % 100 == 50 else token for at, token in enumerate(text)]
+    reply = Rig(reciting([*text, *edited]), context_size=1024).reply([*PROMPT, *text], n=300, strategy="auto")
+    assert (reply.tokens, reply.tokens_per_second > 6) == (edited, True)
+    assert reply.drafters["repeats"]["accepted"] > 250
+
+
+def test_phrases_outlive_a_request_until_they_are_forgotten():
+    rig = rig_of(None)
+    first, second = (rig.reply(LONG_PROMPT, n=100, strategy="auto") for _ in range(2))
+    rig.drafting.forget()
+    third = rig.reply(LONG_PROMPT, n=100, strategy="auto")
+    assert second.drafters["phrases"]["accepted"] > 80 > 5 > first.accepted
+    assert (third.drafters, third.cached_tokens) == (first.drafters, 0)
+    assert third.tokens == second.tokens == by_hand(MAIN, 100, prompt=LONG_PROMPT)
+
+
+@RULE
+def test_the_shape_of_a_draft_can_be_limited(rule):
+    rig = rig_of(nearly(MAIN), COSTS["flat"])
+    run(rig, 200, draft_max=6, draft_min=5, **rule)
+    assert {6, 7} >= set(rig.main.widths[1:]) - {1} != set()
+    assert rig_of(nearly(MAIN)).reply(n=50, strategy="auto", draft_p_min=1, **rule).drafters.keys() <= {
+        "repeats",
+        "phrases",
+    }
