@@ -103,7 +103,7 @@ def test_guesses_use_the_noise_of_their_own_position():
 
 @pytest.mark.parametrize(("sure", "unsure"), [(0.95, 0.6), (0.3, 0.02), (0.5, 0.5)])
 def test_calibration_learns_what_a_confidence_is_worth(sure, unsure):
-    calibration, rng = Calibration(0, {"a": (0, 1, 1)}), np.random.default_rng(0)
+    calibration, rng = Calibration(0, {"a": (0, 0, 1, 1)}), np.random.default_rng(0)
     truths = {0.9: sure, 0.2: unsure}
     for _ in range(40):
         options = [(calibration.options({"a": [(1, own)]}), truths[own]) for own in [*truths] * 8]

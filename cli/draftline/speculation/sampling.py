@@ -61,6 +61,8 @@ class Sampler:
         if self.repeat_penalty == 1 and not self.presence_penalty and not self.frequency_penalty:
             return logits
         tokens, counts = np.unique(np.array(history[-PENALTY_WINDOW:], np.intp), return_counts=True)
+        known = tokens < len(logits)  # A draft's vocabulary may be padded less than the main model's.
+        tokens, counts = tokens[known], counts[known]
         seen = logits[tokens]
         scaled = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
         logits = logits.copy()

@@ -1,0 +1,71 @@
+"""`scripts/bench flat`: the real pair, planned as if each pass of the main model took the same long time.
+
+That is the cost of a model whose weights stream from disk. Nothing waits: only the planner's clock is changed.
+"""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from draftline.bench.compare import USUAL_TOKENS
+from draftline.bench.prompts import built_in, read_prompts
+from draftline.commands.options import for_engine, with_options
+from draftline.engine import Engine
+from draftline.settings.resolve import resolve
+from draftline.settings.schema import COMMAND_ONLY, OPTIONS
+from draftline.speculation.model import CachedModel, Logits, Model
+from draftline.terminal.reporter import TerminalReporter
+
+
+class _Flat:
+    """Implements `speculation.model.Model`, around a real one."""
+
+    def __init__(self, model: Model, seconds: float) -> None:
+        self.context_size, self.vocab_size, self.truncate = model.context_size, model.vocab_size, model.truncate
+        self._model, self._seconds, self._ahead = model, seconds, 0.0
+
+    def extend(
+        self, tokens: Sequence[int], start: int, outputs: int, parents: Sequence[int] | None = None
+    ) -> Logits:
+        began = time.perf_counter()
+        logits = self._model.extend(tokens, start, outputs, parents)
+        self._ahead += self._seconds - (time.perf_counter() - began)
+        return logits
+
+    def clock(self) -> float:
+        return time.perf_counter() + self._ahead
+
+
+@with_options([name for name in OPTIONS if name == "json" or name not in COMMAND_ONLY])
+def flat(
+    profile: str | None,
+    flags: dict[str, object],
+    prompts: Annotated[Path | None, typer.Argument(metavar="FILE", help="As for `draftline bench`.")] = None,
+    seconds: Annotated[float, typer.Option(min=0.001, max=3600, help="The cost of a pass.")] = 2.0,
+) -> None:
+    """Count the tokens that a pass gives where its width costs nothing."""
+    cases = read_prompts(prompts) if prompts else built_in()
+    settings, reporter = resolve(profile, flags), TerminalReporter()
+    tokens, widths, elapsed = 0, [], 0.0
+    with Engine(profile, reporter=reporter, **for_engine(flags)) as engine:
+        model = _Flat(engine._model, seconds)
+        engine._drafting = replace(engine._drafting, main=CachedModel(model), clock=model.clock)
+        with reporter.progress("Measuring") as advance:
+            for done, case in enumerate(cases):
+                advance(done, len(cases))
+                engine.reset()
+                list(stream := engine.stream(case.prompt, max_tokens=settings.max_tokens or USUAL_TOKENS))
+                tokens += stream.reply.generated_tokens - 1
+                elapsed += stream.reply.decode_seconds
+                widths += [one.width for one in stream.tally.passes[1:]]
+    passes = max(len(widths), 1)
+    result = {"tokens_per_pass": tokens / passes, "width": sum(widths) / passes, "seconds": elapsed / passes}
+    if settings.json:
+        print(json.dumps(result))
+    else:
+        print("{tokens_per_pass:.2f} tokens a pass, from {width:.0f} rows and {seconds:.2f} s a round.".format(**result))
