@@ -1,5 +1,7 @@
 """Trees in llama.cpp's cache, where a mistake gives wrong logits and no error."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -23,7 +25,7 @@ def rounds(path, kernels, seed, sizes, *, can_move=True):
             paths.append([*paths[parent], token])
         cuts = [*sorted({*rng.integers(0, size + 1, 2).tolist(), size})]
         rows = [model.score(history, 1, tokens[: cuts[0]], parents[: cuts[0]]).copy()]
-        rows += [model.grow(tokens[a:b], parents[a:b]).copy() for a, b in zip(cuts, cuts[1:], strict=False)]
+        rows += [model.grow(tokens[a:b], parents[a:b]).copy() for a, b in itertools.pairwise(cuts)]
         for row, below in zip(np.concatenate(rows), paths, strict=True):
             yield row, linear.score(history + below, 1)[0]
         history += paths[rng.integers(len(paths))][:20]

@@ -35,7 +35,8 @@ def chi_squared(**options):
     return total
 
 
-DROPPING = {"draft_min": 2, "draft_p_min": 0.7}
+# At 0.6, whether a second token is drafted, and so whether the first is dropped, depends on the first.
+DROPPING = {"draft_min": 2, "draft_p_min": 0.6}
 
 
 @pytest.mark.parametrize("options", [{}, DROPPING, {"strategy": "auto"}], ids=str)

@@ -63,7 +63,7 @@ def test_an_id_beyond_a_vocabulary_never_reaches_that_model(main, draft, strateg
 
 
 @pytest.mark.parametrize(
-    ("shape", "drafted"), [({}, 8), ({"draft_max": 2}, 6), ({"draft_min": 4}, 8), ({"draft_p_min": 0.6}, 5)]
+    ("shape", "drafted"), [({}, 8), ({"draft_max": 2}, 6), ({"draft_min": 4}, 8), ({"draft_p_min": 0.6}, 4)]
 )
 def test_with_no_draft_model_the_chain_is_repeated_text(shape, drafted):
     prompt, script = [*PROMPT, *b"abcdefghijkl"], reciting(list(b"abcdefghijkl" * 2))

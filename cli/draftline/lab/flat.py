@@ -1,6 +1,6 @@
 """`scripts/bench flat`: the real pair, planned as if each pass of the main model took the same long time.
 
-That is the cost of a model whose weights stream from disk. Nothing waits: only the planner's clock is changed.
+So it is with weights that stream from disk. Nothing waits: only the planner's clock is changed.
 """
 
 import json
@@ -26,7 +26,11 @@ class _Flat:
     """Implements `speculation.model.Model`, around a real one."""
 
     def __init__(self, model: Model, seconds: float) -> None:
-        self.context_size, self.vocab_size, self.truncate = model.context_size, model.vocab_size, model.truncate
+        self.context_size, self.vocab_size, self.truncate = (
+            model.context_size,
+            model.vocab_size,
+            model.truncate,
+        )
         self._model, self._seconds, self._ahead = model, seconds, 0.0
 
     def extend(
@@ -68,4 +72,8 @@ def flat(
     if settings.json:
         print(json.dumps(result))
     else:
-        print("{tokens_per_pass:.2f} tokens a pass, from {width:.0f} rows and {seconds:.2f} s a round.".format(**result))
+        print(
+            "{tokens_per_pass:.2f} tokens a pass, from {width:.0f} rows and {seconds:.2f} s a round.".format(
+                **result
+            )
+        )

@@ -1,4 +1,4 @@
-"""`scripts/bench overhead`: the time that our Python takes for each scored row, with models that take none."""
+"""`scripts/bench overhead`: the time our Python takes for each scored row, on models that take none."""
 
 import json
 import time
@@ -80,7 +80,10 @@ def overhead(
 
 
 def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: Settings) -> dict[str, float]:
-    models = _Instant(main, cost), _Instant(draft, (min(cost[0], 0.05) * _DRAFT_SHARE, cost[1] * _DRAFT_SHARE))
+    models = (
+        _Instant(main, cost),
+        _Instant(draft, (min(cost[0], 0.05) * _DRAFT_SHARE, cost[1] * _DRAFT_SHARE)),
+    )
     drafting = Drafting(
         CachedModel(models[0]), (), CachedModel(models[1]), lambda: sum(one.pretended for one in models)
     )

@@ -16,9 +16,8 @@ from draftline.speculation.drafters.drafter import Guess
 Weights = tuple[float, float, float, float]
 """Of a drafter's making the guess, of its coming first, of log(confidence) and of -log(1 - confidence)."""
 
-_DOUBT_OF_BIAS, _DOUBT = 0.7, (0.6, 0.6, 0.2, 0.3)
-_MEMORY = 0.98
-_ROW_WEIGHT = 0.5  # The rows of one round are alike, so each tells less than a fresh one would.
+_DOUBT_OF_BIAS, _DOUBT = 1.0, (1.0, 2.0, 0.5, 0.5)
+_MEMORY = 0.995
 _SUREST = 0.999
 
 
@@ -74,6 +73,6 @@ class Calibration:
         curvature = (evidence.T @ weighted - expected.T @ expected + slopes.T @ slopes) / 2
 
         doubt = _MEMORY**2 * self._doubt + (1 - _MEMORY**2) * self._start_doubt
-        self._doubt = np.linalg.solve(np.eye(len(doubt)) + doubt @ curvature * _ROW_WEIGHT, doubt)
-        step = self._doubt @ slopes.sum(axis=0) * _ROW_WEIGHT
+        self._doubt = np.linalg.solve(np.eye(len(doubt)) + doubt @ curvature, doubt)
+        step = self._doubt @ slopes.sum(axis=0)
         self._weights = (self._start + _MEMORY * (self._weights - self._start) + step).tolist()

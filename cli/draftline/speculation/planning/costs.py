@@ -36,6 +36,8 @@ _HOPE = 0.3
 
 
 class Costs:
+    _doubt: NDArray[np.float64]
+
     def __init__(self) -> None:
         self.seconds: NDArray[np.float64] = np.ones(MAX_WIDTH + 1)
         """By width."""

@@ -52,7 +52,9 @@ class Planner:
         allowance = _CHECKING_SHARE * self.main.of(width) / self.main.of(1)
         self._credit += allowance / 2
         self._patience += allowance
-        self._curiosity = 0.0 if width == 1 else self._curiosity + allowance
+        self._curiosity = (
+            0.0 if width == 1 else self._curiosity + allowance / (1 + 3 * (1 in self.main.timed))
+        )
 
     def record_drafting(self, tokens: float, seconds: float) -> None:
         """What the draft model added to a round's expected tokens, and to its time."""

@@ -43,7 +43,8 @@ class Reader:
             return None
         start = max(len(history) - min(missed - 1, _PROBED), self._prompt_length)
         picks = [
-            (Node(history[max(at - PENALTY_WINDOW, 0) : at], at), history[at]) for at in range(start, len(history))
+            (Node(history[max(at - PENALTY_WINDOW, 0) : at], at), history[at])
+            for at in range(start, len(history))
         ]
         self.read([root], [node for node, _ in picks])
         self.planner.record_probe()
@@ -55,5 +56,7 @@ class Reader:
         ranks = []
         for node, pick in picks:
             if self.model.has_read(node):
-                ranks.append(next((at for at, guess in enumerate(self.model.guess(node)) if guess[0] == pick), None))
+                ranks.append(
+                    next((at for at, guess in enumerate(self.model.guess(node)) if guess[0] == pick), None)
+                )
         self.planner.record_ranks(ranks)

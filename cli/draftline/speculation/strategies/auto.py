@@ -111,7 +111,9 @@ class Auto(Strategy):
             branches, missed = tree.best(sums.floors()), 0
         if sums.spent:
             after = sums.plan(_chances(branches))
-            self._planner.record_drafting(after.tokens - before.tokens, after.seconds - before.seconds + sums.spent)
+            self._planner.record_drafting(
+                after.tokens - before.tokens, after.seconds - before.seconds + sums.spent
+            )
         return branches
 
 
