@@ -26,6 +26,7 @@ def _own_user_state(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(cache / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("DRAFTLINE_PROFILE", raising=False)
         yield
 

@@ -1,5 +1,8 @@
 """The public API, on tiny models in the real llama.cpp."""
 
+import itertools
+import signal
+
 import llama_cpp
 import pytest
 
@@ -51,6 +54,45 @@ def test_no_option_is_ignored_or_outlives_its_request(engine, option):
     usual = engine.generate("Hi", **SAMPLED).tokens
     assert engine.generate("Hi", **SAMPLED | option).tokens != usual
     assert engine.generate("Hi", **SAMPLED).tokens == usual
+
+
+@pytest.mark.parametrize("call", ["llama_decode", "llama_memory_seq_cp", "llama_memory_seq_rm"])
+@pytest.mark.parametrize("after", [0, 1, 2, 5, 9, 14])
+def test_ctrl_c_at_any_native_call_leaves_the_next_request_right(engine, monkeypatch, call, after):
+    expected = engine.generate("Hi", strategy="off", **SAMPLED).tokens
+    real, calls = getattr(llama_cpp, call), itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    # Where a pass costs the same at any width, trees are wide.
+    ticks = itertools.count()
+    engine._drafting.clock = lambda: next(ticks) + 1000.0 * len(engine._active.tally.passes)
+    monkeypatch.setattr(llama_cpp, call, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate("Hi", **SAMPLED)
+    assert engine.generate("Hi", **SAMPLED).tokens == expected
+
+
+def test_ctrl_c_ends_a_long_pass_early_and_spares_the_cache(engine, monkeypatch):
+    expected = engine.generate("long " * 40, **SAMPLED).tokens
+    engine.generate("Hi", **SAMPLED)
+    real, statuses = llama_cpp.llama_decode, []
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        statuses.append(real(*arguments))
+        return statuses[-1]
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(llama_cpp, "llama_decode", interrupted)
+        engine.generate("long " * 40, strategy="off", **SAMPLED)
+    signal.signal(signal.SIGINT, outer)
+    reply = engine.generate("long " * 40, **SAMPLED)
+    assert (statuses, reply.tokens, reply.cached_tokens) == ([2], expected, 7)
 
 
 def test_the_widest_draft_of_a_model_for_itself_is_all_accepted(main_gguf, kernels):

@@ -8,9 +8,19 @@ from draftline.reply import Reply
 from draftline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from draftline.engine import Engine, Stream, pull
+    from draftline.engine import Engine, Piece, Stream, pull
 
-__all__ = ["DraftlineError", "Engine", "InputError", "Reply", "Reporter", "RunError", "Stream", "pull"]
+__all__ = [
+    "DraftlineError",
+    "Engine",
+    "InputError",
+    "Piece",
+    "Reply",
+    "Reporter",
+    "RunError",
+    "Stream",
+    "pull",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 from draftline.settings.schema import DEFAULT_LENIENCE, Settings
 from draftline.speculation.acceptance import RULES
+from draftline.speculation.constraint import Constraint
 from draftline.speculation.draft import Strategy
 from draftline.speculation.drafters.drafter import Drafter
+from draftline.speculation.drafters.legal import Legal
 from draftline.speculation.drafters.model import DraftModel
 from draftline.speculation.drafters.phrases import Phrases
 from draftline.speculation.drafters.repeats import Repeats
@@ -33,8 +35,8 @@ class Drafting:
     clock: Callable[[], float] = time.perf_counter
     experience: Experience = field(default_factory=Experience)
 
-    def loop(self, settings: Settings) -> Loop:
-        sampler = _sampler(settings)
+    def loop(self, settings: Settings, constraint: Constraint | None = None) -> Loop:
+        sampler = _sampler(settings, constraint)
         rule = RULES[settings.accept](DEFAULT_LENIENCE if settings.lenience is None else settings.lenience)
         return Loop(self.main, self._strategy(settings, sampler), sampler, rule, self.end_tokens, self.clock)
 
@@ -51,17 +53,19 @@ class Drafting:
         if self.draft and settings.drafts_with("model"):
             model = DraftModel(self.draft, sampler, self.main.vocab_size, settings.draft_p_min)
         chain = model and Fixed(model, sampler, self.end_tokens, longest, shortest)
+        free: list[Drafter] = [Repeats(), Phrases(self.experience.pool, sampler)]
+        if sampler.constraint:
+            free = [Legal(drafter, sampler.constraint) for drafter in free]
         if settings.strategy == "fixed":
-            return chain or FixedRepeats(Repeats(), self.end_tokens, longest, shortest, settings.draft_p_min)
+            return chain or FixedRepeats(free[0], self.end_tokens, longest, shortest, settings.draft_p_min)
         if chain and settings.accept == "rejection" and sampler.temperature:
             return AutoChain(chain, Reader(chain.model, self.experience.planner, self.clock))
-        every: list[Drafter | None] = [model, Repeats(), Phrases(self.experience.pool, sampler)]
-        drafters = [drafter for drafter in every if drafter and settings.drafts_with(drafter.name)]
+        drafters = [drafter for drafter in (model, *free) if drafter and settings.drafts_with(drafter.name)]
         limits = Limits(longest, shortest)
         return Auto(self.main, drafters, self.experience, sampler, self.end_tokens, limits, self.clock)
 
 
-def _sampler(settings: Settings) -> Sampler:
+def _sampler(settings: Settings, constraint: Constraint | None) -> Sampler:
     return Sampler(
         seed=secrets.randbits(32) if settings.seed is None else settings.seed,
         temperature=settings.temperature,
@@ -71,4 +75,5 @@ def _sampler(settings: Settings) -> Sampler:
         repeat_penalty=settings.repeat_penalty,
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
+        constraint=constraint,
     )

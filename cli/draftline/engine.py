@@ -3,22 +3,28 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from draftline.backend.grammar import Grammars, State
 from draftline.drafting import Drafting
-from draftline.errors import RunError
+from draftline.errors import InputError, RunError
 from draftline.models.loader import Loader
 from draftline.models.pair import Pair, fetch_pair
 from draftline.reply import Reply
 from draftline.reporting import Reporter
 from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
+from draftline.speculation.constraint import Constraint
 from draftline.speculation.model import CachedModel
 from draftline.stream import Stream
-from draftline.text.prompts import Prompt, PromptEncoder
+from draftline.text.constraints import read_grammar
+from draftline.text.prompts import Prompt, PromptEncoder, read_template, to_messages
+from draftline.text.streaming import Piece
+from draftline.text.template import Sandbox
 
-__all__ = ["Engine", "Stream", "pull"]
+__all__ = ["Engine", "Piece", "Stream", "pull"]
 
 Profile = str | os.PathLike[str] | None
 
@@ -47,12 +53,19 @@ class Engine:
         self._closed = False
         self._models = ExitStack()
         try:
+            # A mistake in these is found before any download.
+            read_grammar(settings.grammar, settings.json_schema)
+            if settings.chat_template:
+                read_template(settings.chat_template)
+            sandbox = Sandbox()
+            self._models.callback(lambda: sandbox.close())
             pair = fetch_pair(settings, self._reporter, with_draft=settings.drafts_with("model"))
             self._loader = Loader(settings, self._reporter)
             self._model = self._loader.main(pair.main)
             self._models.callback(self._model.close)
             self._drafting = Drafting(CachedModel(self._model), self._model.vocabulary.end_tokens)
-            self._encoder = PromptEncoder(self._model.vocabulary, self._model.context_size, self._reporter)
+            self._encoder = PromptEncoder(self._model.vocabulary, self._model.context_size, sandbox)
+            self._grammar_start(settings)
             self._load_draft(pair)
         except BaseException:
             self.close()
@@ -65,6 +78,15 @@ class Engine:
         """Load a profile, by name or path, with `options` on top. Models are downloaded if need be."""
         return cls(profile, reporter=reporter, **options)
 
+    @property
+    def context_size(self) -> int:
+        """The most tokens of a prompt and its answer together."""
+        return self._model.context_size
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._settings.chat_template or self._model.vocabulary.chat_template)
+
     def generate(self, prompt: Prompt, **options: object) -> Reply:
         """Answer a prompt, or a list of messages. `options` hold for this request only."""
         stream = self.stream(prompt, **options)
@@ -76,10 +98,11 @@ class Engine:
         """Like `generate`, piece by piece. It cuts off an earlier stream that is still unfinished."""
         settings = request_settings(self._settings, options)
         tokens = self._encode(prompt, settings)
+        start = self._grammar_start(settings)
         self._end_request()
         settings = self._feasible(settings, len(tokens))
         self._active = Stream(
-            self._drafting.loop(settings),
+            self._drafting.loop(settings, Constraint(start, len(tokens)) if start else None),
             tokens,
             settings,
             piece=self._model.vocabulary.piece,
@@ -110,7 +133,26 @@ class Engine:
     def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
         if self._closed:
             raise RunError("This engine is closed: make a new one.")
-        return self._encoder.encode(prompt, system=settings.system, raw=settings.raw)
+        messages = to_messages(prompt, settings.system, settings.prompt_template)
+        if settings.raw and not isinstance(prompt, str):
+            raise InputError("Messages need the chat template, which raw skips: pass text, or drop raw.")
+        template = None if settings.raw else self._encoder.template(settings.chat_template)
+        if not (template or settings.raw):
+            self._note_once("The model has no chat template, so it continues the prompt as plain text.")
+        if settings.think is not None and not (template and template.knows_thinking):
+            self._note_once(
+                "--think and --no-think change nothing here, as the chat template has no such switch."
+            )
+        think = False if settings.constrained else settings.think
+        return self._encoder.encode(messages, template, raw=settings.raw, think=think)
+
+    def _grammar_start(self, settings: Settings) -> State | None:
+        grammar = read_grammar(settings.grammar, settings.json_schema)
+        return grammar and self._grammars.start(*grammar)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._model.vocabulary)
 
     def _end_request(self) -> None:
         if self._active:

@@ -16,6 +16,10 @@ class InputError(DraftlineError):
     exit_status = 2
 
 
+class TooLongError(InputError):
+    """A prompt that leaves no room in the context."""
+
+
 class RunError(DraftlineError):
     """A failure while running: network, disk, memory or llama.cpp."""
 

@@ -1,4 +1,4 @@
-"""Where draftline keeps its files. `XDG_CONFIG_HOME` and `XDG_CACHE_HOME` are honoured."""
+"""Where draftline keeps its files. The `XDG_*_HOME` variables are honoured."""
 
 from pathlib import Path
 
@@ -8,6 +8,11 @@ import platformdirs
 def cache(name: str) -> Path:
     """A folder for things that can be made again. It may not exist yet."""
     return platformdirs.user_cache_path("draftline", appauthor=False) / name
+
+
+def data(name: str) -> Path:
+    """A place for what the user has written. It may not exist yet."""
+    return platformdirs.user_data_path("draftline", appauthor=False) / name
 
 
 def personal_profiles() -> Path:

@@ -9,6 +9,7 @@ FinishReason = Literal["stop", "length", "context"]
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     text: str
+    thinking: str
     tokens: list[int]
     finish_reason: FinishReason
     seed: int

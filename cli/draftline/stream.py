@@ -1,6 +1,5 @@
 """One request in flight: the loop's tokens become text, and then a `Reply`."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Self
@@ -9,7 +8,7 @@ from draftline.errors import RunError
 from draftline.reply import FinishReason, Reply
 from draftline.settings.schema import Settings
 from draftline.speculation.loop import Loop, Tally
-from draftline.text.streaming import TextStreamer
+from draftline.text.streaming import THINK, Piece, TextStreamer
 
 
 class Stream:
@@ -24,23 +23,24 @@ class Stream:
         piece: Callable[[int], bytes],
         kernels: bool,
     ) -> None:
-        self.source: str | None = None
-        """The drafter that foresaw the latest piece, if one did."""
+        self.tally = Tally()
         self._reply: Reply | None = None
         self._superseded = False
-        self.tally = Tally()
-        self._text: list[str] = []
-        self._unreleased: deque[tuple[int, str | None]] = deque()
-        """The length and the source of each token's text."""
         self._pieces = self._run(loop, prompt, settings, piece, kernels)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if self._superseded:
-            raise RunError("This stream was cut off by a newer request, or by closing: read one at a time.")
-        return next(self._pieces)
+        return next(piece.text for piece in self.pieces() if not piece.thinking)
+
+    def pieces(self) -> Iterator[Piece]:
+        """The same stream in more detail, thinking included."""
+        while not self._superseded:
+            if (piece := next(self._pieces, None)) is None:
+                return
+            yield piece
+        raise RunError("This stream was cut off by a newer request, or by closing: read one at a time.")
 
     @property
     def reply(self) -> Reply:
@@ -63,10 +63,13 @@ class Stream:
         settings: Settings,
         piece: Callable[[int], bytes],
         kernels: bool,
-    ) -> Generator[str, None, None]:
+    ) -> Generator[Piece, None, None]:
         room = loop.main.context_size - len(prompt)
-        streamer, tally = TextStreamer(settings.stop), self.tally
+        opened = b"".join(map(piece, prompt[-16:])).rstrip().endswith(THINK.encode())
+        streamer = TextStreamer(settings.stop, None if settings.raw or settings.constrained else opened)
+        tally = self.tally
         tokens: list[int] = []
+        pieces: list[Piece] = []
         start = first = last = loop.clock()
         with closing(loop.run(prompt, min(room, settings.max_tokens or room), tally)) as source:
             for token in source:
@@ -74,18 +77,19 @@ class Stream:
                 first = first if tokens else last
                 tokens.append(token.id)
                 if token.id not in loop.end_tokens:
-                    before, ready = streamer.decoded, streamer.push(piece(token.id))
-                    self._unreleased.append((streamer.decoded - before, token.source))
-                    yield from self._release(ready)
+                    pieces += (ready := streamer.push(piece(token.id), token.source))
+                    yield from ready
                 if streamer.stopped:
                     break
 
+        pieces += (ready := streamer.finish())
+        yield from ready
         reason: FinishReason = "length" if len(tokens) == settings.max_tokens else "context"
         if streamer.stopped or tokens[-1] in loop.end_tokens:
             reason = "stop"
-        yield from self._release(streamer.finish())
         self._reply = Reply(
-            text="".join(self._text),
+            text="".join(one.text for one in pieces if not one.thinking),
+            thinking="".join(one.text for one in pieces if one.thinking),
             tokens=tokens,
             finish_reason=reason,
             seed=loop.sampler.seed,
@@ -104,14 +108,3 @@ class Stream:
             prompt_seconds=first - start,
             decode_seconds=last - first,
         )
-
-    def _release(self, text: str) -> Iterator[str]:
-        """Text that was held back may be of several tokens, and each piece has one source."""
-        while text:
-            length, self.source = self._unreleased.popleft()
-            if length > len(text):
-                self._unreleased.appendleft((length - len(text), self.source))
-            if length:
-                self._text.append(text[:length])
-                yield text[:length]
-                text = text[length:]

@@ -13,7 +13,7 @@ from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, js
 FIELDS = (
     *("text", "tokens", "finish_reason", "seed", "strategy", "accept", "kernels", "prompt_tokens"),
     *("cached_tokens", "generated_tokens", "rounds", "drafted", "accepted", "prompt_seconds"),
-    *("decode_seconds", "tokens_per_second", "drafters", "changed"),
+    *("decode_seconds", "tokens_per_second", "drafters", "changed", "thinking"),
 )
 
 
@@ -121,6 +121,17 @@ def test_show_drafts_colours_the_answer_on_a_terminal(run, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     shown = on_terminal(*asked)[1]
     assert ("\x1b[32m" in shown, "[draft model]" in shown) == (False, True)
+
+
+def test_thinking_is_dim_on_a_terminal_out_of_a_pipe_and_apart_in_json(run, engine, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}<think>")
+    asked = (*run, "Hi", "-n", 9, "--chat-template", tmp_path / "t.jinja")
+    reply, done = json_of(*asked), draftline(*asked)
+    expected = engine.generate("Hi<think>", raw=True, seed=3, max_tokens=9).text
+    assert (reply["thinking"], reply["text"], done.stdout) == (expected.strip(), "", "")
+    assert "still thinking" in done.stderr
+    assert "\x1b[2m" in on_terminal(*asked, "--no-stats")[1]
+    assert json_of(*asked, "--no-think")["thinking"] == ""
 
 
 def test_lenient_output_is_labelled(run):

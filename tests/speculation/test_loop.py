@@ -121,7 +121,7 @@ def test_statistics_match_a_count_by_hand():
     main = ScriptedModel(by_position(b"abcdefghijk"), cost=lambda width: 1.125)
     draft = ScriptedModel(by_position(b"abcdef__ijk"), cost=lambda width: 0.5)
     stream = Rig(main, draft).stream(n=11, draft_max=3)
-    assert "".join(text for text in stream if stream.source == "model") == "bcdfij"
+    assert "".join(text for text, source, _ in stream.pieces() if source == "model") == "bcdfij"
     reply = stream.reply
     assert reply.drafters == {"model": {"drafted": 11, "accepted": 6}}
     assert reply.text == "abcdefghijk"
@@ -134,7 +134,7 @@ def test_statistics_match_a_count_by_hand():
 def test_text_held_back_for_a_stop_string_keeps_its_source():
     script = reciting(list("aéSTOb".encode()))
     stream = Rig(script, script).stream(n=7, stop=("STOP",), draft_max=3)
-    sources = [(text, stream.source) for text in stream]
+    sources = [(text, source) for text, source, _ in stream.pieces()]
     assert sources == [("a", None), ("é", "model"), ("S", "model"), ("T", None), ("O", "model"), ("b", None)]
 
 
@@ -172,7 +172,7 @@ def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, failur
 
     def breaking(history):
         if len(history) == 12:
-            model.cache[1] = 77
+            model.cache[-1 if isinstance(failure, KeyboardInterrupt) else 1] = 77
             raise failure
         return script(history)
 
@@ -182,6 +182,7 @@ def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, failur
     model.script = script
     reply, fresh = rig.reply(), Rig(chaotic(), sometimes(chaotic())).reply()
     assert (reply.tokens, reply.accepted) == (fresh.tokens, fresh.accepted)
+    assert (reply.cached_tokens > 0) == (isinstance(failure, KeyboardInterrupt) or failing == "draft")
 
 
 def test_a_cache_that_cannot_roll_back_is_read_again():

@@ -1,23 +1,25 @@
 """Prompts and templates, on llama.cpp's real tokenizer."""
 
 from datetime import date
+from functools import cache
 
 import pytest
 
 from draftline import Engine, InputError
-from draftline.text.template import ChatTemplate
+from draftline.text.template import ChatTemplate, Sandbox
 from tests.rigs import tiny
 from tests.rigs.tiny import BOS, IM_END, IM_START
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+sandbox = cache(Sandbox)
 
 
 def turn(role, text):
     return [IM_START, *f"{role}\n{text}".encode(), IM_END, 10]
 
 
-def render(source, messages=(USER,)):
-    return ChatTemplate(source, bos="<s>", eos="</s>").render(messages)
+def render(source, messages=(USER,), think=None):
+    return ChatTemplate(source, "The chat template", sandbox(), "<s>", "</s>").render(messages, think)
 
 
 def test_the_template_frames_system_and_user(engine):
@@ -70,6 +72,57 @@ def test_what_real_templates_use():
 def test_a_bad_template_is_a_clear_error(source):
     with pytest.raises(InputError, match=r"chat template failed.*--raw"):
         render(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{{ 'x' * 10**11 }}",
+        "{{ 'x' * 10**7 }}",
+        "{{ 9 ** (9 ** 12) }}",
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+    ],
+)
+def test_a_template_without_end_is_stopped_and_the_next_one_runs(source):
+    with pytest.raises(InputError, match=r"without end|recursion"):
+        render(source)
+    assert render("{{ messages[0].content }}") == "Hi"
+
+
+def test_thinking_is_the_templates_choice_until_it_is_switched():
+    switch = "{{ enable_thinking if enable_thinking is defined else 'unset' }}"
+    assert [render(switch, think=think) for think in (None, True, False)] == ["unset", "True", "False"]
+    assert [render("A: <think>", think=think) for think in (True, False)] == [
+        "A: <think>",
+        "A: <think>\n</think>\n\n",
+    ]
+
+
+def test_a_switch_that_the_template_lacks_gets_a_note(main_gguf, notes):
+    with Engine(model=main_gguf, reporter=notes) as engine:
+        assert engine.tokenize("Hi", think=False) == engine.tokenize("Hi")
+    assert sum("no such switch" in note for note in notes.all) == 1
+
+
+def test_a_template_file_replaces_the_models(engine, tmp_path):
+    (file := tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}<|im_end|>\r\n", encoding="utf-16")
+    assert engine.tokenize("Hi", chat_template=file) == [BOS, *b"Q: Hi", IM_END]
+    file.write_text("{{ .Prompt }}")
+    with pytest.raises(InputError, match="not Jinja"):
+        engine.tokenize("Hi", chat_template=file)
+
+
+def test_a_prompt_template_wraps_what_the_user_says_and_nothing_else(engine):
+    reply = {"role": "assistant", "content": "Yes"}
+    wrapped = {"role": "user", "content": '{"a": Hi {input}} Hi {input}'}
+    asked = [SYSTEM, USER | {"content": "Hi {input}"}, reply]
+    assert engine.tokenize(asked, prompt_template='{"a": {input}} {input}') == engine.tokenize(
+        [SYSTEM, wrapped, reply]
+    )
+    with pytest.raises(InputError, match=r"with \{input\} in it"):
+        engine.tokenize("Hi", prompt_template="{inptu}")
 
 
 @pytest.mark.parametrize("prompt", ["", " \n", [], [SYSTEM], [{"role": "user"}], ["Hi"], 5, None, "\udcff"])

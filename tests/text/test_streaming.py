@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -6,20 +7,50 @@ from draftline.text.streaming import TextStreamer
 letters = st.text("abé天", min_size=1, max_size=3)
 
 
+def joined(pieces, thinking=False):
+    return "".join(piece.text for piece in pieces if piece.thinking == thinking)
+
+
 @given(st.text("abé天", max_size=20), st.lists(letters, max_size=3), st.integers(1, 5))
 def test_the_text_ends_before_the_first_stop_however_it_is_cut(text, stops, size):
     streamer, data, shown = TextStreamer(stops), text.encode(), ""
     for end in range(size, len(data) + size, size):
-        shown += streamer.push(data[end - size : end])
+        shown += joined(streamer.push(data[end - size : end]))
         seen = data[:end].decode(errors="ignore")
         assert streamer.stopped == any(stop in seen for stop in stops)
         if streamer.stopped:
             text = seen[: min(seen.index(stop) for stop in stops if stop in seen)]
             break
-    assert shown + streamer.finish() == text
+    assert shown + joined(streamer.finish()) == text
 
 
 def test_only_a_possible_stop_is_held_back():
     streamer = TextStreamer(["</s>"])
-    assert [streamer.push(piece) for piece in (b"a <", b"/", b"b> <")] == ["a ", "", "</b> "]
-    assert streamer.finish() == "<"
+    assert [joined(streamer.push(piece)) for piece in (b"a <", b"/", b"b> <")] == ["a ", "", "</b> "]
+    assert joined(streamer.finish()) == "<"
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 99])
+@pytest.mark.parametrize(
+    ("text", "opened", "thinking", "answer"),
+    [
+        (
+            "\n<think>\nSo. a </th b\n</think>\n\nYes <think> no. More",
+            False,
+            "So. a </th b",
+            "Yes <think> no",
+        ),
+        ("So\n</think> Yes", True, "So", "Yes"),
+        ("<think>\n\n</think>\n\nYes", False, "", "Yes"),
+        ("<think>cut off </thi", False, "cut off </thi", ""),
+        (" <thin ice> </think>", False, "", " <thin ice> </think>"),
+        (" <thi", False, "", " <thi"),
+        ("<think>a</think>b", None, "", "<think>a</think>b"),
+    ],
+)
+def test_thinking_is_kept_apart_and_meets_no_stop(text, opened, thinking, answer, size):
+    streamer, pieces = TextStreamer(["."], opened), []
+    for at in range(0, len(text), size):
+        pieces += [] if streamer.stopped else streamer.push(text[at : at + size].encode())
+    pieces += streamer.finish()
+    assert (joined(pieces, thinking=True), joined(pieces)) == (thinking, answer)

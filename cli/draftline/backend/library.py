@@ -5,10 +5,11 @@ import mmap
 import os
 import signal
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -95,6 +96,34 @@ def slow_call(blame: DraftlineError) -> Iterator[threading.Event]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
     if interrupted.is_set():
         raise KeyboardInterrupt
+
+
+@contextmanager
+def abortable(context: llama_cpp.llama_context_p) -> Iterator[None]:
+    """Around a pass that Ctrl-C should not wait for. Python is then called after each node of the graph."""
+    with slow_call(_log.blame) as interrupted:
+        asked = llama_cpp.ggml_abort_callback(lambda _: interrupted.is_set())
+        llama_cpp.llama_set_abort_callback(context, asked, ctypes.c_void_p())
+        try:
+            yield
+        finally:
+            llama_cpp.llama_set_abort_callback(context, llama_cpp.ggml_abort_callback(), ctypes.c_void_p())
+
+
+@contextmanager
+def captured_stderr() -> Iterator[list[str]]:
+    """Around a native call that prints its errors in place of logging them. The list gets what it printed."""
+    printed = [""]
+    with ExitStack() as undo:
+        with suppress(OSError):  # Standard error is closed, or there is nowhere to put a file.
+            file = undo.enter_context(tempfile.TemporaryFile(buffering=0))
+            undo.callback(
+                lambda: printed.insert(0, os.pread(file.fileno(), 4096, 0).decode(errors="replace"))
+            )
+            undo.callback(os.close, kept := os.dup(2))
+            undo.callback(os.dup2, kept, 2)
+            os.dup2(file.fileno(), 2)
+        yield printed
 
 
 def _write_log(level: int, text: bytes, _: object) -> None:

@@ -1,10 +1,12 @@
 """A GGUF loaded into llama.cpp, with one context."""
 
 import ctypes
+import math
 import os
+import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -18,8 +20,10 @@ from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, RunError
 from draftline.speculation.model import MAX_WIDTH, Logits
 
-# On a CPU, smaller pieces of a prompt are read as fast, take less memory and let Ctrl-C through sooner.
+# On a CPU, smaller pieces of a prompt are read as fast, and take less memory.
 _CPU_BATCH, _GPU_BATCH = 128, 512
+# Listening for Ctrl-C costs about a millisecond a pass, so a quick one is left to finish.
+_QUICK_WIDTH, _QUICK_SECONDS = 32, 0.2
 
 _DECODE_FAILURES = {1: "its cache is full", 2: "the pass was aborted", -1: "the batch was invalid"}
 
@@ -45,6 +49,7 @@ class LlamaModel:
         self.context_size = context_size
         self.uses_kernels = kernels is not None
         self._batch_size = _GPU_BATCH if gpu_layers else _CPU_BATCH
+        self._last_seconds = math.inf
         self._resources = ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
         try:
@@ -82,11 +87,15 @@ class LlamaModel:
         # The scored tokens all go in the last call, because each call overwrites the logits. A few tokens
         # before them go too, as a call of their own would read all the weights again.
         last = max(len(tokens) - max(self._batch_size, outputs), 0) if len(tokens) > MAX_WIDTH else 0
-        for at in range(0, last, self._batch_size):
-            piece = slice(at, min(at + self._batch_size, last))
-            self._decode(tokens[piece], start + at, parents[piece], outputs=0)
-        if tokens:
-            self._decode(tokens[last:], start + last, parents[last:], outputs)
+        try:
+            for at in range(0, last, self._batch_size):
+                piece = slice(at, min(at + self._batch_size, last))
+                self._decode(tokens[piece], start + at, parents[piece], outputs=0)
+            if tokens:
+                self._decode(tokens[last:], start + last, parents[last:], outputs)
+        except KeyboardInterrupt:
+            self._sequences.drop_branches()
+            raise
         return self._logits(outputs)
 
     def truncate(self, length: int, path: Sequence[int] = ()) -> int:
@@ -116,7 +125,12 @@ class LlamaModel:
             for at, sequence in enumerate(sequences):
                 tags[at] = sequence
             batch.logits[i] = i >= len(tokens) - outputs
-        if status := llama_cpp.llama_decode(self._context, batch):
+        may_be_slow = len(tokens) > _QUICK_WIDTH or self._last_seconds > _QUICK_SECONDS
+        began = time.monotonic()
+        with library.abortable(self._context) if may_be_slow else nullcontext():
+            status = llama_cpp.llama_decode(self._context, batch)
+        self._last_seconds = time.monotonic() - began
+        if status:
             cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
             raise RunError(
                 f"llama.cpp could not run {self.path.name}, because {cause} (code {status}): "

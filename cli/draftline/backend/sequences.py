@@ -64,6 +64,12 @@ class Sequences:
         self._settle(length)
         return length
 
+    def drop_branches(self) -> None:
+        """After a pass that was cut short at any point, so that `keep` can be trusted again."""
+        llama_cpp.llama_memory_seq_keep(self._memory, 0)
+        self._prefixes.clear()
+        del self._tips[1:]
+
     def clear(self, *, wipe: bool) -> None:
         llama_cpp.llama_memory_clear(self._memory, wipe)
         self._prefixes.clear()

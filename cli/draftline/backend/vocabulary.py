@@ -13,7 +13,7 @@ class Vocabulary:
     def __init__(self, model: llama_cpp.llama_model_p) -> None:
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
-        self._vocab = vocab
+        self.handle = vocab
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         template = llama_cpp.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
@@ -34,7 +34,7 @@ class Vocabulary:
         room = 2 * len(data) + 8
         while True:
             tokens = (llama_cpp.llama_token * room)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, False, parse_control)
+            count = llama_cpp.llama_tokenize(self.handle, data, len(data), tokens, room, False, parse_control)
             if count >= 0:
                 return tokens[:count]
             room = -count
@@ -44,11 +44,11 @@ class Vocabulary:
         if not 0 <= token < self.size:  # llama.cpp would abort.
             raise IndexError(f"token {token} is outside a vocabulary of {self.size}")
         buffer = ctypes.create_string_buffer(4 * self.longest_piece + 16)
-        length = llama_cpp.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)
+        length = llama_cpp.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, False)
         return buffer.raw[:length]
 
     def _text(self, token: int) -> str:
         if not 0 <= token < self.size:
             return ""
-        text: bytes = llama_cpp.llama_vocab_get_text(self._vocab, token)
+        text: bytes = llama_cpp.llama_vocab_get_text(self.handle, token)
         return text.decode(errors="replace")

@@ -4,15 +4,18 @@ from typing import Annotated
 
 import typer
 
+from draftline.commands.batch import batch
 from draftline.commands.bench import bench
+from draftline.commands.chat import chat
 from draftline.commands.parsing import CarefulCommand
+from draftline.commands.profiles import profiles
 from draftline.commands.pull import pull
 from draftline.commands.run import run
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-app.command(cls=CarefulCommand)(run)
-app.command(cls=CarefulCommand)(pull)
-app.command(cls=CarefulCommand)(bench)
+app = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
+for command in (run, chat, batch, pull, bench):
+    app.command(cls=CarefulCommand)(command)
+app.add_typer(profiles)
 
 
 def _print_version(asked: bool) -> None:
@@ -29,4 +32,10 @@ def _about(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Speculative decoding for local models: the same answer, much sooner."""
+    """Speculative decoding for local models: the same answer, much sooner.
+
+    \b
+    draftline run "Why is the sky blue?"
+    draftline chat -P qwen3-8b
+    git diff | draftline run -P commit-message
+    """

@@ -82,5 +82,6 @@ def bench(
     if target:
         # The length of an answer was the benchmark's, unless a profile set it.
         lasting = resolve(profile, {name: value for name, value in flags.items() if name != "max_tokens"})
-        saving.save(target, replace(tried[report.winner], max_tokens=lasting.max_tokens), report.verdict)
+        winner = replace(tried[report.winner], max_tokens=lasting.max_tokens)
+        saving.save(target, {"description": report.verdict, **saving.standalone(winner)})
         reporter.aside(f"Saved as {target}: use it with -P {save}")

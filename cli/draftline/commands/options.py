@@ -7,9 +7,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from draftline.errors import InputError
-from draftline.settings.schema import COMMAND_ONLY, OPTIONS, TYPES, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, OPTIONS, SWITCHES, TYPES, Settings, key
 
 Command = Callable[..., None]
+
+
+def profile_names(incomplete: str) -> list[str]:
+    """For the shell to complete."""
+    from draftline.settings import profiles
+
+    return [name for name in sorted(profiles.available()) if name.startswith(incomplete)]
+
 
 _PROFILE = typer.Option(
     "-P",
@@ -17,6 +25,7 @@ _PROFILE = typer.Option(
     metavar="NAME|FILE",
     help="Settings to start from. Unset: DRAFTLINE_PROFILE, else smollm2.",
     rich_help_panel=OPTIONS["model"].panel,
+    autocompletion=profile_names,
 )
 
 
@@ -71,20 +80,21 @@ def _setting(name: str) -> list[inspect.Parameter]:
     option, kind, default = OPTIONS[name], TYPES[name], getattr(Settings, name)
     flag, *aliases = (f"--{key(spelling)}" for spelling in _spellings(name))
     sentences = [option.help]
-    if kind is not bool and default not in (None, ()):
+    if name not in SWITCHES and default not in (None, ()):
         sentences.append(f"Default: {default}.")
     if aliases:
         sentences.append(f"Also {', '.join(aliases)}.")
     info = typer.Option(
-        f"{flag}/--no-{key(name)}" if kind is bool else flag,
+        f"{flag}/--no-{key(name)}" if name in SWITCHES else flag,
         *(alias for alias in option.aliases if alias not in aliases),
         metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else option.metavar or " ",
         help=" ".join(sentences),
         show_default=False,
         rich_help_panel=option.panel,
+        autocompletion=(lambda: list(get_args(kind))) if get_origin(kind) is Literal else None,
     )
     # Values stay text here, so that a flag is checked by the same code, in the same words, as a profile.
-    parsed_as = bool if kind is bool else list[str] if default == () else str
+    parsed_as = bool if name in SWITCHES else list[str] if default == () else str
     infos = [info, *(typer.Option(alias, hidden=True) for alias in aliases)]
     return [
         _parameter(spelling, parsed_as, info) for spelling, info in zip(_spellings(name), infos, strict=True)

@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 from draftline.errors import InputError, nearest
 
 # Giving one of these twice would drop the user's own words. Of any other option, the last one wins.
-_ONCE = ("prompt", "file", "system")
+_ONCE = ("prompt", "file", "system", "prompt_template")
 
 
 class CarefulCommand(TyperCommand):
@@ -39,5 +39,7 @@ class CarefulCommand(TyperCommand):
                 raise InputError(f"{flag} is not an option: did you mean {nearest(flag, options)}?")
         for name in _ONCE:
             if given[name] > 1:
-                raise InputError(f"--{name} is given twice, and one would be lost: join them into one.")
+                raise InputError(
+                    f"--{name.replace('_', '-')} is given twice, and one would be lost: join them into one."
+                )
         return super().parse_args(ctx, args)

@@ -7,9 +7,7 @@ from contextlib import suppress
 from draftline.errors import InputError, brief
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
-from draftline.text.files import read_stream, read_text
-
-MAX_PROMPT_BYTES = 16 * 2**20
+from draftline.text.files import MAX_PROMPT_BYTES, read_stream, read_text
 
 _PATIENCE_SECONDS = 1.0
 
@@ -22,6 +20,14 @@ def gather(text: str | None, settings: Settings, reporter: Reporter) -> str:
     read = [_piped(reporter), from_file]
     parts = [part.removesuffix("\n") if settings.raw else part.strip("\n") for part in read]
     return "\n\n".join(part for part in [*parts, text or ""] if part.strip())
+
+
+def note_unused(settings: Settings, reporter: Reporter) -> None:
+    """For the commands that get their prompts elsewhere."""
+    if settings.prompt or settings.file:
+        reporter.note(
+            "The profile's prompt and file are only for run: use prompt-template to wrap each prompt."
+        )
 
 
 def _piped(reporter: Reporter) -> str:

@@ -26,7 +26,7 @@ def run(
     """
     from draftline.commands.prompt_input import gather
     from draftline.settings.resolve import resolve
-    from draftline.terminal.answer import deliver, summary
+    from draftline.terminal.answer import deliver, shortfall, summary
     from draftline.terminal.reporter import TerminalReporter
     from draftline.text.prompts import to_messages
 
@@ -41,7 +41,7 @@ def run(
 
     with Engine.from_profile(profile, reporter=reporter, **for_engine(flags)) as engine:
         reply = deliver(engine.stream(prompt), settings, reporter)
-    if reply.finish_reason == "context":
-        reporter.note("The context is full, so the answer ends here: raise --ctx-size for more.")
+    if note := shortfall(reply):
+        reporter.note(note)
     if settings.stats:
         reporter.aside(summary(reply))

@@ -4,13 +4,20 @@ import os
 import re
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 from draftline import folders
 from draftline.errors import InputError, brief
+from draftline.settings.schema import FILES
 from draftline.settings.values import Layer, check_layer, normal_key
-from draftline.text.files import read_text
+from draftline.text.files import MAX_SETTING_BYTES, read_text
 
-MAX_PROFILE_BYTES = 2**20
+
+class Profile(NamedTuple):
+    path: Path
+    description: str
+    extends: str | None
+    layer: Layer
 
 
 def available() -> dict[str, Path]:
@@ -18,20 +25,19 @@ def available() -> dict[str, Path]:
     return _listing(folders.bundled_profiles()) | _listing(folders.personal_profiles())
 
 
-def load(name: str) -> list[Layer]:
+def load(name: str) -> list[Profile]:
     """The profile and all that it extends, the most basic first."""
-    layers: list[Layer] = []
-    chain: list[Path] = []
+    loaded: list[Profile] = []
     parent: str | None = name
     while parent is not None:
+        chain = [profile.path for profile in loaded]
         path = _find(parent, chain[-1] if chain else None)
         if path in chain:
             loop = " extends ".join(link.name for link in [*chain, path])
             raise InputError(f"Profiles extend each other in a circle ({loop}): remove one extends.")
-        chain.append(path)
-        layer, parent = _read(path)
-        layers.insert(0, layer)
-    return layers
+        loaded.append(_read(path))
+        parent = loaded[-1].extends
+    return loaded[::-1]
 
 
 def is_path(name: str) -> bool:
@@ -71,8 +77,8 @@ def _find(name: str, child: Path | None) -> Path:
     )
 
 
-def _read(path: Path) -> tuple[Layer, str | None]:
-    text = read_text(path, "profile", MAX_PROFILE_BYTES)
+def _read(path: Path) -> Profile:
+    text = read_text(path, "profile", MAX_SETTING_BYTES)
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -94,13 +100,14 @@ def _read(path: Path) -> tuple[Layer, str | None]:
             if not isinstance(value, str):
                 raise InputError(f"{describe(written)} must be text in quotes.")
             about[normal_key(written)] = table.pop(written)
-    return _anchor_paths(check_layer(table, describe), path.parent), about.get("extends")
+    layer = _anchor_paths(check_layer(table, describe), path.parent)
+    return Profile(path, about.get("description", ""), about.get("extends"), layer)
 
 
 def _anchor_paths(layer: Layer, folder: Path) -> Layer:
     """Make paths relative to the profile's folder. A model name that is not a path is left alone."""
-    if "file" in layer:
-        layer["file"] = folder / _expanded(layer["file"])
+    for name in layer.keys() & FILES:
+        layer[name] = layer[name] and folder / _expanded(layer[name])
     for name in layer.keys() & {"model", "draft"}:
         spec = layer[name].strip()
         if spec.lower() in ("", "none", "auto") or "://" in spec or spec.startswith("~"):

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
 
 from draftline.errors import InputError
 from draftline.settings import profiles
-from draftline.settings.schema import COMMAND_ONLY, OPTIONS, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, OPTIONS, Scope, Settings, key
 from draftline.settings.values import Layer, check_layer
 
 DEFAULT_PROFILE = "smollm2"
@@ -14,13 +17,26 @@ DEFAULT_PROFILE = "smollm2"
 _DRAFT_SHAPE = {"draft_max", "draft_min", "draft_p_min"}
 
 
-def resolve(profile: str | os.PathLike[str] | None, overrides: Mapping[str, object]) -> Settings:
-    """The final settings for a profile (None: the default one) and the flags given with it."""
-    flags = check_layer(overrides, _as_flag)
-    name = os.environ.get("DRAFTLINE_PROFILE") or DEFAULT_PROFILE if profile is None else os.fspath(profile)
-    settings = Settings()
-    for layer in profiles.load(name):
-        settings = _apply(settings, layer)
+def default_profile() -> str:
+    return os.environ.get("DRAFTLINE_PROFILE") or DEFAULT_PROFILE
+
+
+def check_flags(flags: Mapping[str, object]) -> Layer:
+    return check_layer(flags, lambda written: f"--{key(written)}")
+
+
+def resolve(
+    profile: str | os.PathLike[str] | None, overrides: Mapping[str, object], stored: Layer | None = None
+) -> Settings:
+    """The final settings for a profile and its flags. No profile means `stored`, or else the default one."""
+    flags = check_flags(overrides)
+    if profile is None and stored and "model" in stored:
+        layers = [stored]
+    else:
+        layers = [
+            one.layer for one in profiles.load(default_profile() if profile is None else os.fspath(profile))
+        ]
+    settings = reduce(_apply, layers, Settings())
     if profile is None and "model" in flags:
         settings = replace(settings, draft=None)
     settings = _checked(_apply(settings, flags))
@@ -29,15 +45,30 @@ def resolve(profile: str | os.PathLike[str] | None, overrides: Mapping[str, obje
     return settings
 
 
+def origins(profile: str) -> tuple[Settings, dict[str, Path]]:
+    """A profile's settings, and the file that decided each one that is not left to its default."""
+    settings = Settings()
+    decided: dict[str, Path] = {}
+    for one in profiles.load(profile):
+        before, settings = settings, _apply(settings, one.layer)
+        changed = [name for name in OPTIONS if getattr(before, name) != getattr(settings, name)]
+        decided |= dict.fromkeys([*one.layer, *changed], one.path)
+    return _checked(settings), decided
+
+
+def as_options(settings: Settings, *scopes: Scope) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name, option in OPTIONS.items() if option.scope in scopes}
+
+
 def engine_settings(profile: str | os.PathLike[str] | None, options: Mapping[str, object]) -> Settings:
     """`resolve`, refusing options that an engine would ignore."""
-    _refuse_command_options(check_layer(options, _as_flag))
+    _refuse_command_options(check_flags(options))
     return resolve(profile, options)
 
 
 def request_settings(settings: Settings, overrides: Mapping[str, object]) -> Settings:
     """An engine's settings with one request's own on top."""
-    layer = check_layer(overrides, _as_flag)
+    layer = check_flags(overrides)
     _refuse_command_options(layer)
     for name in layer:
         if OPTIONS[name].scope != "request":
@@ -50,15 +81,13 @@ def _refuse_command_options(layer: Layer) -> None:
         raise InputError(f"{names[0]} is an option of the command line only: leave it out.")
 
 
-def _as_flag(written: str) -> str:
-    return f"--{key(written)}"
-
-
 def _apply(settings: Settings, layer: Layer) -> Settings:
     # Shaping the draft asks for a chain, whatever strategy a lower level chose.
     implied: Layer = {"strategy": "fixed"} if _DRAFT_SHAPE & layer.keys() else {}
     if layer.get("accept", "lenient") != "lenient":
         implied["lenience"] = None
+    if layer.get("grammar") or layer.get("json_schema"):
+        implied |= {"grammar": None, "json_schema": None}
     result = replace(settings, **(implied | layer))
     return replace(result, draft=None) if (result.draft or "").strip().lower() == "none" else result
 
@@ -80,6 +109,15 @@ def _checked(settings: Settings) -> Settings:
         raise InputError(
             "--lenience is only for --accept lenient, which changes the text: add that, or drop it."
         )
-    if settings.raw and settings.system:
-        raise InputError("A system prompt needs the chat template, which --raw skips: drop one of the two.")
+    for name in ("system", "think", "chat_template"):
+        if settings.raw and getattr(settings, name) not in (None, ""):
+            raise InputError(
+                f"--{key(name)} needs the chat template, which --raw skips: drop one of the two."
+            )
+    if settings.grammar and settings.json_schema:
+        raise InputError("--grammar and --json-schema would each decide the text: drop one of the two.")
+    if settings.constrained and settings.think:
+        raise InputError(
+            "A grammar or schema holds from the first token, which leaves no room to --think: drop one."
+        )
     return settings

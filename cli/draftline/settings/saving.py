@@ -1,14 +1,17 @@
-"""Write settings as a profile that stands on its own."""
+"""Write settings down, so that they mean the same from any folder."""
 
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from draftline import folders
 from draftline.errors import InputError, RunError, brief
 from draftline.settings import profiles
-from draftline.settings.schema import COMMAND_ONLY, OPTIONS, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, FILES, OPTIONS, Settings, key
+from draftline.settings.values import Layer
 
 
 def new_path(name: str) -> Path:
@@ -31,14 +34,20 @@ def new_path(name: str) -> Path:
     return path
 
 
-def save(path: Path, settings: Settings, description: str) -> None:
-    values = {"description": description}
-    for name in OPTIONS.keys() - COMMAND_ONLY - {"verbose"}:
-        value = getattr(settings, name)
-        if value != getattr(Settings, name) or name == "strategy":
-            values[name] = _anchored(value) if name in ("model", "draft") else value
-    order = ["description", *OPTIONS]
-    text = "".join(f"{key(name)} = {_toml(values[name])}\n" for name in order if name in values)
+def standalone(settings: Settings) -> dict[str, object]:
+    """The keys and values that give an engine these settings, with no profile below them."""
+    lasting = {name: getattr(settings, name) for name in OPTIONS if name not in {*COMMAND_ONLY, "verbose"}}
+    changed = {name: value for name, value in lasting.items() if value != getattr(Settings, name)}
+    return written(changed | {"strategy": settings.strategy})
+
+
+def written(layer: Layer) -> dict[str, object]:
+    """As keys and values that TOML and JSON can hold."""
+    return {key(name): _plain(name, layer[name]) for name in OPTIONS if name in layer}
+
+
+def save(path: Path, values: Mapping[str, object]) -> None:
+    text = "".join(f"{name} = {toml(value)}\n" for name, value in values.items())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8", errors="replace") as file:
@@ -49,6 +58,14 @@ def save(path: Path, settings: Settings, description: str) -> None:
         ) from error
 
 
+def _plain(name: str, value: Any) -> object:
+    if value is None:  # It undoes what a lower level set.
+        return "" if name in FILES else -1
+    if name in FILES:
+        return str(value.absolute())
+    return _anchored(value) if name in ("model", "draft") else value
+
+
 def _anchored(spec: str) -> str:
     """A local model was named from the working folder, and a profile would look beside itself."""
     spec = spec.strip()
@@ -56,6 +73,6 @@ def _anchored(spec: str) -> str:
     return str(Path(spec).absolute()) if is_local else spec
 
 
-def _toml(value: object) -> str:
+def toml(value: object) -> str:
     """JSON writes these values as TOML does, but for one control character."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -10,6 +10,8 @@ MAX_SEED = 2**64 - 1
 DEFAULT_CHAIN = 4
 DEFAULT_LENIENCE = 0.5
 
+INPUT = "{input}"
+
 DRAFTERS = ("model", "repeats", "phrases")
 
 Scope = Literal["engine", "request", "command"]
@@ -95,11 +97,21 @@ class Settings:
         "N", low=0, high=MAX_SEED)
     stop: tuple[str, ...] = _option(
         (), _SAMPLING, "request", "End the answer before this text. Repeatable.", "TEXT")
+    grammar: Path | None = _option(
+        None, _SAMPLING, "request", "Write only what this GBNF grammar allows.", "FILE")
+    json_schema: Path | None = _option(
+        None, _SAMPLING, "request", "Write only JSON that fits this JSON Schema.", "FILE")
 
     prompt: str | None = _option(None, _PROMPT, "command", "The prompt, in place of PROMPT.", "TEXT", ("-p",))
     file: Path | None = _option(None, _PROMPT, "command", "Read the prompt from a file.", "FILE", ("-f",))
     system: str | None = _option(None, _PROMPT, "request", "System prompt.", "TEXT", ("-s",))
     raw: bool = _option(False, _PROMPT, "request", "Skip the chat template: continue the prompt as it is.")
+    prompt_template: str | None = _option(
+        None, _PROMPT, "request", f"Text to put each prompt into, at {INPUT}.", "TEXT")
+    think: bool | None = _option(
+        None, _PROMPT, "request", "Whether a reasoning model thinks first. Unset: as its template has it.")
+    chat_template: Path | None = _option(
+        None, _PROMPT, "request", "A Jinja chat template, in place of the model's.", "FILE")
 
     ctx_size: int | None = _option(
         None, _MACHINE, "engine", "Context, in tokens. Unset: up to 4096. 0: all the model was trained for.",
@@ -128,6 +140,10 @@ class Settings:
         unset = DEFAULT_CHAIN if self.strategy == "fixed" else MAX_DRAFT
         return unset if self.draft_max is None else self.draft_max
 
+    @property
+    def constrained(self) -> bool:
+        return bool(self.grammar or self.json_schema)
+
     def drafts_with(self, drafter: str) -> bool:
         return self.strategy != "off" and drafter in (self.drafters or DRAFTERS)
 # fmt: on
@@ -136,6 +152,8 @@ class Settings:
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
 COMMAND_ONLY = frozenset(name for name, option in OPTIONS.items() if option.scope == "command")
 TYPES: dict[str, Any] = {item.name: item.type for item in fields(Settings)}
+SWITCHES = frozenset(name for name, kind in TYPES.items() if kind in (bool, bool | None))
+FILES = frozenset(name for name, kind in TYPES.items() if kind == Path | None)
 
 
 def key(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter
 
 from draftline.errors import InputError, nearest
-from draftline.settings.schema import DRAFTERS, OPTIONS, TYPES, key
+from draftline.settings.schema import DRAFTERS, FILES, INPUT, OPTIONS, SWITCHES, TYPES, key
 
 Layer = dict[str, Any]
 """Checked values from one source, by setting name."""
@@ -26,15 +26,20 @@ def normal_key(written: str) -> str:
     return key(written.strip().lower().removeprefix("--"))
 
 
+def name_of(written: str, describe: Callable[[str], str]) -> str:
+    """The setting that a key stands for."""
+    if name := _NAMES.get(normal_key(written)):
+        return name
+    known = [*_NAMES, "extends", "description"]
+    guess = _MEANT.get(normal_key(written).lstrip("-")) or nearest(normal_key(written), known)
+    raise InputError(f"{describe(written)} is not a known key: did you mean {guess}?")
+
+
 def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) -> Layer:
     """Check one source's values. `describe` tells the user where a key was written."""
     layer: Layer = {}
     for written, value in values.items():
-        name = _NAMES.get(normal_key(written))
-        if name is None:
-            known = [*_NAMES, "extends", "description"]
-            guess = _MEANT.get(normal_key(written).lstrip("-")) or nearest(normal_key(written), known)
-            raise InputError(f"{describe(written)} is not a known key: did you mean {guess}?")
+        name = name_of(written, describe)
         if name in layer:
             raise InputError(f"{describe(written)} sets {key(name)} a second time: keep one of the two.")
         try:
@@ -52,11 +57,13 @@ def choices(name: str) -> tuple[str, ...]:
 
 def _convert(name: str, value: object) -> Any:
     kind, option = TYPES[name], OPTIONS[name]
-    if isinstance(value, bool) and kind is not bool:
+    if isinstance(value, bool) and name not in SWITCHES:
         raise ValueError
     if name.startswith("gpu_layers") and value in _WORDS_FOR_ALL_LAYERS:
         return None
     if kind == int | None and value in (-1, "-1") and not name.startswith(("ctx_size", "draft_max")):
+        return None
+    if name in FILES and value == "":  # As an empty system prompt does, it undoes a lower level's.
         return None
     if isinstance(value, Path) and name in ("model", "draft"):
         value = str(value)
@@ -72,6 +79,8 @@ def _convert(name: str, value: object) -> Any:
         result = tuple(word.strip().lower() for words in result for word in words.split(","))
         if not set(result) <= set(DRAFTERS):
             raise ValueError
+    if name == "prompt_template" and result and INPUT not in result:
+        raise ValueError
     too_low = option.low is not None and result < option.low
     too_high = option.high is not None and result > option.high
     if too_low or too_high or (name == "stop" and "" in result):
@@ -89,6 +98,8 @@ def _expected(name: str) -> str:
         return f"{number} from {option.low} {upper}"
     if name == "drafters":
         return f"one or more of {', '.join(DRAFTERS)}"
+    if name == "prompt_template":
+        return f"text with {INPUT} in it"
     if name == "stop":
         return "text that is not empty"
-    return "true or false" if kind is bool else "text"
+    return "true or false" if name in SWITCHES else "the path of a file" if name in FILES else "text"

@@ -53,10 +53,16 @@ def lenient(lenience: float) -> Rule:
     """Keep the likeliest guess if it is nearly as likely as the top token. This changes the text."""
 
     def rule(row: Row, sampler: Sampler) -> int:
-        if row.guesses:
+        guesses = np.array([*row.guesses], np.intp)
+        if sampler.constraint:
+            guesses = guesses[sampler.constraint.allows(row.history, len(row.history), guesses)]
+        if len(guesses):
             logits = sampler.penalised(row.logits, row.history)
-            best = max(row.guesses, key=lambda token: float(logits[token]))
-            if math.exp(float(logits[best] - logits.max()) / (sampler.temperature or 1)) >= 1 - lenience:
+            best, (top,) = (
+                int(guesses[logits[guesses].argmax()]),
+                sampler.shortlist(row.logits, row.history, 1).tokens,
+            )
+            if math.exp(float(logits[best] - logits[top]) / (sampler.temperature or 1)) >= 1 - lenience:
                 return best
         return exact(row, sampler)
 

@@ -67,6 +67,8 @@ class Loop:
                     token = self.accept(
                         Row(rows[row], history, guesses, draft.proposals.get(row)), self.sampler
                     )
+                    if self.sampler.constraint:
+                        self.sampler.constraint.commit(token)
                     history.append(token)
                     row = guesses.get(token)
                     if source := draft.sources[row - 1] if row else None:

@@ -25,7 +25,7 @@ class Model(Protocol):
 
         Each follows the cell in `parents`, or else the one before it. Nothing branches off the cells that
         `truncate` last kept, but for the last of them. The rows are valid until the next call. After an
-        exception the cache may hold anything.
+        exception the cache may hold anything, but Ctrl-C spares the chain before `start`.
         """
         ...
 
@@ -77,7 +77,7 @@ class CachedModel:
                 length += 1
             else:
                 path.append(root + row)
-        self._rows = {}
+        self._history, self._rows = [], {}  # In case of Ctrl-C halfway: the next call then clears the cache.
         self._history = list(history[: self._model.truncate(length, path)])
         return len(self._history)
 
@@ -98,6 +98,9 @@ class CachedModel:
             self._history += chain
             for node in zip(parents, tokens, strict=True):
                 self._rows[node] = len(self._rows) + 1
+        except KeyboardInterrupt:
+            self.rewind(self._history[:length])
+            raise
         except BaseException:
             self.clear()
             raise

@@ -1,23 +1,26 @@
-"""Pick a token from a row of logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature.
+"""Pick a token from logits, in llama.cpp's order: penalties, grammar, top-k, top-p, min-p, temperature.
 
 llama.cpp's own samplers keep a history and a random stream, both of which would need rolling back. This
 one is a pure function of the logits and the history, so it cannot record a rejected token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import RunError
+from draftline.speculation.constraint import Constraint
 from draftline.speculation.model import Logits
 from draftline.speculation.noise import gumbel
 
 PENALTY_WINDOW = 64
 
 _GROUPS = 1024
+_FIRST_LOOK, _NEGLIGIBLE = 48, 0.01
 
 
 class Shortlist(NamedTuple):
@@ -40,22 +43,48 @@ class Sampler:
     repeat_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    constraint: Constraint | None = None
 
     def pick(self, logits: Logits, history: Sequence[int]) -> int:
         """The token that follows `history`."""
         return self.draw(self.candidates(logits, history), len(history))
 
-    def candidates(self, logits: Logits, history: Sequence[int]) -> Shortlist:
+    def candidates(self, logits: Logits, history: Sequence[int], position: int | None = None) -> Shortlist:
         """The tokens that can be picked."""
         count = (self.top_k or len(logits)) if self.temperature else 1
-        return self.filtered(self.shortlist(logits, history, count))
+        return self.filtered(self.shortlist(logits, history, count, position))
 
-    def shortlist(self, logits: Logits, history: Sequence[int], count: int) -> Shortlist:
-        """After the penalties, for which the last `PENALTY_WINDOW` tokens of the history are enough."""
+    def shortlist(
+        self, logits: Logits, history: Sequence[int], count: int, position: int | None = None
+    ) -> Shortlist:
+        """After the penalties and the grammar.
+
+        With the history's length as `position`, its last `PENALTY_WINDOW` tokens are enough.
+        """
         logits = self.penalised(logits, history)
-        tokens = likeliest(logits, count)
+        if self.constraint:
+            allows = partial(self.constraint.allows, history, len(history) if position is None else position)
+            tokens = self._likeliest_allowed(logits, count, allows)
+        else:
+            tokens = likeliest(logits, count)
         scores = logits[tokens].astype(np.float64)
         return Shortlist(tokens, scores - scores[0])
+
+    def _likeliest_allowed(
+        self, logits: Logits, count: int, allows: Callable[[NDArray[np.intp]], NDArray[np.bool_]]
+    ) -> NDArray[np.intp]:
+        """A grammar is slow to ask, so it is asked only until the tokens are far below min-p."""
+        least = self.min_p * _NEGLIGIBLE if self.temperature else 1
+        for looked_at in (_FIRST_LOOK, _GROUPS - 1):
+            tokens = likeliest(logits, looked_at)
+            allowed = tokens[allows(tokens)]
+            if len(allowed) >= count or (
+                len(allowed) and np.exp(logits[tokens[-1]] - logits[allowed[0]]) <= least
+            ):
+                return allowed[:count]
+        allowed = np.flatnonzero(allows(np.arange(len(logits))))
+        # A dead end is an error only once the reply gets there, and this may be a mere guess.
+        return allowed[likeliest(logits[allowed], count)] if len(allowed) else tokens[:1]
 
     def penalised(self, logits: Logits, history: Sequence[int]) -> Logits:
         if self.repeat_penalty == 1 and not self.presence_penalty and not self.frequency_penalty:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -12,31 +12,50 @@ from draftline.settings.schema import Settings
 from draftline.terminal import drafts
 from draftline.terminal.escape import inert
 from draftline.terminal.reporter import TerminalReporter
+from draftline.text.streaming import Piece
 
 if TYPE_CHECKING:
     from draftline.stream import Stream
 
 
-def deliver(stream: "Stream", settings: Settings, reporter: TerminalReporter) -> Reply:
-    """Drafts are marked in the answer only on a terminal. Otherwise a marked copy goes to standard error."""
-    pieces: list[drafts.Piece] = []
+def deliver(
+    stream: "Stream",
+    settings: Settings,
+    reporter: TerminalReporter,
+    *,
+    pieces: Iterable[Piece] | None = None,
+    markdown: bool = False,
+) -> Reply:
+    """Only a terminal sees thinking and marked drafts. For a pipe, a marked copy goes to standard error.
+
+    `pieces` are the stream's own, for a caller that watches them go by.
+    """
+    console, copy = Console(), []
+    pieces = pieces or stream.pieces()
 
     def texts() -> Iterator[str]:
-        for text in stream:
-            pieces.append((text, stream.source))
-            yield text
+        for piece in pieces:
+            copy.append(piece)
+            if not piece.thinking:
+                yield piece.text
 
-    in_place = settings.show_drafts and sys.stdout.isatty() and not settings.json
-    if in_place:
-        drafts.write_marked(((text, stream.source) for text in stream), Console())
+    in_place = sys.stdout.isatty() and not settings.json
+    if in_place and settings.show_drafts:
+        drafts.write_marked(pieces, console)
+    elif in_place and markdown and not console.is_dumb_terminal:
+        from draftline.terminal.live import write_markdown  # Slow to import.
+
+        write_markdown(pieces, console)
+    elif in_place:
+        drafts.write_marked((piece._replace(source=None) for piece in pieces), console)
     elif settings.json:
         list(texts())
         print(json.dumps(stream.reply.to_dict()), flush=True)
     else:
         write_answer(texts())
     if settings.show_drafts:
-        drafts.write_marked(pieces, reporter.console)
-        coloured = drafts.has_colour(Console() if in_place else reporter.console)
+        drafts.write_marked(copy, reporter.console)
+        coloured = drafts.has_colour(console if in_place else reporter.console)
         reporter.console.print(drafts.legend(stream.reply, coloured=coloured), soft_wrap=True)
     return stream.reply
 
@@ -54,6 +73,15 @@ def write_answer(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
+def shortfall(reply: Reply) -> str | None:
+    """A note for an answer that did not get to its end for a reason that is easy to miss."""
+    if reply.finish_reason == "context":
+        return "The context is full, so the answer ends here: raise --ctx-size for more."
+    if reply.finish_reason == "length" and reply.thinking and not reply.text:
+        return "The model was still thinking at the last token: raise --max-tokens, or use --no-think."
+    return None
+
+
 def summary(reply: Reply) -> str:
     speed = f"{reply.tokens_per_second:.1f}" if reply.decode_seconds else "n/a"
     rate = f"{reply.accepted / reply.drafted:.0%}" if reply.drafted else "n/a"
@@ -62,4 +90,22 @@ def summary(reply: Reply) -> str:
         f"drafted {reply.drafted}, accepted {reply.accepted} ({rate}), seed {reply.seed}"
         + ", text changed by --accept lenient"
         * reply.changed
+    )
+
+
+def details(replies: Sequence[Reply], context_size: int) -> str:
+    """Of the last reply, and of all."""
+    last = replies[-1]
+    tokens = sum(reply.generated_tokens for reply in replies)
+    seconds = sum(reply.decode_seconds for reply in replies)
+    speed = f"{(tokens - len(replies)) / seconds:.1f}" if seconds else "n/a"
+    return "\n".join(
+        [
+            f"Last reply: {summary(last)}",
+            f"Its prompt: {last.prompt_tokens:,} tokens, {last.cached_tokens:,} of them cached, "
+            f"read in {last.prompt_seconds:.2f} s",
+            drafts.legend(last, coloured=True).plain,
+            f"Context: {last.prompt_tokens + last.generated_tokens:,} of {context_size:,} tokens",
+            f"All {len(replies)} so far: {tokens:,} tokens, {speed} tokens/s",
+        ]
     )

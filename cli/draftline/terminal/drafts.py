@@ -10,9 +10,7 @@ from rich.text import Text
 
 from draftline.reply import Reply
 from draftline.terminal.escape import inert
-
-Piece = tuple[str, str | None]
-"""Text, and its drafter."""
+from draftline.text.streaming import Piece
 
 
 class _Look(NamedTuple):
@@ -38,12 +36,13 @@ def has_colour(console: Console) -> bool:
 
 def marked(pieces: Iterable[Piece], *, coloured: bool) -> Iterator[Text]:
     """Without colours, each run of one drafter's tokens is put in its brackets."""
-    for source, run in groupby(pieces, key=lambda piece: piece[1]):
+    for source, run in groupby(pieces, key=lambda piece: piece.source):
         look = _LOOKS.get(source or "")
         if look and not coloured:
             yield Text(look.brackets[0])
-        for text, _ in run:
-            yield Text(inert(text.replace("\r", "")), style=look.colour if look and coloured else "")
+        for text, _, thinking in run:
+            style = f"{look.colour if look and coloured else ''} {'dim' * thinking}".strip()
+            yield Text(inert(text.replace("\r", "")), style=style)
         if look and not coloured:
             yield Text(look.brackets[1])
 
@@ -52,15 +51,26 @@ def legend(reply: Reply, *, coloured: bool) -> Text:
     entries = [Text(f"main model {reply.generated_tokens - reply.accepted}")]
     for name, look in _LOOKS.items():
         counts = reply.drafters.get(name, {"accepted": 0, "drafted": 0})
-        entry = Text().join(marked([(look.label, name)], coloured=coloured))
+        entry = Text().join(marked([Piece(look.label, name)], coloured=coloured))
         entries.append(entry.append(f" {counts['accepted']} of {counts['drafted']}"))
     return Text("Tokens from: ") + Text(", ").join(entries)
 
 
+def spaced(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """With a blank line between the thinking and the answer."""
+    thinking = False
+    for piece in pieces:
+        if thinking and not piece.thinking:
+            yield Piece("\n\n", None)
+        thinking = piece.thinking
+        yield piece
+
+
 def write_marked(pieces: Iterable[Piece], console: Console) -> None:
+    """Thinking is dimmed."""
     last = "\n"
     try:
-        for text in marked(pieces, coloured=has_colour(console)):
+        for text in marked(spaced(pieces), coloured=has_colour(console)):
             # As a segment, or Rich would wrap it and expand its tabs.
             console.print(Segments([Segment(text.plain, console.get_style(text.style))]), crop=False)
             last = text.plain

@@ -36,6 +36,9 @@ class TerminalReporter(Reporter):
     def error(self, text: str) -> None:
         self._say(Text.assemble(("Error: ", "bold red"), inert(text)))
 
+    def say(self, text: str) -> None:
+        self._say(Text(inert(text)))
+
     def aside(self, text: str) -> None:
         self._say(Text(inert(text), style="dim"))
 
@@ -52,7 +55,12 @@ class TerminalReporter(Reporter):
             TimeRemainingColumn(compact=True),
         ]
         with Progress(
-            *columns, console=self.console, transient=True, expand=True, redirect_stdout=False
+            *columns,
+            console=self.console,
+            transient=True,
+            expand=True,
+            redirect_stdout=False,
+            speed_estimate_period=3600,
         ) as bar:
             task = bar.add_task(inert(label), total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -14,11 +14,13 @@ _UNWRAPPED = 10_000
 _BAR_CELLS = 30
 
 
-def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """The first column names the row, and the others hold figures."""
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, figures: bool = True) -> None:
+    """The first column names the row."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column, heading in enumerate(headings):
-        table.add_column(Text(inert(heading)), justify="right" if column else "left", overflow="fold")
+        table.add_column(
+            Text(inert(heading)), justify="right" if column and figures else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(inert(cell)) for cell in row))
     _console().print(table)

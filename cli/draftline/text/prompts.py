@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
-from draftline.errors import InputError
-from draftline.reporting import Reporter
-from draftline.text.template import ChatTemplate, Message
+from draftline.errors import InputError, TooLongError
+from draftline.text.files import read_setting
+from draftline.text.template import ChatTemplate, Message, Sandbox
 
-Prompt = str | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[Mapping[str, Any]]
 
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 # Noncharacters, which Unicode reserves for a program's own use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -31,29 +31,28 @@ class Tokenizer(Protocol):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, context_size: int, reporter: Reporter) -> None:
+    def __init__(self, tokenizer: Tokenizer, context_size: int, sandbox: Sandbox) -> None:
         self._tokenizer = tokenizer
         self._context_size = context_size
-        self._reporter = reporter
+        self._sandbox = sandbox
         # The opening mark is hidden like a control token, in case a user's text has one.
         longest_first = sorted(filter(None, [*tokenizer.control_tokens, _OPEN]), key=len, reverse=True)
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
 
-    def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message], template: ChatTemplate | None, *, raw: bool, think: bool | None
+    ) -> list[int]:
         """Tokens that leave room for at least one more in the context."""
-        messages = to_messages(prompt, system)
         # No token covers more than the longest piece, so hopeless input is refused without tokenizing it.
         at_least = sum(len(message["content"]) for message in messages) // self._tokenizer.longest_piece
         if at_least >= self._context_size:
             raise self._too_long(f"more than {at_least:,}")
 
-        if raw and not isinstance(prompt, str):
-            raise InputError("Messages need the chat template, which raw skips: pass text, or drop raw.")
-        if raw or self._template is None:
+        if template is None:
             text = "\n\n".join(message["content"] for message in messages)
             tokens = self._tokenizer.tokenize(text, parse_control=raw)
         else:
-            tokens = self._tokenize_chat(self._template.render([self._hide(item) for item in messages]))
+            tokens = self._tokenize_chat(template.render([self._hide(item) for item in messages], think))
 
         leading = self._tokenizer.leading_token
         if leading is not None and tokens[:1] != [leading]:
@@ -64,13 +63,16 @@ class PromptEncoder:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
 
-    @cached_property
-    def _template(self) -> ChatTemplate | None:
+    def template(self, file: Path | None) -> ChatTemplate | None:
+        """The one in `file`, or else the model's own."""
         tokenizer = self._tokenizer
-        if not tokenizer.chat_template:
-            self._reporter.note("The model has no chat template, so it continues the prompt as plain text.")
-            return None
-        return ChatTemplate(tokenizer.chat_template, bos=tokenizer.bos_text, eos=tokenizer.eos_text)
+        source = read_template(file) if file else tokenizer.chat_template
+        subject = f"The chat template {file}" if file else "The model's chat template"
+        return (
+            ChatTemplate(source, subject, self._sandbox, tokenizer.bos_text, tokenizer.eos_text)
+            if source
+            else None
+        )
 
     def _hide(self, message: Message) -> Message:
         """Disguise control tokens in a message, so that only the template's own take effect."""
@@ -94,23 +96,36 @@ class PromptEncoder:
         return tokens
 
     def _too_long(self, count: str) -> InputError:
-        return InputError(
+        return TooLongError(
             f"The prompt has {count} tokens and the context holds {self._context_size:,}, answer "
             "included: shorten the prompt or raise --ctx-size."
         )
 
 
-def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
-    """Check a prompt and give it the OpenAI shape. A system message in it beats `system`."""
+def read_template(file: Path) -> str:
+    source = read_setting(file, "chat template")
+    if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):
+        raise InputError(f"The chat template {file} is not Jinja that reads `messages`: give a .jinja file.")
+    return source
+
+
+def to_messages(prompt: Prompt, system: str | None = None, wrapping: str | None = None) -> list[Message]:
+    """Check a prompt and give it the OpenAI shape. A system message in it beats `system`.
+
+    What the user says goes into `wrapping`, at `{input}`.
+    """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(given, Sequence) or not all(map(_is_message, given)):
         raise InputError(
             'A prompt must be text, or a list like [{"role": "user", "content": "Hi"}] with the roles '
             f"{', '.join(_ROLES)}."
         )
-    messages = [{"role": item["role"], "content": item["content"]} for item in given]
+    messages = [{"role": _ROLES[item["role"]], "content": _text_of(item["content"]) or ""} for item in given]
     if not any(item["content"].strip() for item in messages if item["role"] != "system"):
         raise InputError("The prompt is empty: give one as an argument, with --file, or through a pipe.")
+    for item in messages:
+        if wrapping and item["role"] == "user":
+            item["content"] = wrapping.replace("{input}", item["content"])
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     try:
@@ -124,4 +139,14 @@ def to_messages(prompt: Prompt, system: str | None = None) -> list[Message]:
 def _is_message(item: object) -> bool:
     if not isinstance(item, Mapping):
         return False
-    return item.get("role") in _ROLES and isinstance(item.get("content"), str)
+    return item.get("role") in [*_ROLES] and _text_of(item.get("content")) is not None
+
+
+def _text_of(content: object) -> str | None:
+    """A message's content is text, or a list of parts that are."""
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else None
+    texts = [
+        part["text"] for part in content if isinstance(part, Mapping) and isinstance(part.get("text"), str)
+    ]
+    return "\n".join(texts) if len(texts) == len(content) else None

@@ -1,79 +1,103 @@
-"""Render a model's chat template. Templates come from downloaded files, so they run in a sandbox."""
+"""A chat template. Templates come from downloaded files, so they run in a sandbox: see `renderer.py`."""
 
 import json
+import subprocess
+import sys
+import weakref
 from collections.abc import Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from draftline.errors import InputError, brief
+from draftline.errors import InputError, RunError, brief
+from draftline.text.streaming import END_THINK, THINK
 
 Message = dict[str, str]
 
 
-class ChatTemplate:
-    def __init__(self, source: str, *, bos: str, eos: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            bos_token=bos,
-            eos_token=eos,
-            raise_exception=_refuse,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
-        )
-        try:
-            self._template = environment.from_string(source)
-        except (jinja2.TemplateError, RecursionError) as error:
-            raise _unusable(error) from error
+class Sandbox:
+    """The process that renders. It starts at once, so that it is ready when the models are."""
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def __init__(self) -> None:
+        self._start()
+
+    def render(self, source: str, variables: dict[str, object]) -> dict[str, str]:
+        """Either `text` or `error`."""
+        if self._process.poll() is not None:
+            self.close()
+            self._start()
+        process, answer = self._process, ""
+        assert process.stdin
+        assert process.stdout
+        try:
+            with suppress(BrokenPipeError):
+                print(json.dumps([source, variables]), file=process.stdin, flush=True)
+                answer = process.stdout.readline()
+        finally:
+            if not answer.endswith("\n"):  # After Ctrl-C, its answer must not be taken for the next one's.
+                self.close()
+        if not answer.endswith("\n") and process.returncode > 0:
+            raise RunError(
+                f"{sys.executable} could not run the chat template: reinstall draftline, or use --raw."
+            )
+        return dict(json.loads(answer)) if answer.endswith("\n") else {"error": "it runs without end"}
+
+    def _start(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("renderer.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Out of the reach of Ctrl-C.
+        )
+        self.close = weakref.finalize(self, _end, self._process)
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    with suppress(BrokenPipeError), process:
+        process.kill()
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    subject: str
+    """What an error calls it."""
+    sandbox: Sandbox
+    bos: str
+    eos: str
+
+    @property
+    def knows_thinking(self) -> bool:
+        return "enable_thinking" in self.source or THINK in self.source
+
+    def render(self, messages: Sequence[Message], think: bool | None = None) -> str:
         """The conversation, ending where the assistant is to speak."""
         if [message["role"] for message in messages[:2]] != ["system", "user"]:
-            return self._render(messages)
+            return self._render(messages, think)
         system, user, *rest = messages
-        try:
-            text = self._render(messages)
-            if system["content"].strip() in text:
+        with suppress(InputError):
+            if system["content"].strip() in (text := self._render(messages, think)):
                 return text
-        except InputError:
-            pass
         # The template refused the system role, or dropped it: its text opens the first user turn.
-        return self._render([user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest])
+        return self._render([user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest], think)
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        try:
-            return self._template.render(messages=list(messages), add_generation_prompt=True)
-        except Exception as error:  # A template is a program, and can fail in any way that one can.
-            raise _unusable(error) from error
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it is just its content."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes for HTML, which is not what models were trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _unusable(error: Exception) -> InputError:
-    return InputError(
-        f"The model's chat template failed ({brief(error)}): change the messages, or skip it with --raw."
-    )
+    def _render(self, messages: Sequence[Message], think: bool | None) -> str:
+        variables = {
+            "messages": messages,
+            "add_generation_prompt": True,
+            "bos_token": self.bos,
+            "eos_token": self.eos,
+        }
+        answer = self.sandbox.render(
+            self.source, variables | ({} if think is None else {"enable_thinking": think})
+        )
+        if "error" in answer:
+            raise InputError(
+                f"{self.subject} failed ({brief(Exception(answer['error']))}): change the messages, give "
+                "another with --chat-template, or skip it with --raw."
+            )
+        text = answer["text"]
+        # Some templates have no switch, and always open a thinking block.
+        return f"{text}\n{END_THINK}\n\n" if think is False and text.rstrip().endswith(THINK) else text

@@ -1,7 +1,6 @@
 """What every drafter is: something that guesses the token after a node of the tree."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Node:
 
 
 class Drafter:
-    name: ClassVar[str]
+    name: str
 
     def follow(self, history: Sequence[int]) -> None:
         """A round starts. Within a request, each history goes on from the last."""

@@ -69,7 +69,7 @@ class DraftModel(Drafter):
 
     def digest(self, node: Node, logits: Logits) -> Shortlist:
         """Turn a row of `score` into the guesses for its node."""
-        scored = self._sampler.shortlist(logits, node.recent, SHORTLIST)
+        scored = self._sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
         sure = self.is_sure(logits)
         self._guesses[node] = guesses_from(scored, node.position, self._sampler) if sure else []
         return scored

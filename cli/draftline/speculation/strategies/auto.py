@@ -15,9 +15,6 @@ from draftline.speculation.planning.round import Round
 from draftline.speculation.planning.tree import Branch, Tree
 from draftline.speculation.sampling import Sampler
 
-_TREE_GAIN = 1.15
-"""How much faster than the best chain a typical tree is."""
-
 
 class Auto(Strategy):
     def __init__(
@@ -52,7 +49,7 @@ class Auto(Strategy):
         reader = self._reader if self._reader and self._reader.model.room > 0 and depth else None
         length, rate = self._planner.best_chain(limits if reader else Limits(0))
         missed = len(history) - 1 - self._main.rewind(history[:-1])
-        sums = self._planner.round(limits, missed, rate * _TREE_GAIN if length else rate)
+        sums = self._planner.round(limits, missed, rate)
 
         if reader and not length and (picks := reader.probe(history, tree.root)):
             read, model = self._experience.read, reader.model
@@ -73,7 +70,7 @@ class Auto(Strategy):
         picks = []
         # The likeliest rows come first, and are learnt last so that their phrases prevail.
         for node, logits in zip(reversed(nodes), rows[::-1], strict=True):
-            scored = sampler.shortlist(logits, node.recent, SHORTLIST)
+            scored = sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
             picks.append((node, sampler.draw(sampler.filtered(scored), node.position)))
             for drafter in self._drafters:
                 drafter.learn(node, scored, by_main=True)

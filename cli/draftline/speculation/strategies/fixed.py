@@ -4,9 +4,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from draftline.speculation.draft import Draft, Proposal, Strategy
-from draftline.speculation.drafters.drafter import Node
+from draftline.speculation.drafters.drafter import Drafter, Node
 from draftline.speculation.drafters.model import DraftModel
-from draftline.speculation.drafters.repeats import Repeats
 from draftline.speculation.sampling import Sampler
 
 
@@ -31,7 +30,7 @@ class Fixed(Strategy):
             (logits,) = self.model.score([node])
             if not self.model.is_sure(logits):
                 break
-            candidates = self.sampler.candidates(logits, node.recent)
+            candidates = self.sampler.candidates(logits, node.recent, node.position)
             token = self.sampler.draw(candidates, node.position)
             proposals.append(Proposal(token, candidates))
             if token in self.end_tokens:
@@ -49,7 +48,7 @@ class Fixed(Strategy):
 class FixedRepeats(Strategy):
     """The same chain where there is no draft model."""
 
-    repeats: Repeats
+    repeats: Drafter
     end_tokens: Container[int]
     longest: int
     shortest: int = 0

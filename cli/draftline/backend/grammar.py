@@ -1,0 +1,87 @@
+"""llama.cpp's grammars, as states that never change."""
+
+import codecs
+import ctypes
+import weakref
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.backend import library
+from draftline.backend.vocabulary import Vocabulary
+from draftline.errors import InputError
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+
+class Grammars:
+    """For one vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        # llama.cpp would match a control token by its name and stop at a zero byte, but neither is what the
+        # answer gets. It also takes some bytes for characters that are not UTF-8.
+        self.usable = np.array([bool(piece) and 0 not in piece for piece in self.pieces])
+        self.usable[list(vocabulary.end_tokens)] = True
+        self._latest: tuple[str, State] | None = None
+        self.whole = np.array([_left_over(piece) == b"" for piece in self.pieces])
+
+    def start(self, gbnf: str, subject: str) -> "State":
+        """`subject` is what an error calls the grammar."""
+        if not (self._latest and self._latest[0] == gbnf):
+            self._latest = gbnf, self._parse(gbnf, subject)
+        return self._latest[1]
+
+    def _parse(self, gbnf: str, subject: str) -> "State":
+        library.take_error()
+        with library.captured_stderr() as printed:
+            sampler = llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, gbnf.encode(), b"root")
+        if not sampler:
+            reason = printed[0].partition("grammar: ")[2].partition("\n")[0][:200] or library.take_error()
+            raise InputError(f"{subject} is not a usable grammar ({reason.strip()}): correct it.")
+        return State(self, sampler, b"")
+
+
+class State:
+    """Implements `speculation.constraint.GrammarState`."""
+
+    def __init__(self, grammars: Grammars, sampler: "llama_cpp.llama_sampler_p", unfinished: bytes) -> None:
+        self._grammars, self._sampler = grammars, sampler
+        self._unfinished = unfinished
+        """The first bytes of a character."""
+        weakref.finalize(self, llama_cpp.llama_sampler_free, sampler)
+
+    def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
+        grammars = self._grammars
+        candidates = np.zeros(len(tokens), _CANDIDATE)
+        candidates["id"] = tokens
+        array = llama_cpp.llama_token_data_array(
+            ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p), len(tokens), -1, False
+        )
+        llama_cpp.llama_sampler_apply(self._sampler, ctypes.byref(array))
+        allowed: NDArray[np.bool_] = (candidates["logit"] == 0) & grammars.usable[tokens]
+        for at in np.flatnonzero(allowed if self._unfinished else allowed & ~grammars.whole[tokens]):
+            piece = grammars.pieces[tokens[at]]
+            allowed[at] = bool(piece) and _left_over(self._unfinished + piece) is not None
+        return allowed
+
+    def after(self, token: int) -> "State | None":
+        if not self.allows(np.array([token]))[0]:  # llama.cpp would abort.
+            return None
+        sampler = llama_cpp.llama_sampler_clone(self._sampler)
+        llama_cpp.llama_sampler_accept(sampler, token)
+        return State(
+            self._grammars, sampler, _left_over(self._unfinished + self._grammars.pieces[token]) or b""
+        )
+
+
+def _left_over(data: bytes) -> bytes | None:
+    """The unfinished character at the end, or None if this cannot be the start of UTF-8."""
+    try:
+        rest = data[codecs.utf_8_decode(data, "strict", False)[1] :]
+    except UnicodeDecodeError:
+        return None
+    # Python waits for the third byte before it refuses a surrogate.
+    return None if rest[:1] == b"\xed" and rest[1:2] >= b"\xa0" else rest

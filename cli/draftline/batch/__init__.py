@@ -1,0 +1,1 @@
+"""Every prompt of a file, answered into another that a rerun continues."""

@@ -1,0 +1,52 @@
+"""What a result was made from, so that a rerun can tell whether it belongs. Stored results rely on this."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from draftline.batch.rows import Row
+from draftline.settings.saving import standalone
+from draftline.settings.schema import FILES, Settings, key
+from draftline.text.files import read_setting
+
+VERSION = 1
+
+_OF_THE_MACHINE = ("offline", "threads", "gpu-layers", "gpu-layers-draft")
+_SAMPLE_BYTES = 2**20
+
+
+class Fingerprint(NamedTuple):
+    version: str
+    settings: str
+    input: str
+
+    def __str__(self) -> str:
+        return ":".join(self)
+
+
+def of_settings(settings: Settings) -> str:
+    """Only those that differ from their defaults count, so that a new option changes nothing.
+
+    Files count by what they hold, and may move.
+    """
+    values = {name: value for name, value in standalone(settings).items() if name not in _OF_THE_MACHINE}
+    for name in FILES:
+        if key(name) in values:
+            values[key(name)] = read_setting(getattr(settings, name), f"--{key(name)} file")
+    for name in values.keys() & {"model", "draft"}:
+        with suppress(OSError, ValueError), Path(str(values[name])).open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _SAMPLE_BYTES, 0))
+            values[name] = [size, hashlib.sha256(file.read()).hexdigest()]
+    return _digest(values)
+
+
+def of_row(row: Row, settings: str) -> Fingerprint:
+    return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system]))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,75 @@
+"""The prompts of a batch file."""
+
+import math
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from draftline.batch.records import Record, read_records
+from draftline.errors import InputError
+from draftline.text.files import readable
+
+_KEYS = ("id", "prompt", "messages", "system")
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str | float
+    line: int
+    prompt: Any = None
+    """Text or messages, which the engine checks."""
+    system: str | None = None
+    error: str = ""
+    other_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each iteration reads the file from its start."""
+
+    _stream: IO[bytes]
+    _path: Path
+
+    def __iter__(self) -> Iterator[Row]:
+        records = read_records(self._stream, self._path.suffix.lower(), f"The batch file {self._path}")
+        return (_row(number, record) for number, record in enumerate(records, 1))
+
+
+@contextmanager
+def open_rows(path: Path) -> Iterator[Rows]:
+    """From a copy, as the file may be a pipe (`-`), or be edited during a run of hours."""
+    with tempfile.TemporaryFile() as copy, ExitStack() as opened:
+        with readable(path, "batch file"):
+            source = sys.stdin.buffer if str(path) == "-" else opened.enter_context(path.open("rb"))
+        if b"\0" * 4 in (start := source.read(4096)) or start.startswith(b"PK\x03\x04"):
+            raise InputError(f"The batch file {path} is not text: save it as CSV, JSON Lines or plain text.")
+        copy.write(start)
+        shutil.copyfileobj(source, copy)
+        opened.close()
+        yield Rows(copy, path)
+
+
+def _row(number: int, record: Record) -> Row:
+    named = [(name.strip().lower(), value) for name, value in record.fields if value is not None]
+    fields = {name: value for name, value in named if name in _KEYS}
+    given, system = fields.get("id", number), fields.get("system")
+    usable = isinstance(given, str | int) or (isinstance(given, float) and math.isfinite(given))
+    prompt = fields.get("prompt", fields.get("messages"))
+    problems = {
+        record.problem: bool(record.problem),
+        "has a key twice: keep one": len(fields) < sum(name in _KEYS for name, _ in named),
+        "has an id that is neither text nor a number: change it": not usable,
+        "has no prompt: add one, or messages": prompt is None,
+        "has both a prompt and messages: keep one": {"prompt", "messages"} <= fields.keys(),
+        "has a system prompt that is not text: put it in quotes": not isinstance(system, str | None),
+    }
+    row_id = given if usable and isinstance(given, str | float | int) else number
+    if problem := next((problem for problem, found in problems.items() if found), None):
+        return Row(row_id, record.line, error=f"Line {record.line} {problem}.")
+    others = tuple(name for name, _ in named if name not in _KEYS)
+    return Row(row_id, record.line, prompt, system if isinstance(system, str) else None, other_keys=others)

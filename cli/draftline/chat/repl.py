@@ -1,0 +1,41 @@
+"""Read messages and commands until the input ends, from a keyboard or a pipe."""
+
+import sys
+
+from draftline import folders
+from draftline.chat import slash
+from draftline.chat.session import Session
+from draftline.errors import DraftlineError
+from draftline.text.files import read_lines
+
+
+def from_keyboard(session: Session) -> None:
+    """Neither an error nor Ctrl-C ends it."""
+    from draftline.terminal.keyboard import Keyboard
+
+    keyboard = Keyboard(slash.completions, folders.data("history") if session.autosave else None)
+    while True:
+        try:
+            try:
+                line, pasted = keyboard.read()
+            except KeyboardInterrupt:
+                session.reporter.aside("To leave, press Ctrl-D or type /exit.")
+                continue
+            with keyboard.typing_ahead():
+                slash.take(session, line, literal=pasted)
+        except KeyboardInterrupt:
+            session.reporter.aside("Stopped.")
+        except DraftlineError as error:
+            session.reporter.error(str(error))
+        except EOFError:
+            return
+        session.reporter.say("")
+
+
+def from_pipe(session: Session) -> None:
+    """An error ends it, as the lines after one may rely on it."""
+    try:
+        for line in read_lines(sys.stdin.buffer, "Standard input") if sys.stdin else ():
+            slash.take(session, line.removesuffix("\n"))
+    except EOFError:
+        return

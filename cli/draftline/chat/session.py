@@ -1,0 +1,101 @@
+"""A chat in progress: it takes turns, and keeps them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from draftline.chat.conversation import Conversation
+from draftline.chat.store import Autosave
+from draftline.engine import Engine, Piece
+from draftline.errors import InputError, RunError
+from draftline.reply import Reply
+from draftline.settings.resolve import as_options, request_settings
+from draftline.settings.schema import Settings
+from draftline.terminal.answer import deliver, shortfall, summary
+from draftline.terminal.reporter import TerminalReporter
+from draftline.text.template import Message
+
+
+@dataclass
+class Session:
+    engine: Engine
+    settings: Settings
+    reporter: TerminalReporter
+    conversation: Conversation
+    autosave: Autosave | None
+    attached: list[str] = field(default_factory=list)
+    """The texts of files, which go before the next message."""
+    replies: list[Reply] = field(default_factory=list)
+
+    def say(self, text: str) -> None:
+        attached, self.attached = self.attached, []
+        self.answer(self.conversation.saying("user", "\n\n".join([*attached, text])), self.settings)
+
+    def answer(self, asked: Conversation, settings: Settings) -> None:
+        """Ctrl-C keeps as much of the reply as was shown. If that is nothing, the chat stays as it was."""
+        options, size = as_options(settings, "request"), self.engine.context_size
+
+        def count_tokens(messages: list[Message]) -> int:
+            return len(self.engine.tokenize(messages, **options))
+
+        fitted = asked.fitted(count_tokens, size - min(settings.max_tokens or size // 4, size // 2))
+        stream, said = self.engine.stream(fitted.seen, **options), []
+        if gone := sum(asked.forgotten <= start < fitted.forgotten for start in asked.turns):
+            self.reporter.note(
+                f"The context of {size:,} tokens is full, so the model no longer sees the oldest "
+                f"{f'{gone} turns' if gone > 1 else 'turn'}: raise --ctx-size to keep more."
+            )
+
+        def recorded() -> Iterator[Piece]:
+            for piece in stream.pieces():
+                said.append(piece.text * (not piece.thinking))
+                yield piece
+
+        finished = False
+        try:
+            with closing(stream):
+                reply = deliver(stream, settings, self.reporter, pieces=recorded(), markdown=True)
+            finished = True
+        finally:
+            if finished or any(said):
+                self.keep(fitted.saying("assistant", "".join(said)))
+        self.replies.append(reply)
+        if note := shortfall(reply):
+            self.reporter.note(note)
+        if settings.stats:
+            self.reporter.aside(summary(reply))
+
+    def keep(self, conversation: Conversation) -> None:
+        self.conversation = conversation
+        try:
+            if self.autosave:
+                self.autosave.write(conversation, self.settings)
+        except RunError as error:
+            self.reporter.note(str(error))
+
+    def start(self, conversation: Conversation) -> None:
+        """Another conversation, which leaves the file of the last one as it is."""
+        self.conversation, self.attached = conversation, []
+        self.autosave = self.autosave and Autosave()
+        if conversation.messages:
+            self.keep(conversation)
+
+    def change(self, values: Mapping[str, object], loaded: Conversation | None = None) -> None:
+        """Settings, and perhaps the conversation. If the engine would refuse them, nothing changes."""
+        settings = request_settings(self.settings, values)
+        check_for_chat(settings)
+        self.engine.stream("Hi", **as_options(settings, "request")).close()
+        self.settings = settings
+        if loaded:
+            self.start(loaded)
+        elif self.conversation.messages:
+            self.keep(self.conversation)
+
+    def toggle_drafts(self) -> bool:
+        self.settings = replace(self.settings, show_drafts=not self.settings.show_drafts)
+        return self.settings.show_drafts
+
+
+def check_for_chat(settings: Settings) -> None:
+    if settings.raw:
+        raise InputError("A chat needs the chat template, which --raw skips: drop it, or use run.")

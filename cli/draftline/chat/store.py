@@ -1,0 +1,114 @@
+"""Saved chats, written atomically and readable by the owner alone. docs/chat.md has the format."""
+
+import json
+import os
+import re
+import secrets
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from draftline import folders
+from draftline.chat.conversation import Conversation
+from draftline.errors import InputError, RunError, brief
+from draftline.settings import saving
+from draftline.settings.schema import Settings
+from draftline.settings.values import Layer, check_layer
+from draftline.text.files import read_text
+from draftline.text.prompts import to_messages
+
+VERSION = 1
+
+_MAX_BYTES = 64 * 2**20
+
+
+class Saved(NamedTuple):
+    conversation: Conversation
+    settings: Layer
+    """The system prompt included. A file from another program has no others."""
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in folders.data("saved").glob("*.json"))
+
+
+def path_of(name: str) -> Path:
+    """A name, or the path of a file."""
+    if re.fullmatch(r"\w[\w -]{0,99}", name):
+        return folders.data("saved") / f"{name}.json"
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user.)
+
+
+def latest() -> Path | None:
+    return max(folders.data("chats").glob("*.json"), key=lambda path: (_version(path), path), default=None)
+
+
+def read(path: Path) -> Saved:
+    def flaw(cause: str) -> InputError:
+        return InputError(f"The chat {path} cannot be opened, as {cause}.")
+
+    try:
+        data = json.loads(read_text(path, "chat", _MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise flaw(f"it is not valid JSON ({brief(error)}): correct it") from None
+    data = data if isinstance(data, dict) else {"messages": data}
+    if data.get("version", VERSION) != VERSION:
+        raise flaw(f"its version is not {VERSION}: upgrade draftline")
+    given, settings, forgotten = data.get("messages"), data.get("settings", {}), data.get("forgotten", 0)
+    if not (isinstance(given, list) and isinstance(settings, dict) and isinstance(forgotten, int)):
+        raise flaw("it has no list of messages, or malformed settings: choose a file that /save wrote")
+    try:
+        messages = to_messages([*given, {"role": "user", "content": "."}])[:-1]
+    except InputError:
+        raise flaw("a message lacks a role or text content: correct it") from None
+    layer = check_layer(settings, lambda written: f"In {path}, {written}")
+    layer["system"] = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else None
+    return Saved(Conversation(tuple(messages), forgotten if 0 <= forgotten < len(messages) else 0), layer)
+
+
+def write(path: Path, conversation: Conversation, settings: Settings) -> None:
+    values = saving.standalone(settings)
+    system = [{"role": "system", "content": text}] if (text := values.pop("system", None)) else []
+    messages = [*system, *conversation.messages]
+    data = {"version": VERSION, "settings": values, "forgotten": conversation.forgotten, "messages": messages}
+    partial = None
+    try:
+        path = path.resolve()
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle, partial = tempfile.mkstemp(".partial", ".", path.parent)
+        with os.fdopen(handle, "w", encoding="utf-8", errors="backslashreplace") as file:
+            print(json.dumps(data, ensure_ascii=False, indent=2), file=file, flush=True)
+            os.fsync(handle)
+        Path(partial).replace(path)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RunError(
+            f"The chat could not be saved as {path} ({brief(error)}): /save it elsewhere."
+        ) from error
+    finally:
+        if partial:
+            Path(partial).unlink(missing_ok=True)
+
+
+class Autosave:
+    """The file that one conversation is kept in."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path, self._version = path, path and _version(path)
+
+    def write(self, conversation: Conversation, settings: Settings) -> None:
+        # If another terminal has continued the same chat, each goes on in a file of its own.
+        if self._path is None or _version(self._path) != self._version:
+            self._path = (
+                folders.data("chats") / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}.json"
+            )
+        write(self._path, conversation, settings)
+        self._version = _version(self._path)
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    with suppress(OSError):
+        found = path.stat()
+        return found.st_mtime_ns, found.st_ino, found.st_size
+    return ()

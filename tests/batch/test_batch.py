@@ -1,0 +1,122 @@
+"""`draftline batch`, as a process."""
+
+import fcntl
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from draftline.batch import fingerprint
+from draftline.batch.rows import Row
+from draftline.settings.schema import Settings
+from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of
+
+INPUT, OUTPUT = Path("in.jsonl"), Path("out.jsonl")
+
+
+@pytest.fixture
+def batch(main_gguf, draft_gguf, kernels, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("a", "b", "c")
+    return ("batch", INPUT, "-o", OUTPUT, "-m", main_gguf, "-md", draft_gguf, "--seed", 3, "-n", 8)
+
+
+def write(*rows):
+    INPUT.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def results():
+    return [json.loads(line) for line in OUTPUT.read_text().splitlines()]
+
+
+def test_each_row_gets_the_answer_of_run_and_shared_prefixes_are_read_once(batch, engine):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "c"}]}]
+    write({"id": "x", "prompt": "a"}, {"prompt": "b", "seed": 1}, {"messages": messages, "system": "Own"})
+    done = draftline(*batch, "-s", "Shared", "--prompt-template", "Say {input}!")
+    assert (done.returncode, done.stdout, "cannot set seed" in done.stderr) == (0, "", True)
+    assert [(result["id"], result["tokens"]) for result in results()] == [
+        (name, engine.generate(f"Say {text}!", system=system, seed=3, max_tokens=8).tokens)
+        for name, text, system in [("x", "a", "Shared"), (2, "b", "Shared"), (3, "c", "Own")]
+    ]
+    assert results()[1]["cached_tokens"] > len("Shared Say ")
+
+
+def test_a_bad_row_is_recorded_and_tried_again_in_its_place(batch):
+    write("a", {"id": "z"}, "x" * 3000, "d")
+    done = draftline(*batch)
+    assert (done.returncode, "2 of 4 rows failed" in done.stderr) == (1, True)
+    first = results()
+    assert [(result["id"], result.get("error", "")[:18]) for result in first] == [
+        (1, ""),
+        ("z", "Line 2 has no prom"),
+        (3, "Line 3: The prompt"),
+        (4, ""),
+    ]
+    write("a", "b", "c", "d", "e")
+    assert json_of(*batch) == {"rows": 5, "kept": 2, "answered": 3, "failed": 0}
+    assert [result["id"] for result in results() if "text" in result] == [1, 2, 3, 4, 5]
+    assert results()[::3] == first[::3]
+    assert sorted(path.name for path in Path().iterdir()) == [INPUT.name, OUTPUT.name]
+
+
+@pytest.mark.parametrize("lost", [1, 2, 200, "all but three bytes"])
+def test_a_line_cut_anywhere_is_made_good(batch, lost):
+    write("a", "b")
+    json_of(*batch)
+    whole, expected = OUTPUT.read_bytes(), results()
+    OUTPUT.write_bytes(whole[: -lost if isinstance(lost, int) else whole.index(b"\n") + 4])
+    write("a", "b", "c")
+    assert json_of(*batch)["kept"] == (2 if lost == 1 else 1)
+    assert [result["id"] for result in results()] == [1, 2, 3]
+    assert (results()[0], results()[1]["tokens"]) == (expected[0], expected[1]["tokens"])
+
+
+def test_a_killed_run_is_continued(batch):
+    write(*map(str, range(150)))
+    with subprocess.Popen([DRAFTLINE, *map(str, batch)], stderr=subprocess.DEVNULL) as child:
+        deadline = time.monotonic() + SECONDS
+        while not (OUTPUT.exists() and OUTPUT.stat().st_size) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        child.kill()
+    assert json_of(*batch)["kept"] > 0
+    assert [result["id"] for result in results()] == list(range(1, 151))
+
+
+def test_other_settings_or_input_are_never_mixed_in(batch, main_gguf):
+    json_of(*batch)
+    before = OUTPUT.read_bytes()
+    Path("moved.gguf").symlink_to(main_gguf)
+    assert json_of(*batch, "-t", 1, "-m", "moved.gguf")["kept"] == 3
+    assert_refused(draftline(*batch, "--temp", 0), "other settings", "--overwrite")
+    write("a", "B", "c")
+    assert_refused(draftline(*batch), "other input", "line 2")
+    write("a")
+    assert_refused(draftline(*batch), "more results")
+    assert draftline(*batch, "--overwrite", "-m", "absent.gguf").returncode == 2
+    assert OUTPUT.read_bytes() == before
+    assert (json_of(*batch, "--overwrite")["answered"], len(results())) == (1, 1)
+
+
+def test_a_file_that_is_not_ours_or_is_in_use_is_left_alone(batch):
+    OUTPUT.write_text("my notes")
+    assert_refused(draftline(*batch), "other than a batch result on line 1")
+    with OUTPUT.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert_refused(draftline(*batch, "--overwrite"), "Another run")
+    assert_refused(draftline(*batch, "-o", INPUT, "--overwrite"), "a file of their own")
+    assert_refused(draftline(*batch, "-o", "absent/out.jsonl"), "cannot be written")
+    assert OUTPUT.read_text() == "my notes"
+
+
+def test_prompts_may_come_through_a_pipe_but_there_must_be_some(batch):
+    piped = ("batch", "-", *batch[2:])
+    assert_refused(draftline(*piped, stdin=b"\n"), "no usable prompt")
+    assert not OUTPUT.exists()
+    assert json_of(*piped, stdin=b"a\nb\n")["answered"] == 2
+
+
+def test_the_fingerprint_of_version_1_never_changes():
+    settings = fingerprint.of_settings(Settings(model="a/b:Q8_0", temperature=0.5, stop=("x",)))
+    assert str(fingerprint.of_row(Row("x", 7, "Hi é", "S"), settings)) == "1:b85a7b863a8c:935bd30411bf"
