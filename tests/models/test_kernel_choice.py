@@ -23,33 +23,30 @@ def header(*matrices, **numbers):
 
 
 @pytest.mark.parametrize(
-    ("model", "costs", "drafts", "pays"),
+    ("model", "costs", "pays"),
     [
-        (header(("Q4_K", GB, False)), WINS, False, True),
-        (header(("Q4_K", GB, False)), LOSES, False, False),
-        (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, False, True),
-        (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, True, False),
-        (header(("Q4_K", GB, False), ("Q2_K", GB // 4, False)), WINS, False, True),
-        (header(("Q4_K", GB, False), ("Q2_K", GB, False)), WINS, False, False),
+        (header(("Q4_K", GB, False)), WINS, True),
+        (header(("Q4_K", GB, False)), LOSES, False),
+        (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, True),
+        (header(("Q4_K", GB, False), ("Q2_K", GB // 4, False)), WINS, True),
+        (header(("Q4_K", GB, False), ("Q2_K", GB, False)), WINS, False),
         (
             header(("Q4_K", GB, False), ("Q4_K", 8 * GB, True), expert_count=8, expert_used_count=2),
             WINS,
-            False,
             False,
         ),
         (
             header(("Q4_K", GB, False), ("Q4_K", 8 * GB, True), expert_count=64, expert_used_count=2),
             WINS,
-            False,
             True,
         ),
-        (header(("Q4_K", 1000, False)), None, False, True),
-        (header(("Q4_K", GB, False), ("type 99", 2 * GB, False)), None, False, False),
+        (header(("Q4_K", 1000, False)), None, True),
+        (header(("Q4_K", GB, False), ("type 99", 2 * GB, False)), None, False),
     ],
 )
-def test_the_faster_side_is_chosen(monkeypatch, model, costs, drafts, pays):
+def test_the_faster_side_is_chosen(monkeypatch, model, costs, pays):
     monkeypatch.setattr(format_costs, "costs_of", lambda *_: costs)
-    assert kernel_choice.pays(model, None, 2, Reporter(), drafts=drafts) is pays
+    assert kernel_choice.pays(model, None, 2, Reporter()) is pays
 
 
 def test_embeddings_count_only_if_the_output_shares_them():

@@ -37,8 +37,8 @@ def covered_share(header: Header) -> float:
     return sum(size for (_, covered), size in sizes.items() if covered) / (sizes.total() or 1)
 
 
-def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter, *, drafts: bool) -> bool:
-    """A model that `drafts` makes one token a pass. A main model is judged on that and on verifying.
+def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter) -> bool:
+    """Judged on a pass of one token and on one of several, as a draft model reads trees too.
 
     The strategy has no say, or changing it could change the kernels, and with them the text.
     """
@@ -50,8 +50,8 @@ def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter, *, 
             if measurable and sizes.total() >= _SMALL_MODEL and size >= _SMALL_SHARE * sizes.total():
                 costs = format_costs.costs_of(name, kernels, threads, reporter)
                 with_ours = costs.kernels if covered else costs.stock_unpacked
-                ours += size * (with_ours.single if drafts else sum(with_ours))
-                stock += size * (costs.stock.single if drafts else sum(costs.stock))
+                ours += size * sum(with_ours)
+                stock += size * sum(costs.stock)
     except (OSError, DraftlineError):  # No room for the stand-in, or llama.cpp will not run it.
         stock = 0
     return ours <= _TIE * stock if stock else covered_share(header) > 0.5

@@ -77,7 +77,7 @@ class Loader:
         if kernel_choice.covered_share(header) > 0:
             if required or not self._kernels:
                 return self._kernels
-            if kernel_choice.pays(header, self._kernels, self._threads, self._reporter, drafts=not is_main):
+            if kernel_choice.pays(header, self._kernels, self._threads, self._reporter):
                 return self._kernels
             cause = "would not make it faster here"
         else:

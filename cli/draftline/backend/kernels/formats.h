@@ -17,9 +17,10 @@ typedef struct {
     size_t step;
 } lookahead;
 
+// A step grows with the vectors, and not every CPU fetches a cache line's neighbour unasked.
 INLINE void look_ahead(lookahead *l) {
-    prefetch(l->next);
-    prefetch(l->next + l->step / 2);
+    enum { LINES = LANES > 8 ? 5 : 2 };
+    UNROLL for (int i = 0; i < LINES; i++) prefetch(l->next + l->step * i / LINES);
     l->next += l->step;
 }
 

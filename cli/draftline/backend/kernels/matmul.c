@@ -3,6 +3,7 @@
 
 enum {
     TILE = VECTORS * LANES, // rows
+    STEPS = 16,             // rows of a stretch whose results are stored together
     LOOKING_GROUPS = 2,     // groups that go on asking for the next tile, after unpacking has
 };
 
@@ -35,15 +36,41 @@ static const uint8_t *rows_from(const product *p, const scratch *s, int64_t firs
 
 // Few tokens: memory sets the pace. A core reads several long streams faster than one, so each lane walks
 // through its own stretch of the matrix. Stretches have an odd length, to fall in different cache sets.
-static void run_narrow(const product *p, const scratch *s, int64_t item) {
-    int64_t stretch = p->rows < LANES ? 0 : (p->rows / LANES - 1) | 1;
-    int64_t first = item < stretch ? item : item * LANES, apart = item < stretch ? stretch : 1;
+static int64_t stretch_of(const product *p) { return p->rows < LANES ? 0 : (p->rows / LANES - 1) | 1; }
+
+// Results are kept for some steps, as a store to each lane's own cache line at every step would stall them.
+static void run_stretches(const product *p, const scratch *s, int64_t first, int steps) {
+    int64_t stretch = stretch_of(p);
+    vf totals[STEPS][NARROW];
+    for (int i = 0; i < steps; i++) {
+        strip weights = {p->weights + (first + i) * p->row_bytes, stretch * p->row_bytes, p->columns};
+        p->format->multiply(weights, s->blocks, p->tokens, totals[i]);
+        for (int64_t t = 0; t < p->tokens; t++) totals[i][t] *= s->units[t];
+    }
+    for (int64_t t = 0; t < p->tokens; t++)
+        for (int r = 0; r < LANES; r++) {
+            float *out = p->out + t * p->rows + r * stretch + first;
+            for (int i = 0; i < steps; i++) out[i] = totals[i][t][r];
+        }
+}
+
+// The rows that the stretches leave over.
+static void run_rest(const product *p, const scratch *s, int64_t first) {
     vf totals[NARROW];
-    strip weights = {rows_from(p, s, first, LANES), apart * p->row_bytes, p->columns};
+    strip weights = {rows_from(p, s, first, LANES), p->row_bytes, p->columns};
     p->format->multiply(weights, s->blocks, p->tokens, totals);
     for (int64_t t = 0; t < p->tokens; t++)
-        for (int64_t r = 0, row = first; r < LANES && row < p->rows; r++, row += apart)
-            p->out[t * p->rows + row] = totals[t][r] * s->units[t];
+        for (int64_t r = 0; r < smaller(LANES, p->rows - first); r++)
+            p->out[t * p->rows + first + r] = totals[t][r] * s->units[t];
+}
+
+static void run_narrow(const product *p, const scratch *s, share *work) {
+    for (int64_t item; next_item(work, &item);) {
+        if (item < stretch_of(p))
+            run_stretches(p, s, item, 1 + following_items(work, smaller(STEPS, stretch_of(p) - item) - 1));
+        else
+            run_rest(p, s, item * LANES);
+    }
 }
 
 INLINE void multiply_group(const weight_block *panel, const activation_block *x, int blocks,
@@ -111,5 +138,8 @@ void product_run(const product *p, team *t, int thread, int threads) {
     }
     bool narrow = p->tokens <= NARROW;
     share work = {.team = t, .items = pieces(p->rows, narrow ? LANES : TILE), .thread = thread, .threads = threads};
-    for (int64_t item; next_item(&work, &item);) (narrow ? run_narrow : run_wide)(p, &s, item);
+    if (narrow)
+        run_narrow(p, &s, &work);
+    else
+        for (int64_t item; next_item(&work, &item);) run_wide(p, &s, item);
 }

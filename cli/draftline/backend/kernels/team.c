@@ -80,3 +80,9 @@ bool next_item(share *s, int64_t *item) {
     }
     return false;
 }
+
+int64_t following_items(share *s, int64_t most) {
+    int64_t count = smaller(most, s->end - s->next);
+    s->next += count;
+    return count;
+}

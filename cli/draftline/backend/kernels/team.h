@@ -28,6 +28,9 @@ typedef struct {
 
 bool next_item(share *s, int64_t *item);
 
+// Takes up to `most` of the items right after the last one, and says how many.
+int64_t following_items(share *s, int64_t most);
+
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t pieces(int64_t total, int64_t each) { return (total + each - 1) / each; }
