@@ -123,6 +123,7 @@ class Rig:
 
     def stream(self, prompt=PROMPT, *, n=40, sampler=None, rule=None, **options):
         options = {"strategy": "fixed" if self.draft else "off", **asdict(sampler or Sampler()), **options}
+        del options["constraint"]
         settings = Settings(max_tokens=n, **options)
         loop = self.drafting.loop(settings)
         loop = replace(loop, accept=rule or loop.accept)

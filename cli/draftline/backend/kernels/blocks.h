@@ -61,7 +61,8 @@ INLINE void multiply_block(const weight_block *w, const activation_block *x, vf 
             }
             UNROLL for (int t = 0; t < tokens; t++)
                 UNROLL for (int v = 0; v < vectors; v++)
-                    dots[t][v] = dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k);
+                    dots[t][v] = vectors > 1 ? dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k)
+                                             : lone_dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k);
         }
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int v = 0; v < vectors; v++) {

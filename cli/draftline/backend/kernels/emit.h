@@ -68,9 +68,3 @@ INLINE void multiply_with(emitter *piece, int columns, int bytes, scaling how, s
         #piece, SPAN / columns * bytes, {how, zero, top}, piece##_unpack, piece##_multiply}
 
 #define EACH_BYTE(value) (0x01010101u * (value))
-
-// Thirty-two bytes of each row.
-INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
-    load_columns(at, stride, out);
-    load_columns(at + 16, stride, out + 4);
-}

@@ -69,3 +69,15 @@ INLINE int32_t load32(const void *from) {
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, PREFETCH_LEVEL); }
 
 #include SIMD_HEADER
+
+// An instruction set may have a faster way to do these.
+#ifndef HAS_LOAD_BLOCK
+// Thirty-two bytes of each row.
+INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
+    load_columns(at, stride, out);
+    load_columns(at + 16, stride, out + 4);
+}
+#endif
+#ifndef HAS_LONE_DOT_STEP
+#define lone_dot_step dot_step
+#endif

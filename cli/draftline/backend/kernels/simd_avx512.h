@@ -23,6 +23,16 @@ INLINE quad sum_each(const vf x[4]) {
            (_mm512_extractf32x4_ps(all, 2) + _mm512_extractf32x4_ps(all, 3));
 }
 
+// Within each 128 bits.
+INLINE void transpose(const __m512i rows[4], vu out[4]) {
+    __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
+    __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
+    out[0] = (vu)_mm512_unpacklo_epi64(a, b);
+    out[1] = (vu)_mm512_unpackhi_epi64(a, b);
+    out[2] = (vu)_mm512_unpacklo_epi64(c, d);
+    out[3] = (vu)_mm512_unpackhi_epi64(c, d);
+}
+
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     __m512i rows[4];
     UNROLL for (int r = 0; r < 4; r++) {
@@ -31,12 +41,23 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
         rows[r] = _mm512_inserti32x4(_mm512_inserti32x4(rows[r], QUARTER(2), 2), QUARTER(3), 3);
 #undef QUARTER
     }
-    __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
-    __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
-    out[0] = (vu)_mm512_unpacklo_epi64(a, b);
-    out[1] = (vu)_mm512_unpackhi_epi64(a, b);
-    out[2] = (vu)_mm512_unpacklo_epi64(c, d);
-    out[3] = (vu)_mm512_unpackhi_epi64(c, d);
+    transpose(rows, out);
+}
+
+#define HAS_LOAD_BLOCK
+INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
+    vu eights[2][4]; // of eight rows each: four rows' first 16 bytes, their last 16, and the same of the next four
+    UNROLL for (int half = 0; half < 2; half++) {
+        __m512i rows[4];
+#define ROW(r) _mm256_loadu_si256((const void *)(at + (8 * half + r) * stride))
+        UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm512_inserti64x4(_mm512_castsi256_si512(ROW(r)), ROW(r + 4), 1);
+#undef ROW
+        transpose(rows, eights[half]);
+    }
+    UNROLL for (int k = 0; k < 4; k++) {
+        out[k] = (vu)_mm512_shuffle_i32x4((__m512i)eights[0][k], (__m512i)eights[1][k], 0x88);
+        out[k + 4] = (vu)_mm512_shuffle_i32x4((__m512i)eights[0][k], (__m512i)eights[1][k], 0xDD);
+    }
 }
 
 INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
@@ -55,5 +76,15 @@ INLINE vi broadcast32(const void *from) { return load32(from) + (vi){0}; }
 INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast32(activations + 4 * k));
 }
+
+#ifndef DRAFTLINE_AVX512
+// gcc 12 never folds the broadcast into the instruction, which is faster where nothing shares it.
+#define HAS_LONE_DOT_STEP
+INLINE vi lone_dot_step(vi sum, vu weights, const int8_t *activations, int k) {
+    const int8_t(*four)[4] = (const void *)(activations + 4 * k);
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*four));
+    return sum;
+}
+#endif
 
 INLINE vf dot_finish(vi sum, const void *scale) { return to_float(sum) * (vf)broadcast32(scale); }

@@ -25,13 +25,13 @@ _SHAPE_DOUBT = (
     + 0.1**2 * np.minimum.outer(_OCTAVES, _OCTAVES)
     + np.diag(np.where(_KNOTS == 1, 0.2, 0.05) ** 2)
 )
-_DRIFT = 0.04**2 + _SHAPE_DOUBT / 400
+_DRIFT = 0.04**2 + _SHAPE_DOUBT / 1500
 """How much may change from one pass to the next."""
-_NOISE, _PROMPT_NOISE = 0.08, 0.25
+_NOISE, _PROMPT_NOISE = 0.12, 0.25
 
 _SURPRISE = math.log(1.6)
 _CONTAGION = 0.1
-_HOPE = 0.3
+_HOPE = 0.2
 """Standard deviations by which an unsure cost is understated, so that it is tried some day."""
 
 

@@ -21,7 +21,7 @@ _CHECKING_SHARE = 0.01
 """Of the time, for checking on what is believed to lose: plain decoding, or a paused draft model."""
 
 _MOST_CREDIT, _MOST_DEBT = 1.0, 0.3
-_FIRST_CURIOSITY, _LEAST_CURIOSITY = 0.35, 0.1
+_FIRST_CURIOSITY, _LEAST_CURIOSITY = 0.15, 0.1
 
 
 @dataclass(frozen=True)
