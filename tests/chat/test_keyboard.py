@@ -45,15 +45,18 @@ def test_several_lines_typed_or_pasted_are_one_message(chat, saved):
 def test_commands_and_their_arguments_are_completed(chat):
     with Terminal(*chat) as terminal:
         terminal.enter()
-        for keys, shown in [("/se\t", "/set"), (" strat\t", "/set strategy"), (" o\t", "/set strategy off")]:
+        for keys, shown in [("/se", "/set"), (" strat", "/set strategy"), (" o", "/set strategy off")]:
             terminal.type(keys)
+            menu = rf"{keys}\n +{shown.split()[-1]}"
+            terminal.wait_until(lambda menu=menu: re.search(menu, terminal.text))
+            terminal.type("\t")
             terminal.wait_until(lambda shown=shown: f">>> {shown}\n" in f"{terminal.text}\n")
         terminal.type("\r")
         terminal.wait_until(lambda: 'strategy = "off"' in terminal.text)
 
 
 def test_ctrl_c_stops_the_reply_and_the_next_turn_is_right(chat, saved, engine, tmp_path):
-    (tmp_path / "slow.gbnf").write_text("root ::= [a-z] root")
+    (tmp_path / "slow.gbnf").write_text('root ::= [a-z]{40} "\\n" root')
     with Terminal(*chat, "-n", -1, "-c", 30_000, "--grammar", tmp_path / "slow.gbnf") as terminal:
         terminal.enter()
         terminal.type("Hi\r")

@@ -14,7 +14,7 @@ import pyte
 
 from tests.rigs.process import DRAFTLINE
 
-_SECONDS = 60
+_SECONDS = 45
 
 
 class Window:
@@ -68,7 +68,7 @@ class Terminal(Window):
     def wait_until(self, condition):
         deadline = time.monotonic() + _SECONDS
         while not condition():
-            assert self._read(deadline) or condition(), self.text
+            assert self._read(deadline) or condition(), self.text[-3000:]
 
     def enter(self, keys=None):
         """Type at the prompt, and wait for the next one. Returns what was shown in between."""

@@ -19,7 +19,7 @@ def from_keyboard(session: Session) -> None:
             try:
                 line, pasted = keyboard.read()
             except KeyboardInterrupt:
-                session.reporter.aside("To leave, press Ctrl-D or type /exit.")
+                session.reporter.aside("To leave, press Ctrl-D or type /exit.\n")
                 continue
             with keyboard.typing_ahead():
                 slash.take(session, line, literal=pasted)

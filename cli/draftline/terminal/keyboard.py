@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
@@ -36,7 +38,8 @@ class Keyboard:
             history=_history(history),
             completer=_Commands(suggest),
             key_bindings=keys,
-            reserve_space_for_menu=0,
+            # Only then is room kept below the line for the menu.
+            complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),
             output=self._output,
         )
 

@@ -16,7 +16,7 @@ from draftline.speculation.drafters.drafter import Guess
 Weights = tuple[float, float, float, float]
 """Of a drafter's making the guess, of its coming first, of log(confidence) and of -log(1 - confidence)."""
 
-_DOUBT_OF_BIAS, _DOUBT = 0.7, (0.5, 1.0, 0.25, 0.25)
+_DOUBT_OF_BIAS, _DOUBT = 1.2, (0.5, 1.0, 0.25, 0.25)
 _MEMORY = 0.995
 _SUREST = 0.999
 
