@@ -60,7 +60,7 @@ def test_ctrl_c_stops_the_reply_and_the_next_turn_is_right(chat, saved, engine, 
     with Terminal(*chat, "-n", -1, "-c", 30_000, "--grammar", tmp_path / "slow.gbnf") as terminal:
         terminal.enter()
         terminal.type("Hi\r")
-        terminal.wait_until(lambda: re.search(r">>> Hi\n[a-z]{5}", terminal.text))
+        terminal.wait_until(lambda: re.search(r"\n[a-z]{40}", terminal.text))
         terminal.type(CTRL_C)
         terminal.wait_until(lambda: "Stopped." in terminal.text)
         terminal.enter("/set max-tokens 9\r")

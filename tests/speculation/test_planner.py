@@ -65,7 +65,7 @@ def close(history):
     ids=["close", "near", "0.5", "0.9"],
 )
 def test_it_keeps_up_with_the_best_fixed_length_within_its_first_reply(draft, share, cost):
-    """It starts by trusting a draft's confidence, so one whose confidence means nothing costs it some time."""
+    """It starts by trusting a draft's confidence, so one where that means nothing costs it some time."""
     assert run(rig_of(draft, COSTS[cost]), 300)() > share * best_fixed(
         lambda: rig_of(draft, COSTS[cost]), 300
     )
