@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from draftline import Engine, Reporter
+from draftline.lab.hub import LoopbackHub
 from tests.rigs import tiny
-from tests.rigs.hub import LoopbackHub
 
 settings.register_profile(
     "seeded",

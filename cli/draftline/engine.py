@@ -51,6 +51,7 @@ class Engine:
         self._noted: set[str] = set()
         self._active: Stream | None = None
         self._closed = False
+        self._draft_sought = settings.drafts_with("model")
         self._models = ExitStack()
         try:
             # A mistake in these is found before any download.
@@ -61,7 +62,7 @@ class Engine:
             self._models.callback(lambda: sandbox.close())
             pair = fetch_pair(settings, self._reporter, with_draft=settings.drafts_with("model"))
             self._loader = Loader(settings, self._reporter)
-            self._model = self._loader.main(pair.main)
+            self._model = self._loader.main(pair)
             self._models.callback(self._model.close)
             self._drafting = Drafting(CachedModel(self._model), self._model.vocabulary.end_tokens)
             self._encoder = PromptEncoder(self._model.vocabulary, self._model.context_size, sandbox)
@@ -161,7 +162,7 @@ class Engine:
 
     def _load_draft(self, pair: Pair) -> None:
         if pair.draft:
-            model = self._loader.draft(pair.draft, self._model)
+            model = self._loader.draft(pair)
             self._models.callback(model.close)
             self._drafting.draft = CachedModel(model)
 
@@ -169,13 +170,9 @@ class Engine:
         """The settings that will really be used. Whatever keeps a drafter from its work is said once."""
         if settings.longest_draft == 0:
             return replace(settings, strategy="off")
-        if settings.drafts_with("model") and settings.draft and not self._drafting.draft:
+        if settings.drafts_with("model") and settings.draft and not self._draft_sought:
             self._load_draft(fetch_pair(settings, self._reporter, with_draft=True))
-        if settings.strategy != "off" and not self._model.can_roll_back:
-            self._note_once(
-                "This is plain decoding, as a recurrent or hybrid model cannot take a draft back."
-            )
-            return replace(settings, strategy="off")
+            self._draft_sought = True
         if settings.drafts_with("model") and (draft := self._drafting.draft):
             size = self._model.context_size
             if draft.context_size < min(size, prompt_length + (settings.max_tokens or size)):

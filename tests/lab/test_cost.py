@@ -35,5 +35,8 @@ def test_a_random_model_runs_and_its_numbers_stay_in_range(tmp_path, quant, form
     model.close()
 
 
-def test_the_shape_of_the_8b_has_its_published_number_of_weights():
-    assert sum(np.prod(size) for _, size in synthetic._tensors(SHAPES["llama-3.1-8b"])) == 8_030_261_248
+@pytest.mark.parametrize(
+    ("name", "count"), [("llama-3.1-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400)]
+)
+def test_a_shape_has_its_published_number_of_weights(name, count):
+    assert sum(np.prod(size) for _, size in synthetic._tensors(SHAPES[name])) == count

@@ -70,6 +70,27 @@ def test_an_unrelated_vocabulary_names_the_first_difference(tmp_path, main_gguf)
         pull(model=main_gguf, draft=tiny.write_gguf(tmp_path / "d.gguf", vocabulary=tokens))
 
 
+def test_other_bos_and_eos_ids_get_a_note(tmp_path, main_gguf, engine, notes):
+    draft = tiny.write_gguf(tmp_path / "d.gguf", edit=lambda writer: writer.add_eos_token_id(tiny.BOS))
+    with Engine(model=main_gguf, draft=draft, reporter=notes) as mixed:
+        assert (
+            mixed.generate("Hi", seed=1, max_tokens=9).tokens
+            == engine.generate("Hi", seed=1, max_tokens=9).tokens
+        )
+    assert notes.all == ["The two models have EOS ids 259 and 257; the answer is unaffected."]
+
+
+@pytest.mark.parametrize("strategy", ["fixed", "auto"])
+def test_a_main_model_that_writes_ids_which_its_draft_lacks(tmp_path, main_gguf, kernels, strategy):
+    padded = tiny.write_gguf(
+        tmp_path / "m.gguf", vocabulary=tiny.tokens() + [f"[PAD{n}]" for n in range(300)]
+    )
+    wild = {"seed": 1, "max_tokens": 60, "temperature": 50, "top_k": 0, "top_p": 1, "min_p": 0}
+    with Engine(model=padded, draft=main_gguf, **wild) as mixed:
+        tokens = mixed.generate("Hi", strategy=strategy).tokens
+        assert (tokens, max(tokens) >= tiny.VOCAB) == (mixed.generate("Hi", strategy="off").tokens, True)
+
+
 def test_padding_and_renamed_special_tokens_only_get_notes(tmp_path, main_gguf, engine, notes):
     tokens = [token.replace("<|bos|>", "<|begin|>") for token in tiny.tokens()] + ["[PAD1]", "[PAD2]"]
     padded = tiny.write_gguf(tmp_path / "d.gguf", vocabulary=tokens)

@@ -1,13 +1,18 @@
 """Downloads, by the real client from a loopback Hub."""
 
+import os
+import resource
 import shutil
 import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.rigs import tiny
-from tests.rigs.process import assert_refused, draftline, json_of, on_terminal
+from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
 
 ASK = ("Hi", "-n", 8, "--temp", 0)
 
@@ -16,8 +21,8 @@ def test_a_pair_is_downloaded_once_into_the_standard_cache(hub, tmp_path, main_g
     hub.add("o/big", {"big-Q4_K_M.gguf": main_gguf, "big-Q8_0.gguf": draft_gguf})
     hub.add("o/small", {"small-Q4_K_M.gguf": main_gguf, "small-Q8_0.gguf": draft_gguf})
     pair = ("-m", "o/big", "-md", "o/small")
-    expected = json_of("run", *ASK, "-m", main_gguf, "-md", draft_gguf)
-    reply = json_of("run", *ASK, *pair)
+    expected = json_of("run", *ASK, "-m", main_gguf, "-md", draft_gguf, "--draft-max", 4)
+    reply = json_of("run", *ASK, *pair, "--draft-max", 4)
     assert (reply["tokens"], reply["accepted"]) == (expected["tokens"], expected["accepted"])
     assert hub.downloads() == ["big-Q4_K_M.gguf", "small-Q8_0.gguf"]
 
@@ -79,6 +84,7 @@ def test_another_architecture_is_refused_before_any_weights(hub, tmp_path, main_
         ("o/m:Q2_K", None, ["no Q2_K", "Q8_0"], 2),
         ("o/m/m-Q8.gguf", None, ["did you mean m-Q8_0.gguf"], 2),
         ("o/d", (403, "GatedRepo"), ["gated", "huggingface.co/o/d"], 2),
+        ("o/m@dev", ("o/m/d.gguf", 403, "GatedRepo"), ["gated"], 2),
         ("o/d", (429, ""), ["limiting requests"], 1),
         ("o/d", (503, ""), ["503", "later"], 1),
     ],
@@ -88,8 +94,9 @@ def test_trouble_with_the_draft_shows_before_any_download(
 ):
     monkeypatch.setenv("HF_TOKEN", "hf_not_to_be_shown")
     hub.add("o/m", {"m-Q8_0.gguf": main_gguf})
-    if failure:
-        hub.failures[draft] = failure
+    hub.add("o/m", {"d.gguf": main_gguf}, "dev")
+    if failure:  # A gated repo may list its files, and refuse only to serve them.
+        hub.failures[failure[0] if len(failure) > 2 else draft] = failure[-2:]
     done = draftline("run", "Hi", "-m", "o/m", "-md", draft)
     assert_refused(done, *words, status=status)
     assert hub.downloads() == []
@@ -103,6 +110,50 @@ def test_a_fetched_name_stays_at_its_commit_when_the_repo_moves_on(hub, main_ggu
     json_of("pull", "-m", "o/m:Q4_0")
     hub.requests.clear()
     assert (json_of("pull", "-m", "o/m:Q8_0"), hub.requests) == (first, [])
+
+
+def test_a_draft_that_does_not_match_is_refused_from_its_header(hub, tmp_path, main_gguf):
+    hub.add("o/m", {"m.gguf": main_gguf})
+    hub.add("o/d", {"d.gguf": tiny.write_gguf(tmp_path / "d.gguf", vocabulary=["zz", *tiny.tokens()[1:]])})
+    assert_refused(draftline("pull", "-m", "o/m", "-md", "o/d"), "token 0 is 'zz'")
+    assert hub.downloads() == []
+
+
+def test_too_little_disk_is_said_before_any_download(hub, tmp_path, main_gguf):
+    shutil.copy(main_gguf, tmp_path / "huge.gguf")
+    os.truncate(tmp_path / "huge.gguf", 2 * shutil.disk_usage(tmp_path).free)
+    hub.add("o/m", {"m.gguf": tmp_path / "huge.gguf"})
+    assert_refused(draftline("pull", "-m", "o/m"), "need at least", "GB free", "HF_HOME", status=1)
+    assert hub.downloads() == []
+
+
+def test_a_disk_that_fills_keeps_what_was_finished(hub, tmp_path, main_gguf):
+    def fill_up():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (main_gguf.stat().st_size + 1,) * 2)
+
+    hub.add("o/m", {"m.gguf": main_gguf})
+    hub.add("o/d", {"d.gguf": tiny.write_gguf(tmp_path / "d.gguf", kind="F16")})
+    pull = ("pull", "-m", "o/m", "-md", "o/d")
+    done = draftline(*pull, preexec_fn=fill_up)
+    assert (done.returncode, "o/d cannot be saved" in done.stderr) == (1, True)
+    assert Path(json_of(*pull)["draft"]).read_bytes() == (tmp_path / "d.gguf").read_bytes()
+    assert hub.downloads() == ["d.gguf", "d.gguf", "m.gguf"]
+
+
+def test_a_killed_download_is_never_used_and_two_at_once_make_one(hub, tmp_path, main_gguf):
+    hub.add("o/m", {"m.gguf": main_gguf})
+    hub.seconds_per_file, pull = SECONDS, [DRAFTLINE, "pull", "-m", "o/m", "--json"]
+    with subprocess.Popen(pull) as child:
+        while not hub.downloads() and child.poll() is None:
+            time.sleep(0.01)
+        child.kill()
+    assert len(list(tmp_path.rglob("*.incomplete"))) == 1
+    assert_refused(draftline("pull", "-m", "o/m", "--offline"), "not on disk")
+    hub.seconds_per_file = 0.5
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda _: json_of("pull", "-m", "o/m"), range(2))
+    assert (first, Path(first["model"]).read_bytes()) == (second, main_gguf.read_bytes())
+    assert (len(hub.downloads()), list(tmp_path.rglob("*.incomplete"))) == (2, [])
 
 
 def test_no_network(hub, monkeypatch):

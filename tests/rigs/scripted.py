@@ -22,6 +22,8 @@ class ScriptedModel:
     A pass takes `cost(width)` seconds, on no clock but `seconds`.
     """
 
+    can_branch = True
+
     def __init__(self, script, *, context_size=512, vocab_size=VOCAB, cost=lambda width: 1, can_move=True):
         self.script, self.context_size, self.vocab_size = script, context_size, vocab_size
         self.cost, self.can_move = cost, can_move

@@ -56,10 +56,19 @@ def weights(noise=0.0, vocab=VOCAB):
 
 
 def write_gguf(
-    path, *, noise=0.0, kind="Q8_0", vocabulary=None, template=TEMPLATE, split=0, edit=None, without=()
+    path,
+    *,
+    noise=0.0,
+    kind="Q8_0",
+    vocabulary=None,
+    template=TEMPLATE,
+    split=0,
+    edit=None,
+    without=(),
+    architecture="llama",
 ):
     vocabulary = vocabulary or tokens()
-    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=split)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
     writer.add_block_count(LAYERS)
     writer.add_context_length(2048)
     writer.add_embedding_length(WIDTH)

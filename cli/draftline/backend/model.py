@@ -14,6 +14,7 @@ import llama_cpp
 import numpy as np
 
 from draftline.backend import library
+from draftline.backend.checkpoints import Checkpoints
 from draftline.backend.kernels.loader import Kernels
 from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.vocabulary import Vocabulary
@@ -54,7 +55,7 @@ class LlamaModel:
         self.close = weakref.finalize(self, self._resources.close)
         try:
             self._model = self._load(gpu_layers, repack and not kernels)
-            self.can_roll_back = not (
+            self.can_branch = not (
                 llama_cpp.llama_model_is_recurrent(self._model)
                 or llama_cpp.llama_model_is_hybrid(self._model)
             )
@@ -63,7 +64,10 @@ class LlamaModel:
             self.close()
             raise
         # A saved sequence lacks the cells that a sliding window has passed, which a rollback would need.
-        self._sequences = Sequences(self._context, can_move=not llama_cpp.llama_model_n_swa(self._model))
+        can_move = not llama_cpp.llama_model_n_swa(self._model)
+        self._sequences = (
+            Sequences(self._context, can_move=can_move) if self.can_branch else Checkpoints(self._context)
+        )
         self._batch = llama_cpp.llama_batch_init(max(self._batch_size, MAX_WIDTH), 0, MAX_WIDTH)
         self._resources.callback(llama_cpp.llama_batch_free, self._batch)
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
@@ -87,6 +91,7 @@ class LlamaModel:
         # The scored tokens all go in the last call, because each call overwrites the logits. A few tokens
         # before them go too, as a call of their own would read all the weights again.
         last = max(len(tokens) - max(self._batch_size, outputs), 0) if len(tokens) > MAX_WIDTH else 0
+        last = self._sequences.cut(start, len(tokens), outputs) or last
         try:
             for at in range(0, last, self._batch_size):
                 piece = slice(at, min(at + self._batch_size, last))
@@ -103,14 +108,13 @@ class LlamaModel:
             return 0
         if length and (kept := self._sequences.keep(length, path)):
             return kept
-        self._sequences.clear(wipe=not self.can_roll_back)
+        self._sequences.clear()
         return 0
 
     def _logits(self, rows: int) -> Logits:
         if not rows:
-            llama_cpp.llama_synchronize(
-                self._context
-            )  # Reading logits waits for a GPU, and timers need that.
+            # Reading logits waits for a GPU, and timers need that.
+            llama_cpp.llama_synchronize(self._context)
             return np.empty((0, self.vocab_size), np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self.vocab_size))
 
@@ -164,7 +168,7 @@ class LlamaModel:
         params.n_batch = params.n_ubatch = max(self._batch_size, MAX_WIDTH)
         params.n_ctx = max(self.context_size, params.n_batch)
         params.n_outputs_max = MAX_WIDTH
-        if self.can_roll_back:  # A recurrent model would keep a whole state for each sequence.
+        if self.can_branch:  # A recurrent model would keep a whole state for each sequence.
             params.kv_unified, params.n_seq_max = True, SEQUENCES
         params.n_threads = params.n_threads_batch = threads
         params.swa_full = True  # Or a rollback could need cells that the window has already dropped.

@@ -33,6 +33,10 @@ class Sequences:
         # Tagging a long prefix is slow, so a sequence that is not in use keeps this much of it.
         self._prefixes: dict[int, int] = {}
 
+    def cut(self, start: int, count: int, outputs: int) -> int:
+        """Any tokens can share a pass."""
+        return 0
+
     def place(self, start: int, parents: Sequence[int]) -> list[Place]:
         """Make ready for one pass, whose tokens will fill the cells from `start` on."""
         if start != self._settled + len(self._places):
@@ -70,8 +74,8 @@ class Sequences:
         self._prefixes.clear()
         del self._tips[1:]
 
-    def clear(self, *, wipe: bool) -> None:
-        llama_cpp.llama_memory_clear(self._memory, wipe)
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, False)
         self._prefixes.clear()
         self._settle(0)
 

@@ -7,15 +7,18 @@ import typer
 from draftline.commands.batch import batch
 from draftline.commands.bench import bench
 from draftline.commands.chat import chat
+from draftline.commands.check import check
+from draftline.commands.models import models
 from draftline.commands.parsing import CarefulCommand
 from draftline.commands.profiles import profiles
 from draftline.commands.pull import pull
 from draftline.commands.run import run
 
 app = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
-for command in (run, chat, batch, pull, bench):
+for command in (run, chat, batch, pull, check, bench):
     app.command(cls=CarefulCommand)(command)
 app.add_typer(profiles)
+app.add_typer(models)
 
 
 def _print_version(asked: bool) -> None:

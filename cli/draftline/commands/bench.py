@@ -71,7 +71,9 @@ def bench(
     commands = parse_commands(peer or (), with_draft=settings.draft is not None)
     target = None if save is None else saving.new_path(save)
 
-    commands = filled_in(commands, *pull(profile, reporter=reporter, **for_engine(flags)))
+    if commands:
+        model, draft = pull(profile, reporter=reporter, **for_engine(flags))
+        commands = filled_in(parse_commands(peer or (), with_draft=draft is not None), model, draft)
     seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
     with Engine(profile, reporter=reporter, **for_engine(flags)) as engine:
         report = measure(engine, seeded, ways, commands, cases, repeats, reporter)

@@ -6,17 +6,18 @@ import typer
 
 from draftline.commands.failures import exit_status
 from draftline.lab.accuracy import accuracy
+from draftline.lab.article import article
 from draftline.lab.cost import cost
 from draftline.lab.flat import flat
 from draftline.lab.overhead import overhead
+from draftline.lab.picture import picture
 from draftline.lab.random_model import random_model
+from draftline.lab.reference import reference
+from draftline.lab.soak import soak
 
 app = typer.Typer(add_completion=False, help="draftline's benchmarks. Run them on an idle machine.")
-app.command()(cost)
-app.command()(accuracy)
-app.command()(overhead)
-app.command()(flat)
-app.command()(random_model)
+for command in (cost, accuracy, overhead, flat, random_model, article, soak, picture, reference):
+    app.command()(command)
 
 if __name__ == "__main__":
     sys.exit(exit_status(app, "scripts/bench", sys.argv[1:]))

@@ -71,10 +71,10 @@ def divergences(
 def _log_probabilities(
     settings: Settings, texts: Sequence[tuple[list[int], int]], reporter: Reporter
 ) -> NDArray[np.float32]:
-    header = fetch_pair(settings, reporter, with_draft=False).main
+    pair = fetch_pair(settings, reporter, with_draft=False)
     rows = []
-    model = Loader(replace(settings, draft=None), reporter).main(header)
-    with closing(model), reporter.progress(f"Scoring with {header.path.name}") as advance:
+    model = Loader(replace(settings, draft=None), reporter).main(pair)
+    with closing(model), reporter.progress(f"Scoring with {pair.main.path.name}") as advance:
         for tokens, count in texts:
             model.truncate(0)
             rows.append(_log_softmax(model.extend(tokens, 0, count)))

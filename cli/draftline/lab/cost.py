@@ -58,12 +58,11 @@ def cost(
     settings = replace(
         resolve(profile, flags), draft=None, gpu_layers=0, ctx_size=all_contexts[-1] + all_widths[-1]
     )
-    header = fetch_pair(settings, reporter, with_draft=False).main
+    pair = fetch_pair(settings, reporter, with_draft=False)
+    header = pair.main
     with ExitStack() as loaded:
         models = {
-            side: loaded.enter_context(
-                closing(Loader(replace(settings, kernels=mode), reporter).main(header))
-            )
+            side: loaded.enter_context(closing(Loader(replace(settings, kernels=mode), reporter).main(pair)))
             for side, mode in _SIDES.items()
         }
         reader = _Reader(kernel_loader.load(reporter), np.memmap(header.path, mode="r"), settings.threads)

@@ -31,6 +31,7 @@ class _Flat:
             model.vocab_size,
             model.truncate,
         )
+        self.can_branch = model.can_branch
         self._model, self._seconds, self._ahead = model, seconds, 0.0
 
     def extend(

@@ -29,7 +29,7 @@ class _Instant:
     """Implements `speculation.model.Model`. A row of logits depends on its token and its position."""
 
     def __init__(self, patterns: Logits, cost: tuple[float, float]) -> None:
-        self.context_size, self.vocab_size = 2**16, patterns.shape[1]
+        self.context_size, self.vocab_size, self.can_branch = 2**16, patterns.shape[1], True
         self.rows, self.pretended, self.real = 0, 0.0, 0.0
         self._patterns, self._cost = patterns, cost
         self._positions: list[int] = []

@@ -19,7 +19,7 @@ SHAPES = {
         layers=32, width=4096, hidden=14336, heads=32, kv_heads=8, vocabulary=128256
     ),
     "llama-3.2-1b": synthetic.Shape(
-        layers=16, width=2048, hidden=8192, heads=32, kv_heads=8, vocabulary=128256
+        layers=16, width=2048, hidden=8192, heads=32, kv_heads=8, vocabulary=128256, tied=True
     ),
 }
 

@@ -21,7 +21,7 @@ def choose(files: Collection[str], quant: str | None, preferred: Sequence[str], 
     """The shards of the model in `quant`; with none given, in the first of `preferred` that is there."""
     models = sorted({shards(name)[0] for name in model_files(files)})
     for wanted in [quant] if quant else preferred:
-        matches = [name for name in models if _has_quant(name, wanted)]
+        matches = [name for name in models if has_quant(name, wanted)]
         if matches:
             return complete(_only(matches, wanted, where), files, where)
     if not quant and len(models) == 1:
@@ -49,7 +49,7 @@ def complete(name: str, files: Collection[str], where: str) -> list[str]:
     return wanted
 
 
-def _has_quant(name: str, quant: str) -> bool:
+def has_quant(name: str, quant: str) -> bool:
     # A whole word: F16 is not BF16, and Q4_0 is not Q4_0_4_4.
     if _QUANT.fullmatch(quant):
         return _quant_of(name) == _quant_of(quant)

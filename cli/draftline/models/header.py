@@ -6,6 +6,7 @@ The `gguf` package's reader takes seconds on a large vocabulary, and trusts the 
 import math
 import mmap
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,8 +54,25 @@ class Header:
 
     @property
     def architecture(self) -> str:
-        name = self.metadata.get("general.architecture")
-        return name.decode(errors="replace") if isinstance(name, bytes) else ""
+        return self.text("general.architecture")
+
+    @property
+    def is_recurrent(self) -> bool:
+        """In all of its layers or in some."""
+        return any(map(self.number, ("ssm.conv_kernel", "shortconv.l_cache", "wkv.head_size")))
+
+    def text(self, key: str) -> str:
+        value = self.metadata.get(key)
+        return value.decode(errors="replace") if isinstance(value, bytes) else ""
+
+    def per_layer(self, key: str) -> list[int]:
+        """A number that the architecture gives once for all layers, or for each. Empty if there is none."""
+        each = [
+            value
+            for value in self.array(f"{self.architecture}.{key}")
+            if isinstance(value, int) and value >= 0
+        ]
+        return each or [self.number(key)] * min(self.number("block_count"), 2**16) * bool(self.number(key))
 
     def number(self, key: str) -> int:
         """One of the architecture's whole numbers, such as `context_length`; 0 if there is none."""
@@ -67,12 +85,18 @@ class Header:
 
 
 def read_model(path: Path) -> Header:
-    """The header of a whole text model: its first shard's, with every shard checked and counted."""
-    first, *others = (read_header(path.with_name(name)) for name in shards(path.name))
+    return whole_model([read_header(path.with_name(name)) for name in shards(path.name)])
+
+
+def whole_model(headers: Sequence[Header]) -> Header:
+    """The header of a text model: its first shard's, with every shard counted."""
+    first, *others = headers
     for other in others:
         first.matrices |= other.matrices
     if kind := _other_kind(first):
-        raise InputError(f"{path} is {kind}, not a model that writes text: choose a chat or base model.")
+        raise InputError(
+            f"{first.path} is {kind}, not a model that writes text: choose a chat or base model."
+        )
     return first
 
 
@@ -83,11 +107,22 @@ def read_header(path: Path) -> Header:
         with path.open("rb") as file:
             _check_magic(path, file.read(512))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).parse()
+                return parse_header(path, data, len(data))
     except OSError as error:
         raise InputError(f"The model file {path} cannot be read ({brief(error)}): check its path.") from None
+
+
+class CutShortError(InputError):
+    """The bytes end inside the header."""
+
+
+def parse_header(path: Path, start: bytes | mmap.mmap, file_size: int | None) -> Header:
+    """From the first bytes of a file."""
+    _check_magic(path, start[:512])
+    try:
+        return _Parser(path, start).parse(file_size)
     except struct.error:
-        raise InputError(f"{path} is cut short or damaged inside its header: {_AGAIN}.") from None
+        raise CutShortError(f"{path} is cut short or damaged inside its header: {_AGAIN}.") from None
     except (ValueError, KeyError, OverflowError):
         raise InputError(f"{path} has a damaged header: {_AGAIN}.") from None
 
@@ -125,16 +160,16 @@ def _other_kind(header: Header) -> str | None:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: bytes | mmap.mmap) -> None:
         self._path, self._data, self._at = path, data, 4
 
-    def parse(self) -> Header:
+    def parse(self, file_size: int | None) -> Header:
         version, tensor_count, key_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise InputError(f"{self._path} is GGUF version {version}, not 2 or 3: get a current copy.")
         header = Header(self._path, {})
         for _ in range(self._bounded(key_count)):
-            key = self._string().decode()
+            key = self._string().decode(errors="replace")
             header.metadata[key] = self._value(*self._unpack("I"))
 
         data_end = 0
@@ -151,10 +186,8 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError("alignment")
         needed = self._at + -self._at % alignment + data_end
-        if data_end and len(self._data) < needed:
-            raise InputError(
-                f"{self._path} is cut short, at {len(self._data):,} of {needed:,} bytes: {_AGAIN}."
-            )
+        if data_end and file_size is not None and file_size < needed:
+            raise InputError(f"{self._path} is cut short, at {file_size:,} of {needed:,} bytes: {_AGAIN}.")
         return header
 
     def _value(self, type_id: int) -> Any:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from glob import escape
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -14,13 +15,17 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants as hf_constants
 from huggingface_hub import errors as hf_errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from draftline import folders
 from draftline.errors import DraftlineError, InputError, RunError, brief
+from draftline.models.disk import Need
+from draftline.models.header import CutShortError, Header, parse_header, read_header
 from draftline.models.spec import HubSpec
 from draftline.reporting import Advance, Reporter
 
-_LISTING_TIMEOUT = 30
+_TIMEOUT = 30
+_FIRST_RANGE, _MOST_HEADER = 2**18, 2**28
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Repo:
     def fetch(cls, spec: HubSpec) -> Self:
         """Ask the Hub, and remember the answer so that a later run need not."""
         with _explained(spec.repo, spec.revision):
-            info = hf.HfApi().model_info(spec.repo, revision=spec.revision, timeout=_LISTING_TIMEOUT)
+            info = hf.HfApi().model_info(spec.repo, revision=spec.revision, timeout=_TIMEOUT)
         files = [sibling.rfilename for sibling in info.siblings or ()]
         repo = cls(spec.repo, spec.revision, info.sha or spec.revision, files)
         with suppress(OSError):
@@ -74,6 +79,55 @@ class Repo:
             path = hf.try_to_load_from_cache(self.name, name, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 
+    def need(self, names: Sequence[str]) -> list[Need]:
+        """The room for those that are not on disk. Asking also shows whether they may be downloaded."""
+        missing = [name for name in names if not self.cached(name)]
+        return [Need(Path(hf_constants.HF_HUB_CACHE), sum(map(self.size, missing)), "HF_HOME")] * bool(
+            missing
+        )
+
+    def size(self, name: str) -> int:
+        """0 if the Hub does not tell."""
+        if path := self.cached(name):
+            return path.stat().st_size
+        with _explained(self.name, self.revision):
+            return hf.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT).size or 0
+
+    def header(self, name: str) -> Header:
+        """Of a GGUF, without its weights: ever longer ranges are asked for until the header is whole."""
+        if path := self.cached(name):
+            return read_header(path)
+        data, size = b"", self.size(name) or None
+        while True:
+            asked = max(len(data), _FIRST_RANGE)
+            data += (more := self._read(name, len(data), asked))
+            try:
+                return parse_header(Path(self.name, name), data, size)
+            except CutShortError:
+                if len(more) < asked or len(data) == size or len(data) >= _MOST_HEADER:
+                    raise
+
+    def _read(self, name: str, start: int, count: int) -> bytes:
+        headers = build_hf_headers() | {
+            "Range": f"bytes={start}-{start + count - 1}",
+            "Accept-Encoding": "identity",
+        }
+        request = hf.get_session().stream(
+            "GET", self._url(name), headers=headers, follow_redirects=True, timeout=_TIMEOUT
+        )
+        with _explained(self.name, self.revision), request as response:
+            hf_raise_for_status(response)
+            # A server that ignores the range is not read to its end either.
+            skipped, data = start * (response.status_code != 206), bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skipped + count:
+                    break
+            return bytes(data[skipped : skipped + count])
+
+    def _url(self, name: str) -> str:
+        return hf.hf_hub_url(self.name, name, revision=self.revision)
+
     def download(self, names: Sequence[str], reporter: Reporter) -> list[Path]:
         return [self.cached(name) or self._download(name, reporter) for name in names]
 
@@ -81,7 +135,12 @@ class Repo:
         label = f"Downloading {self.name.partition('/')[2]}/{name}"
         with _explained(self.name, self.revision), reporter.progress(label, in_bytes=True) as advance:
             bar = _bar_class(advance)
-            return Path(hf.hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar))
+            path = Path(hf.hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar))
+        # A download that was killed has left its part behind, under a name that nothing will use again.
+        for leftover in path.resolve().parent.glob(f"{escape(path.resolve().name)}*.incomplete"):
+            with suppress(OSError):
+                leftover.unlink()
+        return path
 
 
 def offline_by_environment() -> bool:

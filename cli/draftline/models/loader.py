@@ -2,125 +2,143 @@
 
 import os
 from functools import cached_property
+from typing import NamedTuple
 
 from draftline.backend import library
 from draftline.backend.kernels import loader as kernels
 from draftline.backend.model import LlamaModel
 from draftline.backend.threads import default_threads
 from draftline.errors import InputError
-from draftline.models import kernel_choice
+from draftline.models import kernel_choice, memory
 from draftline.models.header import Header
+from draftline.models.pair import Pair
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
 DEFAULT_CONTEXT = 4096
 
 
+class Placement(NamedTuple):
+    header: Header
+    is_main: bool
+    context: int
+    gpu_layers: int
+    """-1 is all."""
+
+    @property
+    def cache_bytes(self) -> int:
+        return memory.cache_bytes(self.header, self.context)
+
+
 class Loader:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self.threads = settings.threads or default_threads()
         self._settings = settings
         self._reporter = reporter
-        self._threads = settings.threads or default_threads()
         library.echo_log(settings.verbose)
-        if self._threads > (cpus := os.cpu_count() or self._threads):
-            reporter.note(
-                f"--threads {self._threads} is more than the {cpus} CPUs here, which is much slower."
-            )
-        if (settings.gpu_layers or settings.gpu_layers_draft) and not library.has_gpu():
-            reporter.note(
-                "This build of llama.cpp has no GPU to use, so everything runs on the CPU. For NVIDIA, "
-                'reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_CUDA=on" (see docs/models.md).'
-            )
 
-    def main(self, header: Header) -> LlamaModel:
+    def main(self, pair: Pair) -> LlamaModel:
+        """The draft counts towards the memory, though it is not loaded yet."""
+        for note in (*self.thread_notes(), *self.device_notes(), *self.memory_notes(pair)):
+            self._reporter.note(note)
+        return self._load(self.placements(pair)[0])
+
+    def draft(self, pair: Pair) -> LlamaModel:
+        self.memory_notes(pair)  # It raises if there is no room.
+        return self._load(self.placements(pair)[1])
+
+    def placements(self, pair: Pair) -> list[Placement]:
         settings = self._settings
-        context = _context(header, settings.ctx_size, DEFAULT_CONTEXT)
-        if context > (trained := header.number("context_length") or context):
+        context = _context(pair.main, settings.ctx_size, DEFAULT_CONTEXT)
+        found = [Placement(pair.main, True, context, _layers(settings.gpu_layers))]
+        if pair.draft:
+            context = min(_context(pair.draft, settings.ctx_size_draft, context), context)
+            found.append(Placement(pair.draft, False, context, _layers(settings.gpu_layers_draft)))
+        return found
+
+    def thread_notes(self) -> list[str]:
+        cpus = os.cpu_count() or self.threads
+        return [f"--threads {self.threads} is more than the {cpus} CPUs here, which is much slower."] * (
+            self.threads > cpus
+        )
+
+    def device_notes(self) -> list[str]:
+        if library.has_gpu() or not (self._settings.gpu_layers or self._settings.gpu_layers_draft):
+            return []
+        return [
+            "This build of llama.cpp has no GPU to use, so everything runs on the CPU. For NVIDIA, "
+            'reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_CUDA=on" (see docs/install.md).'
+        ]
+
+    def memory_notes(self, pair: Pair) -> list[str]:
+        main, *_ = placements = self.placements(pair)
+        on_cpu = [one for one in placements if not one.gpu_layers]
+        weights, caches = (
+            sum(one.header.weight_bytes for one in on_cpu),
+            sum(one.cache_bytes for one in on_cpu),
+        )
+        notes = [memory.judge(weights, caches, main.context)]
+        if main.context > (trained := pair.main.number("context_length") or main.context):
+            notes.append(
+                f"--ctx-size {main.context} is more than the {trained} tokens that {pair.main.path.name} was "
+                "trained for, so its text gets worse beyond that."
+            )
+        return [note for note in notes if note]
+
+    def choose_kernels(self, placement: Placement) -> tuple[kernels.Kernels | None, str]:
+        """Ours, or else why not."""
+        header, required = placement.header, placement.is_main and self._settings.kernels == "on"
+        if self._settings.kernels == "off":
+            return None, "--kernels is off"
+        if placement.gpu_layers:
+            cause, fix = f"{header.path.name} has layers on the GPU", "use --gpu-layers 0"
+        elif not kernel_choice.covered_share(header):
+            cause, fix = f"draftline's cover only {', '.join(kernels.FORMATS)}", "choose such a quant"
+        elif isinstance(ours := self._kernels, kernels.UnavailableError):
+            cause, fix = ours.cause, ours.fix
+        elif required or kernel_choice.pays(header, ours, self.threads, self._reporter):
+            return ours, ""
+        else:
+            cause, fix = (
+                "draftline's would not make it faster here",
+                "use --kernels on to have them all the same",
+            )
+        if required:
+            raise InputError(f"--kernels on cannot be met, as {cause}: {fix}.")
+        return None, f"{cause}: {fix}" if not placement.gpu_layers else cause
+
+    def _load(self, placement: Placement) -> LlamaModel:
+        header, settings = placement.header, self._settings
+        chosen, cause = self.choose_kernels(placement)
+        asked_for = placement.gpu_layers or settings.kernels == "off"
+        if placement.is_main and not (chosen or asked_for):
             self._reporter.note(
-                f"--ctx-size {context} is more than the {trained} tokens that {header.path.name} was trained "
-                "for, so its text gets worse beyond that."
+                f"{header.path.name} runs on llama.cpp's own CPU kernels, which are slower at checking "
+                f"drafts, as {cause}."
             )
-        return self._load(header, context, settings.gpu_layers, is_main=True)
-
-    def draft(self, header: Header, main: LlamaModel) -> LlamaModel:
-        settings = self._settings
-        context = _context(header, settings.ctx_size_draft, main.context_size)
-        model = self._load(header, min(context, main.context_size), settings.gpu_layers_draft, is_main=False)
-        for member in (main, model):
-            if not member.can_roll_back:
-                model.close()
-                raise InputError(
-                    f"{member.path.name} is a recurrent or hybrid model, which draftline cannot yet take "
-                    "back to before a rejected draft: use --strategy off."
-                )
-        return model
-
-    def _load(self, header: Header, context: int, gpu_layers: int | None, *, is_main: bool) -> LlamaModel:
-        layers = (-1 if gpu_layers is None else gpu_layers) if library.has_gpu() else 0
-        if not layers:
-            _check_cache_fits(header, context)
-        chosen = self._choose_kernels(header, on_gpu=layers != 0, is_main=is_main)
         with self._reporter.progress(f"Loading {header.path.name}"):
             return LlamaModel(
-                header.path, context_size=context, threads=self._threads, gpu_layers=layers, kernels=chosen
+                header.path,
+                context_size=placement.context,
+                threads=self.threads,
+                gpu_layers=placement.gpu_layers,
+                kernels=chosen,
+                # Repacking copies the weights out of their file, after which they must all fit.
+                repack=header.weight_bytes + placement.cache_bytes + memory.RESERVE < memory.total(),
             )
-
-    def _choose_kernels(self, header: Header, *, on_gpu: bool, is_main: bool) -> kernels.Kernels | None:
-        settings, name = self._settings, header.path.name
-        required = is_main and settings.kernels == "on"
-        if required and on_gpu:
-            raise InputError(
-                f"--kernels on cannot be met, as {name} has layers on the GPU: use --gpu-layers 0."
-            )
-        if settings.kernels == "off" or on_gpu:
-            return None
-        if kernel_choice.covered_share(header) > 0:
-            if required or not self._kernels:
-                return self._kernels
-            if kernel_choice.pays(header, self._kernels, self._threads, self._reporter):
-                return self._kernels
-            cause = "would not make it faster here"
-        else:
-            cause = f"cover only {', '.join(kernels.FORMATS)}"
-        if required:
-            raise InputError(f"--kernels on cannot be met for {name}, as they {cause}: choose such a quant.")
-        if is_main and settings.draft and settings.strategy != "off":
-            self._reporter.note(
-                f"{name} runs on llama.cpp's own CPU kernels, as draftline's {cause}. "
-                "Drafting may be slower than --strategy off."
-            )
-        return None
 
     @cached_property
-    def _kernels(self) -> kernels.Kernels | None:
-        """Tried once, so that a failure is also reported once."""
+    def _kernels(self) -> kernels.Kernels | kernels.UnavailableError:
         try:
             return kernels.load(self._reporter)
         except kernels.UnavailableError as error:
-            if self._settings.kernels == "on":
-                raise InputError(f"--kernels on cannot be met, as {error.cause}: {error.fix}.") from error
-            self._reporter.note(
-                f"Running slower, on llama.cpp's own CPU kernels, as {error.cause}: {error.fix}."
-            )
-            return None
+            return error
+
+
+def _layers(asked: int | None) -> int:
+    return (-1 if asked is None else asked) if library.has_gpu() else 0
 
 
 def _context(header: Header, asked: int | None, default: int) -> int:
     trained = header.number("context_length") or default
     return min(default, trained) if asked is None else asked or trained
-
-
-def _check_cache_fits(header: Header, context: int) -> None:
-    """llama.cpp writes to all of the cache at once, so the system would kill a process with one too large."""
-    heads = header.number("attention.head_count")
-    if not heads or not hasattr(os, "sysconf") or header.number("ssm.state_size"):
-        return
-    head_size = header.number("attention.key_length") or header.number("embedding_length") // heads
-    row = (header.number("attention.head_count_kv") or heads) * head_size
-    needed = context * header.number("block_count") * row * 4  # A key and a value, two bytes each.
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory:
-        raise InputError(
-            f"A context of {context:,} tokens needs {needed / 1e9:,.1f} GB for {header.path.name}, and this "
-            f"machine has {memory / 1e9:,.1f} GB: lower --ctx-size."
-        )

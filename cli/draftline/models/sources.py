@@ -8,6 +8,8 @@ from typing import Protocol
 from draftline.errors import InputError, brief, nearest
 from draftline.models import choose, hub
 from draftline.models.convert.sources import FolderConversion, RepoConversion, has_safetensors
+from draftline.models.disk import Need
+from draftline.models.header import Header, read_model, whole_model
 from draftline.models.spec import HubSpec, LocalFile, LocalFolder, parse
 from draftline.reporting import Reporter
 
@@ -20,8 +22,12 @@ class Source(Protocol):
         """Whether `fetch` can do without the network."""
         ...
 
-    def check(self, reporter: Reporter) -> None:
-        """Refuse now whatever can be refused without the weights."""
+    def header(self, reporter: Reporter) -> Header:
+        """That of the GGUF, or the one that it will have. No weights are fetched."""
+        ...
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        """The room that `fetch` will take. Empty if it has nothing to do."""
         ...
 
     def fetch(self, reporter: Reporter) -> Path:
@@ -36,8 +42,11 @@ class _OnDisk:
     def is_ready(self) -> bool:
         return True
 
-    def check(self, reporter: Reporter) -> None:
-        pass
+    def header(self, reporter: Reporter) -> Header:
+        return read_model(self.path.absolute())
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        return []
 
     def fetch(self, reporter: Reporter) -> Path:
         return self.path.absolute()
@@ -51,8 +60,11 @@ class _Download:
     def is_ready(self) -> bool:
         return all(map(self.repo.cached, self.shards))
 
-    def check(self, reporter: Reporter) -> None:
-        pass
+    def header(self, reporter: Reporter) -> Header:
+        return whole_model([self.repo.header(name) for name in self.shards])
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        return self.repo.need(self.shards)
 
     def fetch(self, reporter: Reporter) -> Path:
         return self.repo.download(self.shards, reporter)[0]

@@ -80,6 +80,6 @@ def _parse_local(text: str) -> LocalFile | LocalFolder | None:
             return LocalFolder(bare, quant.upper() or None)
         if colon and bare.is_file():
             raise InputError(f"{bare} is a file, which has one format already: leave out :{quant}.")
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"The model {text[:200]} cannot be read ({brief(error)}): check its path.") from None
     return None

@@ -21,6 +21,8 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int
+    tied: bool = False
+    """Whether the output shares the embeddings."""
 
 
 def zeros(kind: GGMLQuantizationType, rows: int, columns: int) -> NDArray[np.uint8]:
@@ -61,6 +63,7 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     tokens = dict.fromkeys(("<unk>", "<s>", "</s>"), TokenType.CONTROL)
     tokens |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     tokens |= {f"▁{token}": TokenType.NORMAL for token in range(len(tokens), shape.vocabulary)}
+    writer.add_chat_template("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:")
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(tokens))
     writer.add_token_types(list(tokens.values()))
@@ -68,7 +71,9 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     width, cached = shape.width, shape.width // shape.heads * shape.kv_heads
-    yield from {"token_embd": (shape.vocabulary, width), "output": (shape.vocabulary, width)}.items()
+    yield from dict.fromkeys(
+        ["token_embd"] + ["output"] * (not shape.tied), (shape.vocabulary, width)
+    ).items()
     yield "output_norm", (width,)
     layer = {
         **dict.fromkeys(("attn_norm", "ffn_norm"), (width,)),

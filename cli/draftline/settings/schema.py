@@ -47,7 +47,7 @@ class Settings:
         "Main model: a .gguf file, a safetensors folder, owner/repo[:QUANT] or a huggingface.co link.",
         "SPEC", ("-m",))
     draft: str | None = _option(
-        None, _MODELS, "engine", "Draft model, named like the main one, or none.",
+        None, _MODELS, "engine", "Draft model, named like the main one; auto for a known sibling; or none.",
         "SPEC", ("-md", "--model-draft"))
     offline: bool = _option(False, _MODELS, "engine", "Use only what is on disk.")
 

@@ -17,6 +17,8 @@ class Model(Protocol):
 
     context_size: int
     vocab_size: int
+    can_branch: bool
+    """Whether it reads trees, or only chains."""
 
     def extend(
         self, tokens: Sequence[int], start: int, outputs: int, parents: Sequence[int] | None = None
@@ -47,6 +49,7 @@ class CachedModel:
     def __init__(self, model: Model) -> None:
         self.context_size = model.context_size
         self.vocab_size = model.vocab_size
+        self.can_branch = model.can_branch
         self.width = 0
         """How many tokens the last pass read."""
         self._model = model

@@ -17,11 +17,13 @@ typedef int32_t op_params[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
 // A custom op leaves the end of its parameters unused, and attention's scale is kept there.
 enum { SCALE_SLOT = sizeof(op_params) / sizeof(int32_t) - 1 };
 
+enum { MOST_DENSE = 1 << 21 }; // weights; ggml is faster on a larger matrix of floats
+
 typedef struct {
     team *team;
     int threads;
     int64_t taken;
-    op_params as_product, as_attention;
+    op_params as_product, as_dense, as_attention;
     const tensor *prepared; // the product whose input the scratch memory holds, for q, k and v to share
 } workspace;
 
@@ -38,6 +40,7 @@ static product product_of(const tensor *node) {
         .columns = weights->ne[0],
         .tokens = ggml_nrows(input),
         .row_bytes = weights->nb[1],
+        .input_gap = ggml_is_contiguous(input) ? 0 : (int64_t)(input->nb[1] / sizeof(float)) - input->ne[0],
     };
 }
 
@@ -74,6 +77,12 @@ static void run_product(tensor *node, int thread, int threads, void *argument) {
     if (thread == 0 && !p.same_input) w->prepared = node;
 }
 
+static void run_dense(tensor *node, int thread, int threads, void *argument) {
+    (void)argument;
+    product p = product_of(node);
+    dense_run(&p, thread, threads);
+}
+
 static void run_attention(tensor *node, int thread, int threads, void *argument) {
     workspace *w = argument;
     for (int64_t slice = 0; slice < node->ne[3]; slice++) {
@@ -94,10 +103,13 @@ static void take(workspace *w, tensor *node, const op_params params) {
 static void try_product(workspace *w, tensor *node) {
     const tensor *weights = node->src[0], *input = node->src[1];
     product p = product_of(node);
-    if (!p.format || !ggml_is_matrix(weights) || !ggml_is_contiguous(weights)) return;
-    if (input->type != GGML_TYPE_F32 || !ggml_is_contiguous(input) || !ggml_is_contiguous(node)) return;
-    if (!team_reserve(w->team, product_scratch(&p, w->threads))) return;
-    take(w, node, w->as_product);
+    bool in_rows = ggml_is_contiguous(input) || (ggml_is_matrix(input) && input->nb[0] == sizeof(float));
+    if (!ggml_is_matrix(weights) || !ggml_is_contiguous(weights)) return;
+    if (input->type != GGML_TYPE_F32 || !in_rows || !ggml_is_contiguous(node)) return;
+    if (p.format && team_reserve(w->team, product_scratch(&p, w->threads)))
+        take(w, node, w->as_product);
+    else if (weights->type == GGML_TYPE_F32 && weights->op == GGML_OP_NONE && ggml_nelements(weights) <= MOST_DENSE)
+        take(w, node, w->as_dense);
 }
 
 static void try_attention(workspace *w, tensor *node) {
@@ -144,7 +156,8 @@ EXPORT workspace *dl_open(int threads) {
     if (!w) return NULL;
     w->threads = threads;
     w->team = team_new(threads);
-    if (w->team && learn_params(w->as_product, run_product, w) && learn_params(w->as_attention, run_attention, w))
+    if (w->team && learn_params(w->as_product, run_product, w) && learn_params(w->as_dense, run_dense, w) &&
+        learn_params(w->as_attention, run_attention, w))
         return w;
     dl_close(w);
     return NULL;

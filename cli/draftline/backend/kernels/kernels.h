@@ -26,11 +26,19 @@ typedef struct {
     float *out;
     int64_t rows, columns, tokens;
     size_t row_bytes;
+    int64_t input_gap; // floats between one token's input and the next
     bool same_input; // and format as the previous call, so the scratch memory still holds it prepared
 } product;
 
+static inline const float *token_input(const product *p, int64_t token) {
+    return p->input + token * (p->columns + p->input_gap);
+}
+
 size_t product_scratch(const product *p, int threads);
 void product_run(const product *p, team *t, int thread, int threads);
+
+// The same for weights that are floats, and have no format.
+void dense_run(const product *p, int thread, int threads);
 
 // A matrix of rows for each head. Strides are in bytes.
 typedef struct {

@@ -132,7 +132,7 @@ void product_run(const product *p, team *t, int thread, int threads) {
     scratch s = lay_out(p, (uintptr_t)team_scratch(t), thread);
     if (!p->same_input) {
         for (int64_t i = p->tokens * thread / threads; i < p->tokens * (thread + 1) / threads; i++)
-            s.units[i] = quantize_token(p->input + i * p->columns, p->columns, p->format->coding,
+            s.units[i] = quantize_token(token_input(p, i), p->columns, p->format->coding,
                                         s.blocks + i * BLOCKS, (p->tokens - 1) * BLOCKS);
         team_barrier(t, threads);
     }

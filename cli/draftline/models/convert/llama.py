@@ -1,7 +1,12 @@
 """Write a Llama model's safetensors as an unquantized GGUF, one tensor in memory at a time."""
 
+import math
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +18,10 @@ from draftline.errors import InputError
 from draftline.models.convert.config import LlamaConfig
 from draftline.models.convert.safetensors import Tensor, read_index
 from draftline.models.convert.tokenizer import Tokenizer, read_tokenizer
+from draftline.models.header import Header, Matrix, parse_header
 from draftline.reporting import Advance
+
+_MOST_TENSORS = 100_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,29 @@ def describe(folder: Path, name: str) -> tuple[LlamaConfig, Tokenizer]:
     """All but the weights. Raises if the model cannot be converted."""
     config = LlamaConfig.read(folder, name)
     return config, read_tokenizer(folder, config.vocab_size, name)
+
+
+def foresee(folder: Path, name: str, quant: str, target: Path) -> Header:
+    """The header that the conversion will have. Its sizes are a little low for a mix such as Q4_K_M."""
+    config, tokenizer = describe(folder, name)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(gguf.GGUFWriter(path := Path(scratch, "h"), "llama")) as writer,
+    ):
+        writer.add_name(Path(name).name)
+        config.write(writer)
+        tokenizer.write(writer)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        header = parse_header(target, path.read_bytes(), None)
+    kind = gguf.GGMLQuantizationType[re.sub(r"(?<=_K)_[SML]$", "", quant)]
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    for slot in islice(_slots(config), _MOST_TENSORS):
+        if len(slot.shape) > 1:
+            header.matrices[slot.target] = Matrix(
+                kind.name, math.prod(slot.shape) * block_bytes // block, False
+            )
+    return header
 
 
 def write_gguf(folder: Path, weights: Sequence[str], name: str, target: Path, advance: Advance) -> None:

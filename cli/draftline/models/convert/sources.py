@@ -6,6 +6,8 @@ from pathlib import Path
 
 from draftline.errors import InputError
 from draftline.models.convert import llama, store
+from draftline.models.disk import Need
+from draftline.models.header import Header, read_model
 from draftline.models.hub import Repo
 from draftline.reporting import Reporter
 
@@ -31,9 +33,16 @@ class FolderConversion:
     def is_ready(self) -> bool:
         return True
 
-    def check(self, reporter: Reporter) -> None:
-        if not self._target.exists():
-            llama.describe(self._folder, str(self._folder))
+    def header(self, reporter: Reporter) -> Header:
+        if self._target.exists():
+            return read_model(self._target)
+        return llama.foresee(self._folder, str(self._folder), self._quant, self._target)
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        if self._target.exists():
+            return []
+        sizes = [path.stat().st_size for name in self._weights if (path := self._folder / name).exists()]
+        return [store.need(sum(sizes), self.header(reporter))]
 
     def fetch(self, reporter: Reporter) -> Path:
         if not self._target.exists():
@@ -52,9 +61,17 @@ class RepoConversion:
     def is_ready(self) -> bool:
         return self._target.exists() or all(map(self._repo.cached, [*self._description, *self._weights]))
 
-    def check(self, reporter: Reporter) -> None:
-        if not self._target.exists():
-            llama.describe(self._repo.download(self._description, reporter)[0].parent, self._repo.name)
+    def header(self, reporter: Reporter) -> Header:
+        if self._target.exists():
+            return read_model(self._target)
+        folder = self._repo.download(self._description, reporter)[0].parent
+        return llama.foresee(folder, self._repo.name, self._quant, self._target)
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        if self._target.exists():
+            return []
+        converting = store.need(sum(map(self._repo.size, self._weights)), self.header(reporter))
+        return [*self._repo.need(self._weights), converting]
 
     def fetch(self, reporter: Reporter) -> Path:
         if not self._target.exists():

@@ -12,6 +12,8 @@ from draftline import folders
 from draftline.backend.quantize import FORMATS, quantize
 from draftline.errors import InputError, RunError, brief
 from draftline.models.convert.llama import write_gguf
+from draftline.models.disk import Need
+from draftline.models.header import Header
 from draftline.reporting import Reporter
 
 
@@ -20,6 +22,11 @@ def location(origin: str, version: str, name: str, quant: str) -> Path:
     if quant not in FORMATS:
         raise InputError(f"{name} cannot be converted to {quant}: name one of {', '.join(FORMATS)}.")
     return folders.cache("models") / origin / version / f"{Path(name).name}-{quant}.gguf"
+
+
+def need(source_bytes: int, result: Header) -> Need:
+    """An unquantized copy stands beside the result until that is whole."""
+    return Need(folders.cache("models"), source_bytes + result.weight_bytes, "XDG_CACHE_HOME")
 
 
 def convert(

@@ -1,6 +1,6 @@
 """Guesses from a small model. They take a pass, so it guesses only at nodes that it was told to read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class DraftModel(Drafter):
         return True
 
     def follow(self, history: Sequence[int]) -> None:
-        self._history += self._readable(history[len(self._history) :])
+        self._history += self._known(history[len(self._history) :])
         self._rows.clear()
         self._guesses.clear()
 
@@ -57,7 +57,7 @@ class DraftModel(Drafter):
         for node in nodes:
             self._rows[node] = len(self._rows)
         below = [(node.recent[-1], self._rows[node.parent]) for node in nodes if node.parent]
-        tokens, parents = self._readable([token for token, _ in below]), [row for _, row in below]
+        tokens, parents = self._known([token for token, _ in below]), [row for _, row in below]
         if nodes[0].parent:
             rows = self._model.grow(tokens, parents)
         else:
@@ -77,10 +77,18 @@ class DraftModel(Drafter):
     def has_read(self, node: Node) -> bool:
         return node in self._guesses
 
+    def readable(self, nodes: Iterable[Node]) -> set[Node]:
+        """Those of some nodes, parents first, that it has yet to read and could read in one pass."""
+        tip, found = next(reversed(self._rows), None), set()
+        for node in nodes:
+            if not self.has_read(node) and (self._model.can_branch or node.parent is tip):
+                found.add(tip := node)
+        return found
+
     def guess(self, node: Node) -> list[Guess]:
         return self._guesses.get(node, [])
 
-    def _readable(self, tokens: Sequence[int]) -> list[int]:
+    def _known(self, tokens: Sequence[int]) -> list[int]:
         """A vocabulary may be padded less than the main model's. A stand-in id only worsens a guess."""
         size = self._model.vocab_size
         return [token if token < size else 0 for token in tokens]

@@ -24,7 +24,10 @@ class Tree:
         end_tokens: Container[int],
         drafters: Sequence[Drafter],
         calibration_at: Callable[[Node], Calibration],
+        *,
+        can_branch: bool,
     ) -> None:
+        self._can_branch = can_branch
         self.root = Node(history, len(history))
         self._last_position = len(history) + depth
         self._end_tokens = end_tokens
@@ -75,7 +78,8 @@ class Tree:
             if key not in self._children:
                 self._children[key] = parent.node.child(key[1])
             found.append(Branch(self._children[key], -chance))
-            offer(parent, rank + 1)
+            if self._can_branch:
+                offer(parent, rank + 1)
             offer(found[-1], 0)
         return found
 

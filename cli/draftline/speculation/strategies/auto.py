@@ -43,7 +43,14 @@ class Auto(Strategy):
     def propose(self, history: Sequence[int], depth: int) -> Draft:
         for drafter in self._drafters:
             drafter.follow(history)
-        tree = Tree(history, depth, self._end_tokens, self._drafters, self._calibration_at)
+        tree = Tree(
+            history,
+            depth,
+            self._end_tokens,
+            self._drafters,
+            self._calibration_at,
+            can_branch=self._main.can_branch,
+        )
         # Every node takes a cell of the context.
         limits = replace(self._limits, most=min(self._limits.most, self._main.context_size - len(history)))
         reader = self._reader if self._reader and self._reader.model.room > 0 and depth else None
@@ -95,7 +102,8 @@ class Auto(Strategy):
         model, branches = reader.model, tree.best(sums.floors())
         before, missed = sums.plan(_chances(branches)), max(model.settle() - 1, 0)
         while True:
-            unread = [one for one in branches if tree.depth_below(one.node) and not model.has_read(one.node)]
+            readable = model.readable(node for node, _ in branches if tree.depth_below(node))
+            unread = [one for one in branches if one.node in readable]
             unknown = [chance * tree.unguessed(node) for node, chance in unread[: model.room]]
             nodes = [node for node, _ in unread[: sums.worth_reading(_chances(branches), unknown, missed)]]
             if not nodes:

@@ -1,0 +1,92 @@
+"""Takes a recurrent or hybrid model back, which `sequences.py` cannot: its state has no cell for each token.
+
+The state is copied before tokens that may be rejected. Going back restores the latest copy that is early
+enough, and the caller reads the rest again. There are no trees, as each branch would need a state of its own.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import llama_cpp
+
+from draftline.backend.sequences import Place
+
+_RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+_MOST_REREAD = 8
+"""Once this many tokens are read again in every round, they get a pass of their own, and then a copy."""
+_PROMPT, _PROMPT_TAIL, _PROMPTS_KEPT = 32, 16, 2
+"""A prompt is copied a little before its end, which a chat template may write otherwise in the next turn."""
+
+
+class _Copy(NamedTuple):
+    length: int
+    state: ctypes.Array[ctypes.c_uint8]
+    of_prompt: bool
+
+
+class Checkpoints:
+    def __init__(self, context: llama_cpp.llama_context_p) -> None:
+        self._context = context
+        self._memory = llama_cpp.llama_get_memory(context)
+        self._copies: list[_Copy] = []
+        self._length = 0
+        self._calls = 0
+        """Of `cut`, since the last `keep`. The second is the first to read a draft model's own guesses."""
+        self._due: tuple[int, bool] | None = None
+
+    def cut(self, start: int, count: int, outputs: int) -> int:
+        """Of `count` tokens that are about to be read, how many must have a pass before the others."""
+        self._calls += 1
+        known, is_prompt = count - outputs, count - outputs > _PROMPT
+        first = (
+            count - max(outputs, _PROMPT_TAIL)
+            if is_prompt
+            else known * (known >= _MOST_REREAD and outputs > 1)
+        )
+        self._due = (start + first, is_prompt) if is_prompt or outputs > 1 or self._calls == 2 else None
+        return first
+
+    def place(self, start: int, parents: Sequence[int]) -> list[Place]:
+        if start != self._length or list(parents) != list(range(start - 1, start + len(parents) - 1)):
+            raise ValueError(f"only a chain can follow token {self._length}")
+        if self._due and self._due[0] == start > 0:
+            self._copy(of_prompt=self._due[1])
+        self._length += len(parents)
+        return [Place(position, [0]) for position in range(start, self._length)]
+
+    def keep(self, length: int, path: Sequence[int]) -> int | None:
+        """Returns how many tokens are left, at most `length`, or None if it cannot go back that far."""
+        self._calls = 0
+        if length == self._length:
+            return length
+        self._copies = [copy for copy in self._copies if copy.length <= length]
+        if not self._copies:
+            return None
+        self._length, state, _ = self._copies[-1]
+        restored = llama_cpp.llama_state_seq_set_data_ext(
+            self._context, state, len(state), 0, _RECURRENT_PART
+        )
+        # That leaves a hybrid's attention layers as they were.
+        return (
+            self._length
+            if restored and llama_cpp.llama_memory_seq_rm(self._memory, 0, self._length, -1)
+            else None
+        )
+
+    def drop_branches(self) -> None:
+        """Nothing to do: a pass that was cut short counts as read, so `keep` will not trust the state."""
+
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, True)
+        self._copies, self._length, self._calls = [], 0, 0
+
+    def _copy(self, *, of_prompt: bool) -> None:
+        if self._copies and self._copies[-1].length == self._length:
+            return
+        size = llama_cpp.llama_state_seq_get_size_ext(self._context, 0, _RECURRENT_PART)
+        state = (ctypes.c_uint8 * size)()
+        if llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, 0, _RECURRENT_PART):
+            prompts = [copy for copy in self._copies if copy.of_prompt]
+            self._copies = [*prompts[of_prompt - _PROMPTS_KEPT :], _Copy(self._length, state, of_prompt)]

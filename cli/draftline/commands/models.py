@@ -1,0 +1,65 @@
+"""`draftline models`."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from draftline.errors import InputError
+
+models = typer.Typer(name="models", help="List and remove the models on disk.")
+
+
+@models.command("list")
+def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """What has been downloaded or converted, with sizes."""
+    from draftline.models.inventory import entries
+    from draftline.models.memory import size
+    from draftline.terminal.table import print_table
+
+    found = entries()
+    if as_json:
+        rows = [
+            {"spec": one.spec, "kind": one.kind, "bytes": one.size, "path": str(one.files[0])}
+            for one in found
+        ]
+        print(json.dumps(rows), flush=True)
+    else:
+        cells = [[one.spec, one.kind, size(one.size)] for one in found]
+        print_table(["model", "", "size"], [*cells, ["in all", "", size(sum(one.size for one in found))]])
+
+
+@models.command("rm")
+def remove_models(
+    spec: Annotated[
+        str, typer.Argument(metavar="SPEC", help="As listed, or a repo for all that is kept of it.")
+    ],
+    yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False,
+) -> None:
+    """Delete a model from the caches, after asking.
+
+    \b
+    draftline models rm owner/repo:Q8_0
+    draftline models rm owner/repo:safetensors --yes
+    """
+    from draftline.models.inventory import matching, remove
+    from draftline.models.memory import size
+    from draftline.terminal.reporter import TerminalReporter
+
+    reporter, found = TerminalReporter(), matching(spec)
+    total = size(sum(entry.size for entry in found))
+    if not yes:
+        for entry in found:
+            reporter.say(f"{entry.spec} ({entry.kind}, {size(entry.size)})")
+        print(f"Delete {total}? [y/N] ", end="", file=sys.stderr, flush=True)
+        answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+        if not (sys.stdin and sys.stdin.isatty() and answer):
+            reporter.say("")
+        if not answer:
+            raise InputError("There was no answer, so nothing is deleted: add --yes.")
+        if answer.strip().lower() not in (b"y", b"yes"):
+            return reporter.aside("Nothing is deleted.")
+    for entry in found:
+        remove(entry)
+    return reporter.aside(f"Deleted {total}.")

@@ -1,0 +1,96 @@
+"""A Hub on the loopback interface, for the real huggingface_hub client to talk to."""
+
+import hashlib
+import json
+import re
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+
+class LoopbackHub(ThreadingHTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos: dict[str, dict[str, Mapping[str, Path]]] = {}
+        self.failures: dict[str, tuple[int, str]] = {}
+        """The status and the error code for a repo, or for one of its files as `repo/name`."""
+        self.requests: list[tuple[str, str]] = []
+        """Each method and path. The method of a request for a part of a file is RANGE."""
+        self.seconds_per_file = 0.0
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def add(self, repo: str, files: Mapping[str, Path], revision: str = "main") -> None:
+        """`files` maps a name in the repo to a path on disk."""
+        self.repos.setdefault(repo, {})[revision] = files
+
+    def downloads(self) -> list[str]:
+        return sorted(
+            path.split("/", 5)[5] for verb, path in self.requests if verb == "GET" and "/resolve/" in path
+        )
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: LoopbackHub
+
+    def do_GET(self) -> None:
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(("RANGE" if "Range" in self.headers else self.command, unquote(path)))
+        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()", path) or re.fullmatch(
+            r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path
+        )
+        if not found:
+            return self._start(404, {})
+        repo, revision, name = found[1], unquote(found[2] or "main"), unquote(found[3])
+        if failure := hub.failures.get(repo) or hub.failures.get(f"{repo}/{name}"):
+            return self._start(failure[0], {"X-Error-Code": failure[1]})
+        if (files := hub.repos.get(repo, {}).get(revision)) is None:
+            return self._start(
+                404, {"X-Error-Code": "RevisionNotFound" if repo in hub.repos else "RepoNotFound"}
+            )
+        commit = _digest(f"{repo} {revision} {sorted(files)}")[:40]
+        if name in files:
+            return self._send_file(files[name], commit)
+        if name:
+            return self._start(404, {"X-Error-Code": "EntryNotFound"})
+        listing = json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        self._start(200, {"Content-Length": len(listing)})
+        self.wfile.write(listing.encode())
+        return None
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def _send_file(self, path: Path, commit: str) -> None:
+        start, end = 0, (size := path.stat().st_size)
+        headers: dict[str, object] = {"X-Repo-Commit": commit, "ETag": f'"{_digest(f"{path} {size}")}"'}
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            start, end = int(asked[1]), min(int(asked[2] or size) + 1, size)
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+        self._start(206 if asked else 200, headers | {"Content-Length": end - start})
+        if self.command == "GET" and (half := (end - start + 1) // 2):
+            with suppress(ConnectionError), path.open("rb") as file:
+                self.connection.sendfile(file, start, half)
+                time.sleep(0 if asked else self.server.seconds_per_file)
+                if end > start + half:
+                    self.connection.sendfile(file, start + half, end - start - half)
+
+    def _start(self, status: int, headers: Mapping[str, object]) -> None:
+        self.send_response(status)
+        for name, value in {"Content-Length": 0, **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,34 @@
+"""Whether two models speak the same tokens."""
+
+from gguf import TokenType
+
+from draftline.errors import InputError
+from draftline.models.header import Header
+
+
+def compare(main: Header, draft: Header) -> str | None:
+    """Ordinary tokens must match. Padding and special tokens may differ, which is worth at most a note."""
+    ours, theirs = (header.array("tokenizer.ggml.tokens") for header in (main, draft))
+    differing = [token for token, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+    kinds = [(_kind(main, token), _kind(draft, token)) for token in differing]
+    if (TokenType.NORMAL, TokenType.NORMAL) in kinds:
+        raise InputError(
+            f"{draft.path.name} cannot draft for {main.path.name}, because token {differing[0]} is "
+            f"{_shown(theirs[differing[0]])} in one and {_shown(ours[differing[0]])} in the other: "
+            "choose a draft from the main model's family, or --draft none."
+        )
+    renamed = sum(TokenType.UNUSED not in pair for pair in kinds)
+    differences = [f"name {renamed} special tokens differently"] * bool(renamed)
+    for role in ("bos", "eos"):
+        ids = [header.metadata.get(f"tokenizer.ggml.{role}_token_id") for header in (main, draft)]
+        differences += [f"have {role.upper()} ids {ids[0]} and {ids[1]}"] * (ids[0] != ids[1])
+    return f"The two models {' and '.join(differences)}; the answer is unaffected." if differences else None
+
+
+def _kind(header: Header, token: int) -> object:
+    kinds = header.array("tokenizer.ggml.token_type")
+    return kinds[token] if token < len(kinds) else TokenType.NORMAL
+
+
+def _shown(piece: object) -> str:
+    return repr(piece.decode(errors="replace") if isinstance(piece, bytes) else piece)

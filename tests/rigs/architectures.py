@@ -1,0 +1,105 @@
+"""Tiny GGUFs of llama.cpp's other architectures, with random weights: the tiny Llama, and what each adds."""
+
+import zlib
+
+import gguf
+import numpy as np
+
+from tests.rigs import tiny
+from tests.rigs.tiny import HEAD, HEADS, KV_HEADS, LAYERS, WIDTH
+
+WINDOW = 16
+RECURRENT = ("mamba", "lfm2")
+
+_ATTENTION, _DENSE = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
+_HEAD_NORMS = {"attn_q_norm.weight": (HEAD,), "attn_k_norm.weight": (HEAD,)}
+_INNER, _STATE, _RANK = 2 * WIDTH, 16, 32
+
+# For each: its metadata, the tiny Llama's tensors that it lacks, and its own in each layer.
+_DIFFERENCES = {
+    "llama": ({}, (), [{}] * LAYERS),
+    "qwen2": (
+        {},
+        (),
+        [{"attn_q.bias": (WIDTH,), "attn_k.bias": (KV_HEADS * HEAD,), "attn_v.bias": (KV_HEADS * HEAD,)}]
+        * LAYERS,
+    ),
+    "qwen3": ({}, (), [_HEAD_NORMS] * LAYERS),
+    "gemma3": (
+        {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2},
+        (),
+        [_HEAD_NORMS | {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}] * LAYERS,
+    ),
+    "qwen3moe": (
+        {"expert_count": 8, "expert_used_count": 2, "expert_feed_forward_length": 64},
+        _DENSE,
+        [
+            _HEAD_NORMS
+            | {"ffn_gate_inp.weight": (8, WIDTH), "ffn_down_exps.weight": (8, WIDTH, 64)}
+            | {"ffn_gate_exps.weight": (8, 64, WIDTH), "ffn_up_exps.weight": (8, 64, WIDTH)}
+        ]
+        * LAYERS,
+    ),
+    "mamba": (
+        {
+            "ssm.conv_kernel": 4,
+            "ssm.inner_size": _INNER,
+            "ssm.state_size": _STATE,
+            "ssm.time_step_rank": _RANK,
+        },
+        (*_ATTENTION, *_DENSE, "ffn_norm"),
+        [
+            {"ssm_in.weight": (2 * _INNER, WIDTH), "ssm_out.weight": (WIDTH, _INNER), "ssm_d": (_INNER,)}
+            | {"ssm_conv1d.weight": (_INNER, 4), "ssm_conv1d.bias": (_INNER,), "ssm_a": (_INNER, _STATE)}
+            | {
+                "ssm_x.weight": (_RANK + 2 * _STATE, _INNER),
+                "ssm_dt.weight": (_INNER, _RANK),
+                "ssm_dt.bias": (_INNER,),
+            }
+        ]
+        * LAYERS,
+    ),
+    # A convolution layer, then one of attention.
+    "lfm2": (
+        {"shortconv.l_cache": 3, "attention.head_count_kv": [0, KV_HEADS]},
+        (*_ATTENTION, "output_norm"),
+        [
+            {
+                "shortconv.conv.weight": (WIDTH, 3),
+                "shortconv.in_proj.weight": (3 * WIDTH, WIDTH),
+                "shortconv.out_proj.weight": (WIDTH, WIDTH),
+            },
+            _HEAD_NORMS
+            | dict.fromkeys(("attn_q.weight", "attn_output.weight"), (HEADS * HEAD, WIDTH))
+            | dict.fromkeys(("attn_k.weight", "attn_v.weight"), (KV_HEADS * HEAD, WIDTH)),
+        ],
+    ),
+}
+NAMES = tuple(_DIFFERENCES)
+
+
+def write(path, architecture, noise=0.0):
+    metadata, without, layers = _DIFFERENCES[architecture]
+    tensors = {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
+    tensors |= {"token_embd_norm.weight": (WIDTH,)} if architecture == "lfm2" else {}
+
+    def edit(writer):
+        for key, value in metadata.items():
+            (writer.add_array if isinstance(value, list) else writer.add_uint32)(
+                f"{architecture}.{key}", value
+            )
+        for name, shape in tensors.items():
+            as_floats = (
+                len(shape) == 1 or shape[-1] % 32 or "gate_inp" in name
+            )  # As llama.cpp's quantizer has it.
+            kind = gguf.GGMLQuantizationType["F32" if as_floats else "Q8_0"]
+            writer.add_tensor(name, gguf.quantize(_values(name, shape), kind), raw_dtype=kind)
+
+    return tiny.write_gguf(path, noise=noise, architecture=architecture, edit=edit, without=without)
+
+
+def _values(name, shape):
+    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    if name.endswith("ssm_a"):  # A slow decay, so that a wrong state would still show many tokens later.
+        return -np.exp(values) / 20
+    return 1 + values / 10 if "norm" in name else values / np.float32(np.sqrt(shape[-1]))

@@ -1,0 +1,75 @@
+"""Each architecture as main model and as draft, in the real llama.cpp."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from draftline import Engine
+from draftline.backend.model import LlamaModel
+from draftline.models.header import read_model
+from draftline.speculation.model import CachedModel
+from tests.rigs import architectures
+from tests.rigs.architectures import NAMES, RECURRENT, WINDOW
+
+ASKED = {"seed": 3, "max_tokens": 4 * WINDOW}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+    return {
+        (name, role): architectures.write(folder / f"{name}-{role}.gguf", name, noise)
+        for name in NAMES
+        for role, noise in (("main", 0), ("draft", 0.1))
+    }
+
+
+def two_turns(engine, **options):
+    engine.reset()
+    messages = [{"role": "user", "content": "A first question, long enough for a checkpoint."}]
+    first = engine.generate(messages, **ASKED, **options)
+    # Not the same tokens as were written, so both models have to go back.
+    messages += [{"role": "assistant", "content": first.text[:20]}, {"role": "user", "content": "And?"}]
+    return first, engine.generate(messages, **ASKED, **options)
+
+
+@pytest.mark.parametrize(
+    ("main", "draft"),
+    dict.fromkeys(pair for name in NAMES for pair in [(name, name), (name, "llama"), ("llama", name)]),
+)
+def test_drafting_gives_the_tokens_of_off_over_two_turns(files, kernels, main, draft):
+    """A draft of the same architecture is often right. Another is rejected in nearly every round."""
+    with Engine(model=files[main, "main"], draft=files[draft, "draft"], ctx_size=512) as engine:
+        # On this clock the main model's pass costs the same at any width, so `auto` drafts all it can.
+        ticks, extend = itertools.count(), engine._model.extend
+        engine._drafting.clock = lambda: float(next(ticks))
+        engine._model.extend = lambda *given: (next(itertools.islice(ticks, 300, None)), extend(*given))[1]
+        plain = two_turns(engine, strategy="off")
+        for options in ({"draft_max": 5}, {"draft_max": 20}, {"strategy": "auto", "draft_max": 30}):
+            replies = two_turns(engine, **options)
+            assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
+            assert all(
+                reply.drafters["model"]["drafted"] > reply.drafters["model"]["accepted"] for reply in replies
+            )
+            assert main != draft or all(reply.accepted > 5 for reply in replies)
+            assert replies[1].cached_tokens >= replies[0].prompt_tokens - 17
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_going_back_and_forth_gives_the_bits_of_reading_token_by_token(files, kernels, name):
+    options = {"context_size": 512, "threads": 2, "gpu_layers": 0, "kernels": kernels}
+    backend, linear = (LlamaModel(files[name, "main"], **options) for _ in range(2))
+    assert backend.can_branch == (name not in RECURRENT) != read_model(files[name, "main"]).is_recurrent
+    model, rng = CachedModel(backend), np.random.default_rng(0)
+    history = rng.integers(0, 256, 50).tolist()
+    expected = [linear.extend([token], at, 1)[0].copy() for at, token in enumerate(history)]
+    widths = []
+    for _ in range(40):
+        draft = rng.integers(0, 256, 6).tolist()
+        assert np.array_equal(model.score(history, 1, draft, range(6))[0], expected[-1])
+        widths.append(model.width)
+        for token in [*draft[: rng.integers(6)], int(rng.integers(256))]:
+            expected.append(linear.extend([token], len(history), 1)[0].copy())
+            history.append(token)
+    assert max(widths[1:]) < 24
