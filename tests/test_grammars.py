@@ -165,6 +165,9 @@ def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
     ("schema", "words"),
     [
         ('{"type": "object",}', "not valid JSON.*line 1"),
+        ({"name": "string", "age": "integer"}, "no keyword"),
+        ({"name": "x", "schema": {"not": {}}}, "it has not"),
+        ({"pattern": r"\p{L}"}, "syntax"),
         ("[]", "a schema is an object"),
         ({"type": "text"}, r"not a valid schema \(at \$.type"),
         ({"properties": {"a": {"multipleOf": 2}}}, r"at \$.a, as it has multipleOf"),

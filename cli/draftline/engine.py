@@ -173,7 +173,13 @@ class Engine:
         if settings.drafts_with("model") and settings.draft and not self._draft_sought:
             self._load_draft(fetch_pair(settings, self._reporter, with_draft=True))
             self._draft_sought = True
-        if settings.drafts_with("model") and (draft := self._drafting.draft):
+        draft = self._drafting.draft if settings.drafts_with("model") else None
+        if settings.strategy == "auto" and settings.draft_p_min and not draft:
+            self._note_once("Under auto, --draft-p-min limits only a draft model, and none is in use.")
+        sampled_chains = settings.accept == "rejection" and settings.temperature
+        if draft and len({*settings.drafters}) > 1 and (settings.strategy == "fixed" or sampled_chains):
+            self._note_once("A chain comes from the draft model alone, so the other --drafters are not used.")
+        if draft:
             size = self._model.context_size
             if draft.context_size < min(size, prompt_length + (settings.max_tokens or size)):
                 self._note_once(

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -82,6 +83,30 @@ def test_a_killed_run_is_continued(batch):
         child.kill()
     assert json_of(*batch)["kept"] > 0
     assert [result["id"] for result in results()] == list(range(1, 151))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_run_that_is_stopped_while_it_tries_rows_again_keeps_their_answers(batch, how):
+    write(*[{}] * 300, "last")
+    draftline(*batch)
+    write(*map(str, range(300)), "last")
+    partial = Path(".out.jsonl.partial")
+    command, heed = [DRAFTLINE, *map(str, batch)], lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heed) as child:
+        while child.poll() is None and not (partial.exists() and partial.stat().st_size):
+            time.sleep(0.005)
+        child.send_signal(how)
+    assert json_of(*batch)["kept"] > 1
+    assert ([result["id"] for result in results() if "text" in result], partial.exists()) == (
+        list(range(1, 302)),
+        False,
+    )
+
+
+def test_a_larger_context_redoes_only_what_the_old_one_cut_short(batch):
+    write("a", "b" * 15, "c" * 50)
+    assert draftline(*batch, "-c", 40).returncode == 1
+    assert json_of(*batch, "-c", 100) == {"rows": 3, "kept": 1, "answered": 2, "failed": 0}
 
 
 def test_other_settings_or_input_are_never_mixed_in(batch, main_gguf):

@@ -22,6 +22,7 @@ FILES = {
     "semicolons.CSV": 'sep=;\nMy prompts, May;;\n\n PROMPT ;Note;\nHi, é;;\n;;\n"Say ""no""; twice";1;\n',
     "column.csv": 'Prompt\nHi, é\n"Say ""no""; twice"\n',
     "a.tsv": 'prompt\tmy note\nHi, é\t\nSay "no"; twice\tx',
+    "piped": 'the note,prompt\n,"Hi, é"\nx,"Say ""no""; twice"\n',
     "excel.txt": 'my note\tprompt\n\t"Hi, é"\n\t"Say ""no""; twice"\n',
 }
 
@@ -44,8 +45,19 @@ def test_every_form_gives_the_same_rows(tmp_path, name, encoding, ending):
 
 
 def test_text_that_only_looks_like_another_format_stays_text(tmp_path):
-    for lines in (["[urgent] Hi", "prompt"], ["Define quick, prompt, and slow", "{x}"], ["{name} is who?"]):
+    for lines in (
+        ["[urgent] Hi", "prompt"],
+        ["Define quick, prompt, and slow", "{x}"],
+        ["{name} is who?"],
+        ['["a"] sorted'],
+        ['{"a":1} is?'],
+    ):
         assert [row.prompt for row in rows_of(tmp_path, "a.txt", "\n".join(lines))] == lines
+
+
+def test_tabs_need_no_quoting_and_code_keeps_its_indent(tmp_path):
+    rows = rows_of(tmp_path, "a.tsv", 'prompt\tSystem prompt\n"Hi" in French?\tS\n"  a\n  b"\t')
+    assert [(row.prompt, row.system) for row in rows] == [('"Hi" in French?', "S"), ("  a\n  b", None)]
 
 
 @pytest.mark.parametrize(

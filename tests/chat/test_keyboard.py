@@ -42,6 +42,15 @@ def test_several_lines_typed_or_pasted_are_one_message(chat, saved):
     assert said(saved()[0]) == ["one\ntwo", "three\n\n/four", pasted]
 
 
+def test_a_file_outlasts_a_message_that_failed(chat, saved, tmp_path):
+    (tmp_path / "notes.txt").write_text("notes")
+    with Terminal(*chat, "-c", 100) as terminal:
+        terminal.enter(f"/file {tmp_path}/notes.txt\r")
+        assert "shorten the prompt" in terminal.enter("x" * 90 + "\r")
+        terminal.enter("Short\r")
+    assert said(saved()[0]) == ["notes\n\nShort"]
+
+
 def test_commands_and_their_arguments_are_completed(chat):
     with Terminal(*chat) as terminal:
         terminal.enter()

@@ -91,6 +91,12 @@ def test_save_and_load(chat, data):
     assert (data / "saved" / "mine.json").read_text() == before
 
 
+def test_save_never_replaces_another_chat_that_began_the_same_way(chat, data):
+    done = draftline(*chat, stdin=b"a\nb\n/save mine\n/undo\nc\n/save mine\n/clear\na\n/save mine")
+    assert (done.returncode, "something other than this chat" in done.stderr) == (2, True)
+    assert contents(json.loads((data / "saved" / "mine.json").read_text()))[::2] == ["a", "c"]
+
+
 def test_a_version_1_file_and_bare_messages_open(tmp_path):
     messages = [
         {"role": "system", "content": "S"},

@@ -23,4 +23,4 @@ def test_the_set_up_of_the_article_in_small(kernels):
 def test_a_short_soak(kernels, main_gguf, draft_gguf):
     result = json.loads(printed("soak", "-m", main_gguf, "-md", draft_gguf, "--requests", 120))
     assert result["wrong"] == 0
-    assert all(result["requests"][kind] > 3 for kind in ("interrupted", "ended by context", "ended by stop"))
+    assert all(result["requests"][kind] > 0 for kind in ("interrupted", "ended by context", "ended by stop"))

@@ -119,7 +119,7 @@ def test_draft_auto_chooses_checks_and_says(hub, tmp_path, main_gguf, draft_gguf
     hub.add(
         SMOL, {"d-Q8_0.gguf": tiny.write_gguf(tmp_path / "o.gguf", vocabulary=["zz", *tiny.tokens()[1:]])}
     )
-    said, drafted = asked(large)
+    said, drafted = asked(unlucky := of_the_family("unlucky.gguf", "F32"))
     assert ("token 0" in said, drafted, hub.downloads()) == (True, False, [])
     hub.add(SMOL, {"draft-Q8_0.gguf": draft_gguf})
     for model, words, used in [
@@ -130,7 +130,10 @@ def test_draft_auto_chooses_checks_and_says(hub, tmp_path, main_gguf, draft_gguf
         said, drafted = asked(model)
         assert (said.count(words), "repeated text" in said, drafted) == (1, not used, used)
     hub.requests.clear()
-    assert (asked(large)[1], hub.requests) == (True, [])
+    assert ([asked(model)[1] for model in (large, small, unlucky)], hub.requests) == (
+        [True, False, False],
+        [],
+    )
 
 
 def test_models_are_listed_and_removed_after_asking(hub, own_cache, tmp_path, main_gguf, draft_gguf):
@@ -148,16 +151,17 @@ def test_models_are_listed_and_removed_after_asking(hub, own_cache, tmp_path, ma
         "o/m/twin-Q4_0.gguf",
         "o/st:Q8_0",
         "o/st:safetensors",
-        "st:Q8_0",
+        f"{folder}:Q8_0",
     ]
-    assert (list(listed()), listed()[specs[1]]) == (specs, main_gguf.stat().st_size)
+    assert (set(listed()), listed()[specs[1]]) == (set(specs), main_gguf.stat().st_size)
     assert "in all" in draftline("models", "list").stdout
 
     assert "Nothing is deleted" in draftline("models", "rm", "o/m", stdin=b"n\n").stderr
     assert "--yes" in draftline("models", "rm", "o/m").stderr
     assert_refused(draftline("models", "rm", main_gguf, "--yes"), "not among")
     assert_refused(draftline("models", "rm", "o/m:Q2_K", "--yes"), "did you mean")
-    assert list(listed()) == specs
+    assert_refused(draftline("models", "rm", tmp_path / "other" / "st", "--yes"), "not among")
+    assert set(listed()) == set(specs)
     for name in ("o/m:q8_0", "o/st:safetensors", folder):
         assert draftline("models", "rm", name, stdin=b"y\n").returncode == 0
     assert list(listed()) == [specs[0], specs[2], specs[3]]
@@ -168,3 +172,23 @@ def test_models_are_listed_and_removed_after_asking(hub, own_cache, tmp_path, ma
     )
     assert list(folder.glob("*.safetensors"))
     assert Path(json_of("pull", "-m", "o/m:Q8_0")["model"]).read_bytes() == main_gguf.read_bytes()
+
+
+def test_removing_frees_a_shared_blob_and_spares_other_revisions_and_programs(
+    hub, own_cache, tmp_path, main_gguf, draft_gguf
+):
+    from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+    hub.add("o/m", {"Q8_0/m.gguf": main_gguf})
+    hub.add("o/m", {"Q8_0/m.gguf": draft_gguf}, "v1")
+    paths, cache = json_of("pull", "-m", "o/m", "-md", "o/m@v1"), tmp_path / "huggingface/hub"
+    blob = Path(paths["model"]).resolve()  # As a download by Xet leaves it.
+    publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="ab" * 32, cache_dir=cache, expected_size=blob.stat().st_size
+    )
+    stored = blob.resolve()
+    (foreign := cache / "models--o--st/snapshots/abc").mkdir(parents=True)
+    (foreign / "model.safetensors").write_text("another program's")
+    assert [row["spec"].count("@") for row in json_of("models", "list")] == [1, 1]
+    assert draftline("models", "rm", "o/m@main:Q8_0", "--yes").returncode == 0
+    assert (stored != blob, stored.exists(), Path(paths["draft"]).exists()) == (True, False, True)

@@ -11,6 +11,10 @@ from draftline.settings.schema import OPTIONS
 
 LLAMA_1B = "bartowski/Llama-3.2-1B-Instruct-GGUF:Q8_0"
 BUNDLED = {
+    "commit-message": (
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0",
+        "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0",
+    ),
     "smollm2": ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"),
     "llama-3.1-8b": ("bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q8_0", LLAMA_1B),
     "article": ("bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q8_0", LLAMA_1B),

@@ -90,6 +90,20 @@ def test_markdown_comes_out_the_same_however_it_arrives(size):
     )
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x = a**2 + b**2",
+        "rm *.txt *.log src/*/*.py",
+        "calls[0](a.b)",
+        "    # comment",
+        "f(*args, **kw) * 2 * x",
+    ],
+)
+def test_code_outside_a_fence_keeps_every_character(text):
+    assert window_of(cut(text, 3)).text == text
+
+
 def test_no_color_is_honoured():
     assert {cell.fg for row in window_of(cut(REPLY, 5), no_color=True).cells for cell in row} == {"default"}
 

@@ -40,11 +40,9 @@ class Checkpoints:
         """Of `count` tokens that are about to be read, how many must have a pass before the others."""
         self._calls += 1
         known, is_prompt = count - outputs, count - outputs > _PROMPT
-        first = (
-            count - max(outputs, _PROMPT_TAIL)
-            if is_prompt
-            else known * (known >= _MOST_REREAD and outputs > 1)
-        )
+        first = known if known >= _MOST_REREAD and outputs > 1 else 0
+        if is_prompt:
+            first = count - max(outputs, _PROMPT_TAIL)
         self._due = (start + first, is_prompt) if is_prompt or outputs > 1 or self._calls == 2 else None
         return first
 
@@ -89,4 +87,4 @@ class Checkpoints:
         state = (ctypes.c_uint8 * size)()
         if llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, 0, _RECURRENT_PART):
             prompts = [copy for copy in self._copies if copy.of_prompt]
-            self._copies = [*prompts[of_prompt - _PROMPTS_KEPT :], _Copy(self._length, state, of_prompt)]
+            self._copies = [*prompts[-_PROMPTS_KEPT:], _Copy(self._length, state, of_prompt)]

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import IO, NamedTuple
 
 from draftline.errors import InputError
@@ -28,10 +28,11 @@ def read_records(stream: IO[bytes], suffix: str, subject: str) -> Iterator[Recor
     start = next((chunk for chunk in read_chunks(stream, subject) if chunk.strip()), "").lstrip()
     stream.seek(0)
     is_table, is_json = suffix in (".csv", ".tsv"), suffix in (".json", ".jsonl", ".ndjson")
-    if not is_table and re.match(r'\[\s*[{"\]]|\{[ \t]*\n\s*"', start):
+    may_be_json = is_json or not (is_table or _is_about_json(start.partition("\n")[0]))
+    if may_be_json and re.match(r'\[\s*[{"\]]|\{[ \t]*\n\s*"', start):
         return _json_values(read_chunks(stream, subject), subject, in_array=start[0] == "[")
     lines = read_lines(stream, subject)
-    if is_json or (not is_table and re.match(r'\{\s*"', start)):
+    if is_json or (may_be_json and re.match(r'\{\s*"', start)):
         return _json_lines(lines)
     head = list(islice(lines, _TITLE_LINES))
     # Plain text may well have a line that looks like a header, so there only the first one counts.
@@ -49,6 +50,14 @@ def read_records(stream: IO[bytes], suffix: str, subject: str) -> Iterator[Recor
         for at, line in enumerate(chain(head, lines), 1)
         if line.strip()
     )
+
+
+def _is_about_json(line: str) -> bool:
+    """As in: ["b", "a"] sort this list."""
+    try:
+        return bool(line[json.JSONDecoder().raw_decode(line)[1] :].strip(", "))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _of_value(line: int, value: object) -> Record:
@@ -106,7 +115,7 @@ def _header(line: str, *, surely_a_table: bool) -> tuple[list[str], str] | None:
             name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         ]
         if "prompt" in map(str.lower, names) and (
-            surely_a_table or delimiter == "\t" or all(map(str.isidentifier, names))
+            surely_a_table or f"{delimiter} " not in line or all(map(str.isidentifier, names))
         ):
             # With one column, spreadsheets leave unquoted whatever they would not have split on.
             return names, delimiter if len(names) > 1 else "\0"
@@ -118,19 +127,30 @@ def _table(
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_PROMPT_BYTES)
     columns = max(at for at, name in enumerate(names, 1) if name)
+    lines, copy = tee(lines)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = skipped + rows.line_num + 1
         try:
-            cells = [cell.strip() for cell in next(rows)]
+            parsed = next(rows)
         except StopIteration:
             return
-        except csv.Error as error:
+        except csv.Error:
+            parsed = None
+        raw = list(islice(copy, skipped + rows.line_num + 1 - line))
+        # With tabs or a single column, quotes are often just text.
+        if parsed is None and (len(raw) > 1 or delimiter not in "\t\0"):
             raise InputError(
-                f"{subject} has a stray quote in the row at line {line} ({error}): put quotes around that "
-                "cell, and double those inside it."
-            ) from None
+                f"{subject} has a stray quote in the row at line {line}: put quotes around that cell, and "
+                "double those inside it."
+            )
+        cells = [_trimmed(cell) for cell in (raw[0].split(delimiter) if parsed is None else parsed)]
         if any(cells) and cells != names:
             fields: list[tuple[str, object]] = [pair for pair in zip(names, cells, strict=False) if all(pair)]
             extra = any(cells[columns:])
-            yield Record(line, fields, "has more cells than the header: put quotes around its text" * extra)
+            yield Record(line, fields, "has more cells than the header: put it in quotes" if extra else "")
+
+
+def _trimmed(cell: str) -> str:
+    """Several lines may be code, whose indent counts."""
+    return cell.strip("\n") if "\n" in cell.strip() else cell.strip()

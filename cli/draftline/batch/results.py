@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -40,6 +41,12 @@ class Results:
             ) from None
 
     def __enter__(self) -> Self:
+        self._partial = self.path.resolve().with_name(f".{self.path.name}.partial")
+        if self._partial.exists():  # A run was killed while it tried failed rows again.
+            if self._is_new:
+                self._partial.unlink()
+            else:
+                self._take_partial()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,21 +77,30 @@ class Results:
         )
 
     def replace(self, results: Iterable[Result]) -> None:
-        """All at once, so that a run which is killed meanwhile loses none."""
-        path = self.path.resolve()
-        partial = path.with_name(f".{path.name}.partial")
-        file = _locked(partial, "a+b")
+        """New results for the first rows. They gather beside the file, which takes them however this ends."""
         try:
-            file.truncate(0)
-            file.writelines(map(_line, results))
-            _sync(file)
-            shutil.copymode(path, partial)
-            partial.replace(path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
+            with self._partial.open("wb") as file:
+                for result in results:
+                    file.write(_line(result))
+                    file.flush()
+        finally:
+            self._take_partial()
+        for _ in self.read():
+            pass
+
+    def _take_partial(self) -> None:
+        file = _locked(self._partial, "a+b")
+        file.seek(0)
+        lengths = (len(line) for line in file if line.endswith(b"\n"))
+        count, size = max(enumerate(accumulate(lengths), 1), default=(0, 0))
+        file.truncate(size)
+        self._file.seek(0)
+        file.writelines(islice((line for line in self._file if line.strip()), count, None))
+        _sync(file)
+        shutil.copymode(self.path, self._partial)
+        self._partial.replace(self.path.resolve())
         self._file.close()
-        self._file, self._whole = file, file.tell()
+        self._file = file
 
     def tidy(self) -> None:
         """Keep only what `read` has given, which is nothing if that was not called."""

@@ -1,6 +1,7 @@
 """The prompts of a batch file."""
 
 import math
+import re
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from draftline.errors import InputError
 from draftline.text.files import readable
 
 _KEYS = ("id", "prompt", "messages", "system")
+_SYSTEM = re.compile("^system[ _-]?(prompt|message)$")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,11 @@ def open_rows(path: Path) -> Iterator[Rows]:
 
 
 def _row(number: int, record: Record) -> Row:
-    named = [(name.strip().lower(), value) for name, value in record.fields if value is not None]
+    named = [
+        (_SYSTEM.sub("system", name.strip().lower()), value)
+        for name, value in record.fields
+        if value is not None
+    ]
     fields = {name: value for name, value in named if name in _KEYS}
     given, system = fields.get("id", number), fields.get("system")
     usable = isinstance(given, str | int) or (isinstance(given, float) and math.isfinite(given))

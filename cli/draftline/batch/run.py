@@ -35,7 +35,7 @@ def run_batch(
 ) -> Outcome:
     """Rows that failed before are tried again, as they may have been corrected."""
     outcome, made_with = Outcome(_survey(rows, reporter)), fingerprint.of_settings(settings)
-    earlier, outcome.kept = (0, 0) if overwrite else _check_earlier(rows, results, made_with)
+    earlier, outcome.kept = (0, 0) if overwrite else _check_earlier(rows, results, made_with, settings)
     if not (left := outcome.rows - outcome.kept):
         return outcome
     with load() as engine, reporter.progress(f"Answering {left:,} of {outcome.rows:,} prompts") as advance:
@@ -53,7 +53,7 @@ def run_batch(
         advance(0, left)
         if earlier > outcome.kept:
             pairs = zip(results.read(), rows, strict=False)
-            results.replace(answer(row) if "error" in result else result for result, row in pairs)
+            results.replace(answer(row) if _is_due(result, settings) else result for result, row in pairs)
         results.tidy()
         for row in islice(rows, earlier, None):
             results.append(answer(row))
@@ -76,7 +76,7 @@ def _survey(rows: Rows, reporter: Reporter) -> int:
     return total
 
 
-def _check_earlier(rows: Rows, results: Results, made_with: str) -> tuple[int, int]:
+def _check_earlier(rows: Rows, results: Results, made_with: str, now: Settings) -> tuple[int, int]:
     """How many results there are, and how many of them are answers."""
     earlier = answers = 0
     waiting = iter(rows)
@@ -93,8 +93,15 @@ def _check_earlier(rows: Rows, results: Results, made_with: str) -> tuple[int, i
             raise results.conflict("was made with other settings")
         if result["fingerprint"] != str(expected):
             raise results.conflict(f"was made from other input (result {earlier} is not for line {row.line})")
-        answers += 1
+        answers += not _is_due(result, now)
     return earlier, answers
+
+
+def _is_due(result: Result, settings: Settings) -> bool:
+    """Whether it failed, or was cut short by a context that may now be larger."""
+    if result.get("finish_reason") != "context" or settings.ctx_size is None:
+        return "error" in result
+    return bool(settings.ctx_size != result["prompt_tokens"] + result["generated_tokens"])
 
 
 def _answer(engine: Engine, row: Row) -> Result:

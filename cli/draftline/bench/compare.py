@@ -9,7 +9,7 @@ USUAL_TOKENS = 96
 
 _FEWEST_TOKENS, _BUDGET_SECONDS = 16, 300
 # No peer could learn a later prompt's phrases from this one.
-_WARM_UP, _WARM_UP_TOKENS = "Count slowly from one to twenty.", 6
+_WARM_UP, _WARM_UP_TOKENS = "Count to ten.", 6
 
 
 def warm_up(systems: Sequence[System]) -> list[Sample]:

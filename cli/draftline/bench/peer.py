@@ -55,7 +55,7 @@ class Peer:
         return peak_memory_of(self.process.pid)
 
 
-def parse_commands(texts: Sequence[str], *, with_draft: bool) -> dict[str, list[str]]:
+def parse_commands(texts: Sequence[str]) -> dict[str, list[str]]:
     """The words of each peer's command line, by its name."""
     commands: dict[str, list[str]] = {}
     for text in texts:
@@ -70,13 +70,14 @@ def parse_commands(texts: Sequence[str], *, with_draft: bool) -> dict[str, list[
             )
         if name in commands:
             raise InputError(f"Two peers are named {name}: rename one.")
-        if "{draft}" in command and not with_draft:
-            raise InputError(f"The peer {name} asks for {{draft}}, and there is none: name one with --draft.")
         commands[name] = words
     return commands
 
 
 def filled_in(commands: Mapping[str, Sequence[str]], model: Path, draft: Path | None) -> dict[str, list[str]]:
+    for name, words in commands.items():
+        if draft is None and any("{draft}" in word for word in words):
+            raise InputError(f"The peer {name} asks for {{draft}}, and there is none: name one with --draft.")
     return {
         name: [word.replace("{model}", str(model)).replace("{draft}", str(draft)) for word in words]
         for name, words in commands.items()

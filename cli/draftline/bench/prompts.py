@@ -1,14 +1,13 @@
-"""A benchmark's prompts: built in, JSON Lines with a `prompt` field, or plain text with one a line."""
+"""A benchmark's prompts: built in, or from a file."""
 
-import json
+import io
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
+from draftline.batch.records import read_records
 from draftline.errors import InputError
-from draftline.text.files import read_text
-
-_MAX_BYTES = 16 * 2**20
+from draftline.text.files import MAX_PROMPT_BYTES, read_text
 
 
 class Case(NamedTuple):
@@ -22,21 +21,15 @@ def built_in() -> list[Case]:
 
 
 def read_prompts(path: Path) -> list[Case]:
-    lines = read_text(path, "prompt file", _MAX_BYTES).split("\n")
-    rows = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if not rows:
-        raise InputError(f"The prompt file {path} is empty: write one prompt a line.")
-    if path.suffix.lower() not in (".jsonl", ".json") and not rows[0][1].startswith("{"):
-        return [Case(line) for _, line in rows]
-    return [_case(line, f"Line {number} of {path}") for number, line in rows]
-
-
-def _case(line: str, where: str) -> Case:
-    try:
-        fields = [(key.strip().lower(), value) for key, value in json.loads(line).items()]
-    except (ValueError, AttributeError, RecursionError):
-        fields = []
-    prompts = [value for key, value in fields if key == "prompt"]
-    if len(prompts) != 1 or not isinstance(prompts[0], str) or not prompts[0].strip():
-        raise InputError(f'{where} has no prompt: write each line as {{"prompt": "..."}}.')
-    return Case(prompts[0], str(dict(fields).get("category") or ""))
+    """From any format that `batch` reads."""
+    text, subject = read_text(path, "prompt file", MAX_PROMPT_BYTES), f"The prompt file {path}"
+    cases = []
+    for line, fields, problem in read_records(io.BytesIO(text.encode()), path.suffix.lower(), subject):
+        named = [(key.strip().lower(), value) for key, value in fields]
+        prompts = [value for key, value in named if key == "prompt"]
+        if problem or len(prompts) != 1 or not isinstance(prompts[0], str) or not prompts[0].strip():
+            raise InputError(f"Line {line} of {path} {problem or 'has no prompt: give it one, as text'}.")
+        cases.append(Case(prompts[0], str(dict(named).get("category") or "")))
+    if not cases:
+        raise InputError(f"{subject} is empty: write one prompt a line.")
+    return cases

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from draftline.engine import Engine
-from draftline.settings.schema import Settings
+from draftline.settings.schema import DRAFTERS, Settings
 from draftline.speculation.loop import Pass
 
 PLAIN, AUTO = "plain", "auto"
@@ -65,9 +65,10 @@ class Ours:
 def line_up(settings: Settings, lengths: Sequence[int]) -> dict[str, Options]:
     """The ways of drafting to compare, by name. Plain decoding is the first."""
     ways: dict[str, Options] = {PLAIN: {**_UNSHAPED, "strategy": "off"}}
-    if settings.draft:
+    if settings.draft and "model" in (settings.drafters or DRAFTERS):
         ways["article"] = {**_UNSHAPED, "strategy": "fixed", "draft_max": 16, "draft_p_min": 0.9}
-    ways |= {f"fixed {n}": {**_UNSHAPED, "strategy": "fixed", "draft_max": n} for n in lengths}
+    if {*settings.drafters} != {"phrases"}:  # Those make no chain.
+        ways |= {f"fixed {n}": {**_UNSHAPED, "strategy": "fixed", "draft_max": n} for n in lengths}
     ways[AUTO] = {**_UNSHAPED, "strategy": "auto"}
     given = {name: getattr(settings, name) for name in ways[AUTO]}
     return ways if given in ways.values() or settings.strategy == "off" else ways | {"as set": given}

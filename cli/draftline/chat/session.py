@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from draftline.chat.conversation import Conversation
 from draftline.chat.store import Autosave
@@ -25,11 +26,18 @@ class Session:
     autosave: Autosave | None
     attached: list[str] = field(default_factory=list)
     """The texts of files, which go before the next message."""
+    unanswered: str = ""
+    """A message that failed, or was stopped before any reply."""
+    saved_as: set[Path] = field(default_factory=set)
     replies: list[Reply] = field(default_factory=list)
 
     def say(self, text: str) -> None:
-        attached, self.attached = self.attached, []
-        self.answer(self.conversation.saying("user", "\n\n".join([*attached, text])), self.settings)
+        before, self.unanswered = self.conversation, text
+        try:
+            self.answer(before.saying("user", "\n\n".join([*self.attached, text])), self.settings)
+        finally:
+            if self.conversation is not before:
+                self.attached = []
 
     def answer(self, asked: Conversation, settings: Settings) -> None:
         """Ctrl-C keeps as much of the reply as was shown. If that is nothing, the chat stays as it was."""
@@ -48,13 +56,16 @@ class Session:
 
         def recorded() -> Iterator[Piece]:
             for piece in stream.pieces():
-                said.append(piece.text * (not piece.thinking))
+                if not piece.thinking:
+                    said.append(piece.text)
                 yield piece
 
         finished = False
         try:
             with closing(stream):
-                reply = deliver(stream, settings, self.reporter, pieces=recorded(), markdown=True)
+                reply = deliver(
+                    stream, settings, self.reporter, pieces=recorded(), markdown=not settings.constrained
+                )
             finished = True
         finally:
             if finished or any(said):
@@ -66,16 +77,19 @@ class Session:
             self.reporter.aside(summary(reply))
 
     def keep(self, conversation: Conversation) -> None:
-        self.conversation = conversation
+        self.conversation, self.unanswered = conversation, ""
+        self._save()
+
+    def _save(self) -> None:
         try:
             if self.autosave:
-                self.autosave.write(conversation, self.settings)
+                self.autosave.write(self.conversation, self.settings)
         except RunError as error:
             self.reporter.note(str(error))
 
     def start(self, conversation: Conversation) -> None:
         """Another conversation, which leaves the file of the last one as it is."""
-        self.conversation, self.attached = conversation, []
+        self.conversation, self.attached, self.unanswered, self.saved_as = conversation, [], "", set()
         self.autosave = self.autosave and Autosave()
         if conversation.messages:
             self.keep(conversation)
@@ -89,7 +103,7 @@ class Session:
         if loaded:
             self.start(loaded)
         elif self.conversation.messages:
-            self.keep(self.conversation)
+            self._save()
 
     def toggle_drafts(self) -> bool:
         self.settings = replace(self.settings, show_drafts=not self.settings.show_drafts)

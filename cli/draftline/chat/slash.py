@@ -39,6 +39,9 @@ def _clear(session: Session, _: str) -> str:
 
 
 def _retry(session: Session, _: str) -> str:
+    if session.unanswered:
+        session.say(session.unanswered)
+        return ""
     session.answer(session.conversation.before(_last_turn(session) + 1), replace(session.settings, seed=None))
     return ""
 
@@ -73,7 +76,11 @@ def _set(session: Session, text: str) -> str:
     if value:
         given = getattr(Settings, names[0]) if value.lower() == "default" else _unquoted(value)
         given = given.replace("\\n", "\n") if names[0] == "stop" and given else given
-        session.change(check_layer({names[0]: given}, key))
+        layer = check_layer({names[0]: None if (names[0], value) == ("system", "none") else given}, key)
+        # Undoing a draft's shape does not ask for a chain, as giving one does.
+        session.change(
+            ({"strategy": session.settings.strategy} if value.lower() == "default" else {}) | layer
+        )
     after = as_options(session.settings, "request")
     shown = [name for name in _SETTABLE if name in names or after[name] != before[name]]
     values = written(after)
@@ -97,6 +104,9 @@ def _stats(session: Session, _: str) -> str:
 
 
 def _file(session: Session, text: str) -> str:
+    if text.lower() == "none":
+        session.attached.clear()
+        return "No file will go before your next message."
     path = Path(os.path.expanduser(_needed(text, "/file notes.txt")))  # noqa: PTH111 (It never raises.)
     if not (content := read_text(path, "file", MAX_PROMPT_BYTES).strip("\n")).strip():
         raise InputError(f"The file {path} is empty: choose another.")
@@ -107,16 +117,17 @@ def _file(session: Session, text: str) -> str:
 
 def _save(session: Session, text: str) -> str:
     path = store.path_of(_needed(text, "/save my-chat"))
-    if os.path.lexists(path):
+    if os.path.lexists(path) and path.resolve() not in session.saved_as:
         try:
-            first = store.read(path).conversation.messages[:1]
+            earlier = store.read(path).conversation.messages
         except InputError:
-            first = None
-        if first is None or first != session.conversation.messages[:1]:
+            earlier = None
+        if earlier is None or earlier != session.conversation.messages[: len(earlier)]:
             raise InputError(
                 f"{path} holds something other than this chat: choose another name, or delete it."
             )
     store.write(path, session.conversation, session.settings)
+    session.saved_as.add(path.resolve())
     return f"Saved as {path}"
 
 
@@ -158,7 +169,7 @@ COMMANDS = {
     "/set": Command(_set, "[KEY [VALUE]]", "Show or change an option, as in /set temp 0; default undoes it"),
     "/drafts": Command(_drafts, "", "Colour each token by where it came from, or stop that"),
     "/stats": Command(_stats, "", "Figures for the last reply and the whole chat"),
-    "/file": Command(_file, "PATH", "Put a text file before the next message"),
+    "/file": Command(_file, "PATH", "Put a text file before the next message; none takes it back"),
     "/save": Command(_save, "NAME|FILE", "Save the chat under a name"),
     "/load": Command(_load, "[NAME|FILE]", "Open a saved chat, or list them"),
     "/exit": Command(_exit, "", "Leave, as Ctrl-D does"),

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from draftline.commands.options import for_engine, whole_numbers, with_options
+from draftline.errors import InputError
 from draftline.settings.schema import COMMAND_ONLY, MAX_DRAFT, OPTIONS
 
 _SEED = 1
@@ -22,7 +23,7 @@ def bench(
         Path | None,
         typer.Argument(
             metavar="FILE",
-            help='JSON Lines with "prompt" and perhaps "category", or one prompt a line. Unset: our own.',
+            help='Prompts as for batch, each perhaps with a "category". Unset: our own.',
             show_default=False,
         ),
     ] = None,
@@ -65,15 +66,18 @@ def bench(
 
     reporter = TerminalReporter()
     settings = resolve(profile, flags)
-    ways = line_up(settings, whole_numbers(lengths, "--lengths", MAX_DRAFT))
-    tried = {name: request_settings(settings, options) for name, options in ways.items()}
+    fixed_lengths = whole_numbers(lengths, "--lengths", MAX_DRAFT)
+    if peer and settings.constrained:
+        raise InputError("A peer would not get the grammar, and so do other work: drop one of the two.")
     cases = read_prompts(prompts) if prompts else []
-    commands = parse_commands(peer or (), with_draft=settings.draft is not None)
+    commands = parse_commands(peer or ())
     target = None if save is None else saving.new_path(save)
 
-    if commands:
-        model, draft = pull(profile, reporter=reporter, **for_engine(flags))
-        commands = filled_in(parse_commands(peer or (), with_draft=draft is not None), model, draft)
+    model, draft = pull(profile, reporter=reporter, **for_engine(flags))
+    commands = filled_in(commands, model, draft)
+    settings = settings if draft else replace(settings, draft=None)  # As --draft auto may have found none.
+    ways = line_up(settings, fixed_lengths)
+    tried = {name: request_settings(settings, options) for name, options in ways.items()}
     seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
     with Engine(profile, reporter=reporter, **for_engine(flags)) as engine:
         report = measure(engine, seeded, ways, commands, cases, repeats, reporter)

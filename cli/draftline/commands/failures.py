@@ -26,7 +26,7 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
         if sys.stdout is None:
             sys.stdout = io.StringIO()
             raise InputError("Standard output is closed, so the result would be lost: redirect it to a file.")
-        status = typer.main.get_command(app).main(arguments or ["--help"], name, standalone_mode=False)
+        status = typer.main.get_command(app).main(_with_help(arguments), name, standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         return _INTERRUPTED
     except Exception as error:
@@ -38,6 +38,11 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
         TerminalReporter().error(message)
         _drop_unwritable_output()
     return status if isinstance(status, int) else 0
+
+
+def _with_help(arguments: Sequence[str]) -> Sequence[str]:
+    """A group of commands, named alone, lists them."""
+    return [*arguments, "--help"] if [*arguments] in ([], ["profiles"], ["models"]) else arguments
 
 
 def _explain(error: Exception, name: str) -> tuple[str, int]:

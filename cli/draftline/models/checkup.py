@@ -67,7 +67,7 @@ def check_pair(settings: Settings, reporter: Reporter) -> Checkup:
     checkup.add("disk", room)
     checkup.add("device", lambda: _device(pair, loader))
     checkup.add("threads", lambda: _threads(settings, loader))
-    checkup.add("kernels", lambda: _kernels(pair, loader))
+    checkup.add("kernels", lambda: _kernels(pair, settings, loader))
     return checkup
 
 
@@ -101,8 +101,7 @@ def _memory(pair: Pair, loader: Loader) -> _Result:
     parts = [
         f"{role}: {memory.size(one.header.weight_bytes)} of weights and "
         f"{memory.size(one.cache_bytes)} of cache"
-        + " on the GPU, whose memory is not checked"
-        * bool(one.gpu_layers)
+        + (" on the GPU, whose memory is not checked" if one.gpu_layers else "")
         for role, one in zip(_members(pair), placements, strict=True)
     ]
     there = memory.size(memory.total())
@@ -127,7 +126,7 @@ def _threads(settings: Settings, loader: Loader) -> _Result:
     return reason, loader.thread_notes()
 
 
-def _kernels(pair: Pair, loader: Loader) -> _Result:
+def _kernels(pair: Pair, settings: Settings, loader: Loader) -> _Result:
     reasons: list[str] = []
     warnings: list[str] = []
     for role, one in zip(_members(pair), loader.placements(pair), strict=True):
@@ -136,7 +135,7 @@ def _kernels(pair: Pair, loader: Loader) -> _Result:
         if chosen:
             reasons.append(f"The {role} model runs on draftline's, which cover {share:.0%} of its weights.")
         else:
-            (reasons if one.gpu_layers else warnings).append(
+            (reasons if one.gpu_layers or settings.kernels == "off" else warnings).append(
                 f"The {role} model runs on llama.cpp's, as {cause}."
             )
     return " ".join(reasons), warnings

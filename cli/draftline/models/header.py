@@ -72,7 +72,9 @@ class Header:
             for value in self.array(f"{self.architecture}.{key}")
             if isinstance(value, int) and value >= 0
         ]
-        return each or [self.number(key)] * min(self.number("block_count"), 2**16) * bool(self.number(key))
+        if each or not self.number(key):
+            return each
+        return [self.number(key)] * min(self.number("block_count"), 2**16)
 
     def number(self, key: str) -> int:
         """One of the architecture's whole numbers, such as `context_length`; 0 if there is none."""

@@ -81,10 +81,9 @@ class Repo:
 
     def need(self, names: Sequence[str]) -> list[Need]:
         """The room for those that are not on disk. Asking also shows whether they may be downloaded."""
-        missing = [name for name in names if not self.cached(name)]
-        return [Need(Path(hf_constants.HF_HUB_CACHE), sum(map(self.size, missing)), "HF_HOME")] * bool(
-            missing
-        )
+        if not (missing := [name for name in names if not self.cached(name)]):
+            return []
+        return [Need(Path(hf_constants.HF_HUB_CACHE), sum(map(self.size, missing)), "HF_HOME")]
 
     def size(self, name: str) -> int:
         """0 if the Hub does not tell."""
@@ -118,7 +117,7 @@ class Repo:
         with _explained(self.name, self.revision), request as response:
             hf_raise_for_status(response)
             # A server that ignores the range is not read to its end either.
-            skipped, data = start * (response.status_code != 206), bytearray()
+            skipped, data = 0 if response.status_code == 206 else start, bytearray()
             for chunk in response.iter_bytes():
                 data += chunk
                 if len(data) >= skipped + count:
@@ -137,14 +136,20 @@ class Repo:
             bar = _bar_class(advance)
             path = Path(hf.hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar))
         # A download that was killed has left its part behind, under a name that nothing will use again.
-        for leftover in path.resolve().parent.glob(f"{escape(path.resolve().name)}*.incomplete"):
-            with suppress(OSError):
+        with suppress(OSError):
+            blob = path.parent / path.readlink()
+            for leftover in blob.parent.glob(f"{escape(blob.name)}*.incomplete"):
                 leftover.unlink()
         return path
 
 
 def offline_by_environment() -> bool:
     return hf_constants.HF_HUB_OFFLINE
+
+
+def fetched_mark(repo: str, commit: str) -> Path:
+    """It exists if a commit's safetensors were downloaded by draftline, and not by another program."""
+    return folders.cache("listings") / "fetched" / quote(f"{repo}@{commit}", safe="@")
 
 
 def _records(spec: HubSpec) -> Path:

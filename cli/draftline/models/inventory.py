@@ -1,26 +1,36 @@
 """The models on disk, and removing them."""
 
+import os
+import re
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import huggingface_hub as hf
 from huggingface_hub import constants as hf_constants
 
 from draftline import folders
-from draftline.errors import InputError, nearest
+from draftline.errors import InputError, RunError, nearest
 from draftline.models import choose, hub
-from draftline.models.spec import HubSpec, LocalFolder, parse
+from draftline.models.convert import store
+from draftline.models.spec import HubSpec, parse
 
 
 @dataclass(frozen=True)
 class Entry:
-    spec: str
-    kind: str
     origin: str
-    """The repo, or the name of the folder that it was converted from."""
+    """The repo, or the folder that it was converted from."""
+    part: str
+    """`:QUANT`, `/path/file.gguf` or `:safetensors`."""
+    kind: str
     commit: str
     files: tuple[Path, ...]
+    has_namesake: bool = False
+
+    @property
+    def spec(self) -> str:
+        return f"{self.origin}@{self.commit[:8]}{self.part}" if self.has_namesake else self.origin + self.part
 
     @property
     def size(self) -> int:
@@ -28,10 +38,11 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """Every GGUF in Hugging Face's cache, our conversions, and the safetensors that those were made from."""
-    converted = list(_converted())
+    """Every GGUF in Hugging Face's cache, our conversions, and the safetensors that we fetched for those."""
+    found = [*_converted(), *_downloaded()]
+    counts = Counter(entry.spec for entry in found)
     return sorted(
-        [*converted, *_downloaded({entry.origin for entry in converted})], key=lambda entry: entry.spec
+        (replace(one, has_namesake=counts[one.spec] > 1) for one in found), key=lambda one: one.spec
     )
 
 
@@ -45,64 +56,52 @@ def matching(name: str) -> list[Entry]:
 
 
 def remove(entry: Entry) -> None:
-    for path in entry.files:
-        blob, repo = path.resolve(), next((up.parent for up in path.parents if up.name == "snapshots"), None)
-        path.unlink()
-        # A blob is shared by every snapshot, and every name, with the same content.
-        if (
-            repo
-            and blob.parent == (repo / "blobs").resolve()
-            and not any(link.resolve() == blob for link in repo.glob("snapshots/**/*"))
-        ):
-            blob.unlink()
-        if entry.kind == "converted":
-            with suppress(OSError):
-                path.with_suffix(".lock").unlink(missing_ok=True)
-                path.parent.rmdir()
-                path.parent.parent.rmdir()
+    if entry.kind == "converted":
+        store.remove(entry.files[0])
+        return
+    # Only huggingface_hub knows which blobs other snapshots, and other repos, share.
+    cache, wanted = hf.scan_cache_dir(), {path.parent.resolve() / path.name for path in entry.files}
+    files = [file for repo in cache.repos for revision in repo.revisions for file in revision.files]
+    cache.delete_files(*(file for file in files if file.file_path in wanted)).execute()
+    if left := [path for path in entry.files if path.exists()]:
+        raise RunError(f"{left[0]} could not be deleted: see what `hf cache ls` says of its repo.")
 
 
 def _converted() -> Iterator[Entry]:
     for path in folders.cache("models").glob("*/*/*.gguf"):
-        origin = (
-            path.parts[-3]
-            .removeprefix("local--")
-            .replace("--", "/", not path.parts[-3].startswith("local--"))
-        )
-        yield Entry(
-            f"{origin}:{path.stem.rpartition('-')[2]}", "converted", origin, path.parent.name, (path,)
-        )
+        quant = path.stem.rpartition("-")[2]
+        yield Entry(store.origin_of(path), f":{quant}", "converted", path.parent.name, (path,))
 
 
-def _downloaded(converted: set[str]) -> Iterator[Entry]:
+def _downloaded() -> Iterator[Entry]:
     for snapshot in Path(hf_constants.HF_HUB_CACHE).glob("models--*/snapshots/*"):
         repo = snapshot.parts[-3].removeprefix("models--").replace("--", "/", 1)
         names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
         for first in {choose.shards(name)[0] for name in choose.model_files(names)}:
             shards = tuple(snapshot / name for name in choose.shards(first) if name in names)
-            yield Entry(f"{repo}/{first}", "downloaded", repo, snapshot.name, shards)
+            yield Entry(repo, f"/{first}", "downloaded", snapshot.name, shards)
         # Another program's safetensors are not ours to list.
         weights = tuple(snapshot / name for name in names if name.endswith(".safetensors"))
-        if weights and (repo in converted or hub.Repo.remembered(HubSpec(repo))):
-            yield Entry(f"{repo}:safetensors", "source", repo, snapshot.name, weights)
+        if weights and hub.fetched_mark(repo, snapshot.name).exists():
+            yield Entry(repo, ":safetensors", "source", snapshot.name, weights)
 
 
 def _is_named(entry: Entry, name: str) -> bool:
-    if name.lower() in (entry.spec.lower(), entry.origin.lower()) or Path(name).absolute() in entry.files:
+    if name.lower() == entry.spec.lower() or Path(name).absolute() in entry.files:
         return True
+    if Path(entry.origin).is_absolute():  # The folder may be gone.
+        folder = re.sub(rf"(?i){re.escape(entry.part)}$", "", name)
+        return os.path.realpath(os.path.expanduser(folder)) == entry.origin  # noqa: PTH111 (It never raises.)
     try:
         spec = parse(name)
     except InputError:
         return False
-    if isinstance(spec, LocalFolder):
-        return entry.origin == spec.path.resolve().name and (
-            not spec.quant or entry.spec.endswith(f":{spec.quant}")
-        )
     if not isinstance(spec, HubSpec) or spec.repo.lower() != entry.origin.lower():
         return False
-    commits = [spec.revision, *(repo.commit for repo in hub.Repo.remembered(spec))]
-    return (
-        (spec.revision == "main" or entry.commit in commits)
-        and (not spec.path or entry.spec == f"{entry.origin}/{choose.shards(spec.path)[0]}")
-        and (not spec.quant or (entry.kind != "source" and choose.has_quant(entry.files[0].name, spec.quant)))
-    )
+    if "@" in name or spec.revision != "main":
+        commits = [spec.revision, *(repo.commit for repo in hub.Repo.remembered(spec))]
+        if not any(len(commit) >= 7 and entry.commit.startswith(commit) for commit in commits):
+            return False
+    if spec.path:
+        return entry.part == f"/{choose.shards(spec.path)[0]}"
+    return not spec.quant or choose.has_quant(entry.part, spec.quant)

@@ -57,10 +57,9 @@ class Loader:
         return found
 
     def thread_notes(self) -> list[str]:
-        cpus = os.cpu_count() or self.threads
-        return [f"--threads {self.threads} is more than the {cpus} CPUs here, which is much slower."] * (
-            self.threads > cpus
-        )
+        if self.threads <= (cpus := os.cpu_count() or self.threads):
+            return []
+        return [f"--threads {self.threads} is more than the {cpus} CPUs here, which is much slower."]
 
     def device_notes(self) -> list[str]:
         if library.has_gpu() or not (self._settings.gpu_layers or self._settings.gpu_layers_draft):

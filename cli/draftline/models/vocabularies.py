@@ -18,10 +18,11 @@ def compare(main: Header, draft: Header) -> str | None:
             "choose a draft from the main model's family, or --draft none."
         )
     renamed = sum(TokenType.UNUSED not in pair for pair in kinds)
-    differences = [f"name {renamed} special tokens differently"] * bool(renamed)
+    differences = [f"name {renamed} special tokens differently"] if renamed else []
     for role in ("bos", "eos"):
-        ids = [header.metadata.get(f"tokenizer.ggml.{role}_token_id") for header in (main, draft)]
-        differences += [f"have {role.upper()} ids {ids[0]} and {ids[1]}"] * (ids[0] != ids[1])
+        one, other = (header.metadata.get(f"tokenizer.ggml.{role}_token_id") for header in (main, draft))
+        if one != other:
+            differences.append(f"have {role.upper()} ids {one} and {other}")
     return f"The two models {' and '.join(differences)}; the answer is unaffected." if differences else None
 
 

@@ -70,6 +70,11 @@ def _anchored(spec: str) -> str:
     """A local model was named from the working folder, and a profile would look beside itself."""
     spec = spec.strip()
     is_local = os.path.exists(spec) or os.path.exists(re.sub(r":\w+$", "", spec))  # noqa: PTH110 (It never raises.)
+    is_local = (
+        is_local
+        or spec.startswith(".")
+        or (spec.lower().endswith(".gguf") and spec.count("/") < 2 and spec[0] != "~")
+    )
     return str(Path(spec).absolute()) if is_local else spec
 
 

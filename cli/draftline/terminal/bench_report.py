@@ -16,7 +16,7 @@ _POSITIONS = 8
 def show(report: Report) -> None:
     ours = [row for row in report.systems if not row.peer]
     auto = next(row for row in ours if row.name == AUTO)
-    print(f"{report.answers} answers each, of up to {report.max_tokens} tokens, interleaved.")
+    print(f"Answers for each: {report.answers}, of up to {report.max_tokens} tokens, interleaved.")
     print("A speed-up is over plain decoding as measured here: in all (worst answer to best).\n")
     print_table(
         ["", "tokens/s", "speed-up", "tokens a pass", "same text"], [_cells(row, report) for row in ours]

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from itertools import accumulate
 
-from markdown_it import MarkdownIt
 from rich import box
 from rich.cells import chop_cells
 from rich.console import Console
@@ -21,20 +20,28 @@ from draftline.terminal.code import Highlighter
 
 Rows = list[list[Segment]]
 
-_PARSER = MarkdownIt("zero").enable(["emphasis", "backticks", "strikethrough", "link"])
+# Stricter than CommonMark, so that a**2 + b**2, src/*/*.py and calls[0](x) stay as they are.
+_APART, _NOT_A_PATH = r"[A-Za-z0-9_*/\\]", r"(?=[^\s*./])"
+_SPAN = re.compile(
+    r"(?P<ticks>`{1,2})(?P<code>[^`].*?)(?P=ticks)"
+    rf"|(?<!{_APART})\*\*\*{_NOT_A_PATH}(?P<both>.+?)(?<=\S)\*\*\*(?!{_APART})"
+    rf"|(?<!{_APART})\*\*{_NOT_A_PATH}(?P<strong>.+?)(?<=\S)\*\*(?!{_APART})"
+    rf"|(?<!{_APART})\*{_NOT_A_PATH}(?P<stress>[^*]+)(?<=[^\s/])\*(?!{_APART})"
+    r"|(?<![\w~])~~(?P<struck>[^\s~][^~]*)~~"
+    r"|(?<![\w\])])\[(?P<label>[^][]+)\]\((?P<link>[^\s()]*[:/.][^\s()]*)\)"
+)
 _STYLES = {
+    "code": Style(color="cyan"),
+    "both": Style(bold=True, italic=True),
     "strong": Style(bold=True),
-    "em": Style(italic=True),
-    "s": Style(strike=True),
+    "stress": Style(italic=True),
+    "struck": Style(strike=True),
     "link": Style(underline=True),
 }
-_CODE, _DIM, _HEADING = Style(color="cyan"), Style(dim=True), Style(bold=True, underline=True)
+_DIM, _HEADING = Style(dim=True), Style(bold=True, underline=True)
 
-_MARKUP = re.compile(r"[*_`~\[]")
-_PRODUCT = re.compile(r"(?<=[^\W_]|\))\*(?=[^\W_]|\()")
-"""The stars of 2*3*4, which stress nothing."""
 _FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,})\s*(\S*)")
-_LEAD = re.compile(r"(\s*)(?:(#{1,6}) +|([-*+]) +|(\d{1,9}[.)] +)|(>) ?)?")
+_LEAD = re.compile(r"(\s*)(?:(?<!    )(#{1,6}) +|([-*+]) +|(\d{1,9}[.)] +)|(>) ?)?")
 _RULE = re.compile(r"\s*([-*_])( *\1){2,}\s*")
 _DIVIDER = re.compile(r"[\s|:]*-[-\s|:]*")
 
@@ -122,24 +129,12 @@ class Markdown:
 
 
 def _inline(source: str) -> Text:
-    if not _MARKUP.search(source):
-        return Text(source)
-    text, target = Text(), ""
-    styles: list[Style] = []
-    for token in _PARSER.parseInline(_PRODUCT.sub("\ufdd0", source))[0].children or ():
-        kind, _, edge = token.type.rpartition("_")
-        # Models stress with stars, so __init__ is more likely a name.
-        if token.markup.startswith("_") and kind in _STYLES:
-            text.append(token.markup, Style.combine([Style(), *styles]))
-        elif edge == "open":
-            styles.append(_STYLES[kind])
-            target = str(token.attrs.get("href", target))
-        elif edge == "close":
-            styles.pop()
-            text.append(f" ({target})" * (kind == "link"), _DIM)
-        else:
-            text.append(
-                token.content.replace("\ufdd0", "*"),
-                Style.combine([Style(), *styles, *[_CODE] * (edge == "inline")]),
-            )
-    return text
+    text, end = Text(), 0
+    for found in _SPAN.finditer(source):
+        kind = found.lastgroup or ""
+        text.append(source[end : found.start()])
+        inner = Text(found[kind]) if kind == "code" else _inline(found["label" if kind == "link" else kind])
+        inner.stylize(_STYLES[kind])
+        text.append(inner).append(f" ({found[kind]})" if kind == "link" else "", _DIM)
+        end = found.end()
+    return text.append(source[end:])

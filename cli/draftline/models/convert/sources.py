@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from draftline.errors import InputError
 from draftline.models.convert import llama, store
 from draftline.models.disk import Need
 from draftline.models.header import Header, read_model
-from draftline.models.hub import Repo
+from draftline.models.hub import Repo, fetched_mark
 from draftline.reporting import Reporter
 
 _DESCRIPTION = (
@@ -75,6 +76,12 @@ class RepoConversion:
 
     def fetch(self, reporter: Reporter) -> Path:
         if not self._target.exists():
+            if not all(map(self._repo.cached, self._weights)):
+                with suppress(OSError):
+                    (mark := fetched_mark(self._repo.name, self._repo.commit)).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    mark.touch()
             folder = self._repo.download([*self._description, *self._weights], reporter)[0].parent
             store.convert(folder, self._weights, self._repo.name, self._quant, self._target, reporter)
         return self._target

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,12 +16,29 @@ from draftline.models.disk import Need
 from draftline.models.header import Header
 from draftline.reporting import Reporter
 
+_ORIGIN = "origin.txt"
+
 
 def location(origin: str, version: str, name: str, quant: str) -> Path:
     """Users keep these files across releases, so the layout must not change."""
     if quant not in FORMATS:
         raise InputError(f"{name} cannot be converted to {quant}: name one of {', '.join(FORMATS)}.")
     return folders.cache("models") / origin / version / f"{Path(name).name}-{quant}.gguf"
+
+
+def origin_of(path: Path) -> str:
+    """The repo or the folder that a converted model was made from."""
+    with suppress(OSError):
+        return os.fsdecode((path.parent / _ORIGIN).read_bytes())
+    return path.parts[-3].replace("--", "/", 1)
+
+
+def remove(path: Path) -> None:
+    path.unlink()
+    if not any(path.parent.glob("*.gguf")) and not any(path.parent.glob("*.partial")):
+        shutil.rmtree(path.parent, ignore_errors=True)
+        with suppress(OSError):
+            path.parent.parent.rmdir()
 
 
 def need(source_bytes: int, result: Header) -> Need:
@@ -56,6 +73,7 @@ def convert(
                 quantize(exact, quantized, quant, advance)
             with quantized.open("rb+") as file:
                 os.fsync(file.fileno())
+            (target.parent / _ORIGIN).write_bytes(os.fsencode(name))
             quantized.replace(target)
     except OSError as error:
         raise RunError(

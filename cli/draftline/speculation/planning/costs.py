@@ -67,7 +67,9 @@ class Costs:
             self._start_afresh()
         last, self._last = self._last, width
         surprise = _log(seconds) - _BETWEEN[width] @ self._logs if self.widest else 0.0
-        if surprise <= _SURPRISE:
+        # A first pass that took no longer than the prompt shows a flat curve, not a stall.
+        flat = not self.timed and self._prompt and seconds < self._prompt[1] * (1 + _PROMPT_NOISE)
+        if surprise <= _SURPRISE or flat:
             self._suspects.discard(width)
         else:
             # Another program may have stalled it. Believe it only if it happens again.

@@ -23,6 +23,7 @@ _REFUSED = {
     *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
+RESTRICTING = _ENFORCED | _REFUSED
 
 
 def flattened(schema: Schema | bool, root: Schema | bool) -> Schema:

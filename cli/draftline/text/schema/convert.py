@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from jsonschema import Draft7Validator, Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
@@ -10,7 +10,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from draftline.errors import InputError, brief
-from draftline.text.schema.combining import Schema, check_exclusive, flattened, merged, types_of
+from draftline.text.schema.combining import RESTRICTING, Schema, check_exclusive, flattened, merged, types_of
 from draftline.text.schema.numbers import number
 from draftline.text.schema.rules import Rules, UnsupportedError, literal, one_of
 from draftline.text.schema.strings import string
@@ -23,7 +23,7 @@ _MOST_RULES = 20_000
 def to_grammar(text: str, subject: str) -> str:
     """`subject` is what an error calls the schema."""
     try:
-        schema = json.loads(text, parse_constant=_no_constant)
+        schema = _unwrapped(json.loads(text, parse_constant=_no_constant), subject)
         converter = _Converter(schema, _validator(schema))
     except SchemaError as error:
         raise InputError(
@@ -51,6 +51,16 @@ def to_grammar(text: str, subject: str) -> str:
     raise InputError(f"{subject} cannot be enforced at {where}, as {cause}: simplify it, or use --grammar.")
 
 
+def _unwrapped(schema: Any, subject: str) -> Any:
+    """Out of the wrappers of OpenAI's `response_format`."""
+    for wrapper in ("json_schema", "schema"):
+        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
+            schema = schema[wrapper]
+    if isinstance(schema, dict) and schema and schema.keys().isdisjoint(RESTRICTING):
+        raise InputError(f'{subject} has no keyword that restricts anything: start it with "type", say.')
+    return schema
+
+
 def _no_constant(word: str) -> NoReturn:
     raise ValueError(f"{word} is not a number")
 
@@ -62,11 +72,12 @@ def _validator(schema: Any) -> Any:
     named = isinstance(schema, dict) and isinstance(schema.get("$schema"), str)
     kind: Any = validator_for(schema, default=Draft202012Validator) if named else Draft202012Validator
     try:
-        kind.check_schema(schema)
+        kind.check_schema(schema, format_checker=None)
     except SchemaError:
         if named:
             raise
-        (kind := Draft7Validator).check_schema(schema)
+        kind = cast(Any, Draft7Validator)
+        kind.check_schema(schema, format_checker=None)
     return kind(schema, registry=Registry())
 
 

@@ -53,7 +53,10 @@ class _Pattern:
         self._anchors: set[str] = set()
 
     def whole(self, pattern: str) -> str:
-        parsed = re._parser.parse(pattern)  # type: ignore[attr-defined]
+        try:
+            parsed = re._parser.parse(pattern)  # type: ignore[attr-defined]
+        except re.error as error:
+            raise UnsupportedError(f"its pattern has syntax that Python's do not ({error.msg})") from None
         body = self._sequence(parsed, first=True, last=True)
         anything = self._rules.repeated(_CHARACTER, 0, None)
         return " ".join(
