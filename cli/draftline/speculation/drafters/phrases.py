@@ -6,13 +6,18 @@ lengthens drafts for free, as in Ouroboros (arXiv 2402.13720) and Token Recyclin
 
 from collections import OrderedDict
 
+import numpy as np
+
 from draftline.speculation.drafters.drafter import Drafter, Guess, Node, guesses_from
 from draftline.speculation.sampling import Sampler, Shortlist
 
-Pool = OrderedDict[tuple[int, ...], tuple[Shortlist, bool]]
-"""For the last few tokens of a text, what may follow and whether the main model said so. The latest last."""
+Pool = OrderedDict[tuple[int, ...], tuple[bytes, bytes, bool]]
+"""For the last few tokens of a text, what may follow and whether the main model said so. The latest last.
 
-_POOL_SIZE = 2**15
+A shortlist is kept as bytes, which take a quarter of the memory of its arrays.
+"""
+
+_POOL_SIZE = 2**14
 _KEPT = 6
 
 # By the number of tokens matched, longest first.
@@ -30,17 +35,18 @@ class Phrases(Drafter):
     def guess(self, node: Node) -> list[Guess]:
         for length, trust in _TRUST.items():
             if found := self._pool.get(node.recent[-length:]):
-                scored, by_main = found
+                tokens, scores, by_main = found
+                scored = Shortlist(np.frombuffer(tokens, np.intp), np.frombuffer(scores))
                 return guesses_from(
                     scored, node.position, self._sampler, trust * (by_main or _TRUST_IN_DRAFT)
                 )
         return []
 
     def learn(self, node: Node, scored: Shortlist, *, by_main: bool) -> None:
-        entry = scored.top(_KEPT), by_main
+        entry = scored.tokens[:_KEPT].tobytes(), scored.scores[:_KEPT].tobytes(), by_main
         for length in _TRUST:
             key = node.recent[-length:]
-            if by_main or not self._pool.get(key, entry)[1]:
+            if by_main or not self._pool.get(key, entry)[-1]:
                 self._pool[key] = entry
                 self._pool.move_to_end(key)
         while len(self._pool) > _POOL_SIZE:
