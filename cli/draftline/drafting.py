@@ -16,8 +16,9 @@ from draftline.speculation.drafters.phrases import Phrases
 from draftline.speculation.drafters.repeats import Repeats
 from draftline.speculation.loop import Loop
 from draftline.speculation.model import CachedModel
+from draftline.speculation.planning.costs import GENTLE
 from draftline.speculation.planning.experience import Experience
-from draftline.speculation.planning.planner import Limits
+from draftline.speculation.planning.planner import Limits, Planner
 from draftline.speculation.planning.reader import Reader
 from draftline.speculation.sampling import Sampler
 from draftline.speculation.strategies.auto import Auto
@@ -33,7 +34,11 @@ class Drafting:
     end_tokens: Container[int]
     draft: CachedModel | None = None
     clock: Callable[[], float] = time.perf_counter
-    experience: Experience = field(default_factory=Experience)
+    slope: float = GENTLE
+    experience: Experience = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.experience = Experience(Planner(self.slope))
 
     def loop(self, settings: Settings, constraint: Constraint | None = None) -> Loop:
         sampler = _sampler(settings, constraint)
@@ -41,7 +46,7 @@ class Drafting:
         return Loop(self.main, self._strategy(settings, sampler), sampler, rule, self.end_tokens, self.clock)
 
     def forget(self) -> None:
-        self.experience = Experience()
+        self.experience = Experience(Planner(self.slope))
         for model in filter(None, (self.main, self.draft)):
             model.clear()
 

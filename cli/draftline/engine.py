@@ -18,6 +18,7 @@ from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
 from draftline.speculation.constraint import Constraint
 from draftline.speculation.model import CachedModel
+from draftline.speculation.planning.costs import GENTLE, STEEP
 from draftline.stream import Stream
 from draftline.text.constraints import read_grammar
 from draftline.text.prompts import Prompt, PromptEncoder, read_template, to_messages
@@ -64,7 +65,10 @@ class Engine:
             self._loader = Loader(settings, self._reporter)
             self._model = self._loader.main(pair)
             self._models.callback(self._model.close)
-            self._drafting = Drafting(CachedModel(self._model), self._model.vocabulary.end_tokens)
+            slope = GENTLE if self._model.uses_kernels or self._model.uses_gpu else STEEP
+            self._drafting = Drafting(
+                CachedModel(self._model), self._model.vocabulary.end_tokens, slope=slope
+            )
             self._encoder = PromptEncoder(self._model.vocabulary, self._model.context_size, sandbox)
             self._grammar_start(settings)
             self._load_draft(pair)

@@ -231,5 +231,7 @@ def test_a_terminal_does_not_get_the_control_characters_of_a_model(run, engine):
 
 def test_help_loads_nothing_heavy():
     done = draftline("run", "--help", program=(sys.executable, "-X", "importtime", "-m", "draftline"))
-    assert "--draft-p-min" in done.stdout
-    assert not [name for name in ("llama_cpp", "numpy", "huggingface_hub") if name in done.stderr]
+    assert (
+        done.stdout.index("Drafting:") < done.stdout.index("--draft-p-min P") < done.stdout.index("Sampling:")
+    )
+    assert not [name for name in ("llama_cpp", "numpy", "huggingface_hub", "pygments") if name in done.stderr]

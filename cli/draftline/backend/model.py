@@ -48,7 +48,7 @@ class LlamaModel:
         library.start()
         self.path = path
         self.context_size = context_size
-        self.uses_kernels = kernels is not None
+        self.uses_kernels, self.uses_gpu = kernels is not None, gpu_layers != 0
         self._batch_size = _GPU_BATCH if gpu_layers else _CPU_BATCH
         self._last_seconds = math.inf
         self._resources = ExitStack()

@@ -14,7 +14,10 @@ from draftline.commands.profiles import profiles
 from draftline.commands.pull import pull
 from draftline.commands.run import run
 
-app = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
+# Help is plain text: Typer's boxes import a Markdown parser and a highlighter, which doubles the wait.
+app = typer.Typer(
+    rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}
+)
 for command in (run, chat, batch, pull, check, bench):
     app.command(cls=CarefulCommand)(command)
 app.add_typer(profiles)

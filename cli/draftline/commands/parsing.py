@@ -1,4 +1,4 @@
-"""Catch command lines that the parser would accept and misread."""
+"""A command that catches what the parser would misread, and groups its options in its help."""
 
 from collections import Counter
 from typing import Any
@@ -13,6 +13,16 @@ _ONCE = ("prompt", "file", "system", "prompt_template")
 
 class CarefulCommand(TyperCommand):
     """`-seed 5` would parse as `-s eed 5`, and one dash is an easy slip beside `-md` and `-ngl`."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                kind = "Arguments" if parameter.param_type_name == "argument" else "Other"
+                groups.setdefault(getattr(parameter, "rich_help_panel", None) or kind, []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = {

@@ -17,7 +17,10 @@ _WIDTHS = np.arange(MAX_WIDTH + 1)
 _BETWEEN = np.array([np.interp(_WIDTHS, _KNOTS, knot) for knot in np.eye(len(_KNOTS))]).T
 _TO_WIDER = np.where(_WIDTHS[:, None] < _KNOTS, _KNOTS - _WIDTHS[:, None], np.nan)[:-1]
 
-_ASSUMED = np.log1p((_KNOTS - 1) / 20)
+GENTLE, STEEP = 0.05, 0.3
+"""What each further token adds to a pass: on our kernels or a GPU, and on llama.cpp's own CPU kernels."""
+
+_ASSUMED = np.log1p((_KNOTS - 1) * GENTLE)
 _OCTAVES = np.log2(_KNOTS)
 _SHAPE_DOUBT = (
     0.6**2 * np.outer(_ASSUMED, _ASSUMED)
@@ -38,7 +41,9 @@ _HOPE = 0.2
 class Costs:
     _doubt: NDArray[np.float64]
 
-    def __init__(self) -> None:
+    def __init__(self, slope: float = GENTLE) -> None:
+        self._slope = slope
+        """Only a first belief."""
         self.seconds: NDArray[np.float64] = np.ones(MAX_WIDTH + 1)
         """By width."""
         self.timed: set[int] = set()
@@ -94,7 +99,7 @@ class Costs:
         )
 
     def _start_afresh(self) -> None:
-        self._logs, self._doubt = _ASSUMED.copy(), _SHAPE_DOUBT + 100.0
+        self._logs, self._doubt = np.log1p((_KNOTS - 1) * self._slope), _SHAPE_DOUBT + 100.0
 
     def _update(self, width: int, seconds: float, noise: float) -> None:
         at, doubt = _BETWEEN[width], self._doubt + _DRIFT

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftline.speculation.model import MAX_WIDTH
-from draftline.speculation.planning.costs import Costs
+from draftline.speculation.planning.costs import GENTLE, Costs
 from draftline.speculation.planning.round import Round
 
 _RANKS = 10
@@ -35,8 +35,8 @@ class Limits:
 class Planner:
     """It lives as long as the two models do."""
 
-    def __init__(self) -> None:
-        self.main, self.draft = Costs(), Costs()
+    def __init__(self, slope: float = GENTLE) -> None:
+        self.main, self.draft = Costs(slope), Costs(slope)
         self._hits = _ASSUMED_HITS.copy()
         """How often the draft model's first, second, ... guess is right."""
         self._rows = float(_ASSUMED_ROWS)
