@@ -1,11 +1,16 @@
 """`draftline chat` on a pseudo-terminal."""
 
+import io
 import json
 import re
 import stat
 
+from rich.console import Console
+
+from draftline.terminal.live import write_markdown
+from draftline.text.streaming import Piece
 from tests.rigs.process import draftline
-from tests.rigs.terminal import Terminal
+from tests.rigs.terminal import Terminal, Window
 
 UP, CTRL_C, CTRL_D, ALT_ENTER = "\x1b[A", "\x03", "\x04", "\x1b\r"
 
@@ -82,10 +87,23 @@ def test_ctrl_c_stops_the_reply_and_the_next_turn_is_right(chat, saved, engine, 
     assert answer["content"] == json.loads((tmp_path / "out.jsonl").read_text())["text"]
 
 
-def test_a_reply_is_markdown_until_drafts_are_coloured(chat, tmp_path):
+def test_a_reply_taller_than_the_window_is_shown_once_as_markdown(chat, saved):
+    with Terminal(
+        *chat, "-n", 600, "--grammar", "", "--temp", 2, "--no-stats", columns=40, rows=6
+    ) as terminal:
+        shown = terminal.enter("Hi\r")
+    console = Console(file=io.StringIO(), force_terminal=True, width=40, height=6)
+    write_markdown([Piece(saved()[0]["messages"][-1]["content"], None)], console)
+    at_once = Window(40, 6)
+    at_once.feed(console.file.getvalue().replace("\n", "\r\n").encode())
+    assert shown.split() == ["Hi", *at_once.text.split()]
+    assert shown.count("\n") > 6
+
+
+def test_constrained_text_is_shown_as_it_is_and_drafts_can_be_coloured(chat, tmp_path):
     (tmp_path / "bold.gbnf").write_text('root ::= "**strong words**"')
     with Terminal(*chat, "-n", 40, "--grammar", tmp_path / "bold.gbnf", "--draft-max", 4) as terminal:
-        assert "\nstrong words\n" in terminal.enter("Hi\r")
+        assert "\n**strong words**\n17 tokens" in terminal.enter("Hi\r")
         terminal.enter("/drafts\r")
         assert "\n**strong words**\nTokens from: " in terminal.enter("Hi\r")
         assert sum(cell.fg == "green" for row in terminal.cells for cell in row) > len("draft model")

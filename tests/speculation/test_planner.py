@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from draftline import Engine
 from draftline.speculation.acceptance import RULES
 from draftline.speculation.sampling import Sampler
 from tests.rigs.scripted import PROMPT, Rig, ScriptedModel, by_hand, chaotic, digest, nearly, reciting
@@ -140,6 +142,16 @@ def test_noise_and_a_machine_that_slows_down_do_not_mislead_it():
     )
     calm = rig_of(nearly(MAIN), lambda width: 2 * COSTS["gentle"](width))
     assert run(noisy, 500)(200) > 0.9 * run(calm, 500)(200)
+
+
+def test_expecting_steep_costs_spares_the_first_rounds_a_wide_tree(main_gguf):
+    with Engine(model=main_gguf, kernels="off") as engine:
+        slope = engine._drafting.slope
+    told, untold = (rig_of(close, COSTS["steep"]) for _ in range(2))
+    told.drafting = replace(told.drafting, slope=slope)
+    for rig in (told, untold):
+        run(rig, 30)
+    assert sum(told.main.widths[1:4]) < sum(untold.main.widths[1:4])
 
 
 def test_a_draft_model_whose_context_is_full_costs_nothing():
