@@ -15,7 +15,7 @@ def test_overhead_is_timed_at_the_widths_that_each_machine_gets():
 def test_a_flat_cost_is_planned_for_without_being_waited_for(kernels, main_gguf, draft_gguf, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("Hello\n")
     pair = ("-m", main_gguf, "-md", draft_gguf)
-    result = json_of("flat", prompts, *pair, "-n", 40, "--seed", 1, "--seconds", 3600, program=BENCH)
+    result = json_of("flat", prompts, *pair, "-n", 150, "--seed", 1, "--seconds", 3600, program=BENCH)
     assert 3600 < result["seconds"] < 3700
     assert result["width"] > 50
     assert result["tokens_per_pass"] > 2
