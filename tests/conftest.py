@@ -43,12 +43,10 @@ def draft_gguf(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kernels():
-    from draftline.backend.kernels import build, loader
+    from draftline.backend.kernels import instruction_sets, loader
 
-    try:
-        build.check_machine()
-    except loader.UnavailableError as error:
-        pytest.skip(error.cause)
+    if not instruction_sets.available():
+        pytest.skip("this CPU cannot run the kernels")
     return loader.load(Reporter())
 
 

@@ -1,12 +1,16 @@
 """Each kernel against the plain reference: inside ggml, on every instruction set, and under sanitizers."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
 from draftline.backend.kernels import build, probe, reference
-from draftline.backend.kernels.loader import FORMATS
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.instruction_sets import SETS
+from draftline.backend.kernels.reference import Variant
 from draftline.backend.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
 from tests.rigs import instruction_sets
 from tests.rigs.tensors import attention_inputs
@@ -17,6 +21,7 @@ every_format = pytest.mark.parametrize("kind", [GGMLQuantizationType[name] for n
 class InsideGgml:
     def __init__(self, kernels):
         self.product = lambda *arguments: self._taken(probe.product(kernels, *arguments))
+        self.experts = lambda *arguments: self._taken(probe.experts(kernels, *arguments))
         self.attention = lambda *arguments: self._taken(probe.attention(kernels, *arguments))
 
     @staticmethod
@@ -25,7 +30,7 @@ class InsideGgml:
         return result.values
 
 
-@pytest.fixture(scope="module", params=["ggml", "avx2", "avx512", "neon", "sanitized"])
+@pytest.fixture(scope="module", params=["ggml", *SETS, "sanitized"])
 def runner(request, kernels, tmp_path_factory):
     if request.param == "ggml":
         return InsideGgml(kernels)
@@ -33,16 +38,24 @@ def runner(request, kernels, tmp_path_factory):
 
 
 def test_the_sources_compile_without_a_warning(kernels, tmp_path):
-    build.compile_to(tmp_path / "k.so", instruction_sets.WARNINGS)
+    build.compile_to(tmp_path / "k.so", "auto", instruction_sets.WARNINGS)
     assert (tmp_path / "k.so").exists()
 
 
-def test_avx512_compiles_to_real_instructions_even_where_it_cannot_run(tmp_path):
-    compiler, _ = instruction_sets.toolchain("x86_64")
-    instruction_sets.compile_all(
-        [*compiler, *instruction_sets.AVX512, *instruction_sets.WARNINGS, "-S"], tmp_path
-    )
-    assert "vpdpbusd" in (tmp_path / "formats_32.s").read_text()
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx-vnni", r"vpdpbusd\s.*%ymm"),
+        ("avx512", r"vpmaddubsw\s.*%zmm"),
+        ("avx512-vnni", r"vpdpbusd\s.*%zmm"),
+        ("neon-i8mm", "smmla"),
+    ],
+)
+def test_a_set_compiles_to_its_real_instructions_even_where_it_cannot_run(tmp_path, name, instruction):
+    compiler, _ = instruction_sets.toolchain(SETS[name].machine)
+    instruction_sets.compile_all([*compiler, *SETS[name].flags, *instruction_sets.WARNINGS, "-S"], tmp_path)
+    for source in ("formats_32.s", "tiles.s", "limits.s"):
+        assert re.search(instruction, (tmp_path / source).read_text())
 
 
 @every_format
@@ -107,8 +120,29 @@ def test_activations_of_any_size(runner, kind):
     assert not values[4].any()
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "MXFP4", "F16"])
+@pytest.mark.parametrize("inputs", [1, 3], ids=["one input", "an input for each choice"])
+def test_experts_give_the_bits_of_plain_products_whoever_else_chose_them(runner, name, inputs):
+    rng, kind = np.random.default_rng(0), GGMLQuantizationType[name]
+    weights = reference.random_weights(rng, kind, 7 * 37, 512).reshape(7, 37, -1)
+    x = rng.standard_normal((30, inputs, 512), np.float32)
+    # Expert 0 is popular, 6 is never chosen, and -1 chooses none.
+    odds = np.array([1, 20, 3, 3, 1, 1, 1]) / 30
+    chosen = np.array([rng.choice(7, 3, replace=False, p=odds) - 1 for _ in x], np.int32)
+    whole = runner.experts(kind, weights, x, chosen, 2)
+    assert reference.error(whole, reference.experts(kind, weights, x, chosen)) < PRODUCT_TOLERANCE
+    assert (chosen < 0).any()
+    assert not whole[chosen < 0].any()
+    own_inputs = np.broadcast_to(x, (30, 3, 512))[chosen == 2]
+    assert np.array_equal(whole[chosen == 2], runner.product(kind, weights[2], own_inputs, 1))
+    for width in (1, 4, 13):
+        part = runner.experts(kind, weights, x[-width:], chosen[-width:], 1 + width % 5)
+        assert np.array_equal(part, whole[-width:])
+
+
 @pytest.mark.parametrize(
-    ("heads", "cache_heads", "size"), [(5, 5, 64), (9, 3, 64), (8, 2, 128), (64, 1, 256)]
+    ("heads", "cache_heads", "size"),
+    [(5, 5, 64), (9, 3, 64), (8, 2, 128), (64, 1, 256), (4, 4, 80), (6, 2, 96), (2, 2, 100), (2, 1, 512)],
 )
 def test_attention_has_the_same_bits_at_any_width_on_any_threads(runner, heads, cache_heads, size):
     queries, cache, mask = attention_inputs(heads=heads, cache_heads=cache_heads, size=size)
@@ -118,6 +152,38 @@ def test_attention_has_the_same_bits_at_any_width_on_any_threads(runner, heads, 
     for width in (1, 2, 3, 4, 8, 17):
         part = runner.attention(queries[-width:], cache, mask[-width:], 1 + width % 5)
         assert np.array_equal(part, whole[-width:])
+
+
+SINKS = np.float32([-30, 0, 3, 8, 12, 40])
+
+
+@pytest.mark.parametrize(
+    ("variant", "value_size"),
+    [
+        (Variant(soft_cap=5), 64),
+        (Variant(sinks=SINKS), 64),
+        (Variant(max_bias=8), 64),
+        (Variant(soft_cap=50, sinks=SINKS), 40),
+    ],
+    ids=["soft cap", "sinks", "ALiBi", "together, with shorter values"],
+)
+def test_the_variants_of_attention(runner, variant, value_size):
+    queries, cache, mask = attention_inputs(value_size=value_size)
+    if variant.max_bias:
+        mask -= np.abs(np.subtract.outer(np.arange(100, 150), np.arange(256))).astype(np.float16)
+    whole = runner.attention(queries, cache, mask, 1, variant)
+    assert reference.error(whole, reference.attention(queries, cache, mask, variant)) < ATTENTION_TOLERANCE
+    assert reference.error(whole, reference.attention(queries, cache, mask)) > 0.1
+    for width in (1, 5):
+        assert np.array_equal(runner.attention(queries[-width:], cache, mask[-width:], 3, variant), whole[-width:])
+
+
+@pytest.mark.parametrize(("heads", "cache_heads", "size"), [(14, 2, 64), (4, 1, 256), (2, 2, 80)])
+def test_attention_has_the_same_bits_on_more_threads_than_heads(runner, heads, cache_heads, size):
+    queries, cache, mask = attention_inputs(cells=1024, heads=heads, cache_heads=cache_heads, size=size)
+    whole = runner.attention(queries, cache, mask, 1)
+    for width, threads in [(1, 16), (1, 23), (3, 16), (50, 16)]:
+        assert np.array_equal(runner.attention(queries[-width:], cache, mask[-width:], threads), whole[-width:])
 
 
 def test_attention_does_not_depend_on_where_its_cells_lie(runner):

@@ -11,26 +11,20 @@ import numpy as np
 import pytest
 
 from draftline.backend.kernels import build
+from draftline.backend.kernels.instruction_sets import SETS, available, flags_for
+from draftline.backend.kernels.reference import PLAIN
 
 HARNESS = Path(__file__).parents[1] / "backend" / "harness"
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # Instrumented or emulated, the kernels take many minutes to compile if everything is inlined.
 QUICKLY = ["-O1", "-Dalways_inline=unused", "-fno-inline"]
 SANITIZERS = [*QUICKLY, "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512vnni"]
-NEON = ["-march=armv8.2-a+dotprod"]
 
 
 def need(found, package):
     """CI installs these. A contributor who has not is told what was not checked."""
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
-
-
-def has(feature):
-    info = Path("/proc/cpuinfo")
-    return info.exists() and feature in info.read_text().split()
 
 
 def toolchain(machine, emulate=False):
@@ -44,25 +38,32 @@ def toolchain(machine, emulate=False):
 
 
 def recipe(name):
-    if name == "neon":
-        compiler, runner = toolchain("aarch64", emulate=not has("asimddp"))
-        return [*compiler, *NEON, *WARNINGS], runner
-    if name == "avx2":
-        compiler, runner = toolchain("x86_64", emulate=not has("avx2"))
-        return [*compiler, *AVX2, *WARNINGS], runner
     if name == "sanitized":
-        return ["cc", *build.native_flags(), *SANITIZERS], []
-    if has("avx512_vnni"):
-        return ["cc", *AVX512, *WARNINGS], []
-    need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
-    return ["cc", *QUICKLY, "-w", "-DDRAFTLINE_AVX512", f"-I{HARNESS / 'emulated'}"], []
+        return ["cc", *flags_for("auto"), *SANITIZERS], []
+    machine, _, flags = SETS[name]
+    if name in available():
+        return ["cc", *flags, *WARNINGS], []
+    if name.startswith("avx512"):
+        need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+        macros = ["-DEMULATED_AVX512", *["-DEMULATED_VNNI"] * name.endswith("vnni")]
+        return ["cc", *QUICKLY, "-w", *macros, f"-I{HARNESS / 'emulated'}"], []
+    if name == "avx-vnni":
+        compiler, runner = recipe("avx2")
+        return [*compiler, "-include", HARNESS / "emulated_vnni.h"], runner
+    compiler, runner = toolchain(machine, emulate=True)
+    return [*compiler, *flags, *WARNINGS], runner
 
 
 def compile_all(compiler, folder):
-    sources = [path for path in build.SOURCES.glob("*.c") if path.name != "hook.c"] + [HARNESS / "main.c"]
+    sources = [path for path in build.SOURCES.glob("*.c") if path.name not in ("hook.c", "nodes.c")]
+    sources.append(HARNESS / "main.c")
     command = [compiler[0], *build.FLAGS, *compiler[1:], f"-I{build.SOURCES}", "-c"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: subprocess.run([*command, source], cwd=folder, check=True), sources))
+
+
+def _in_ggml(kind):
+    return kind.name.lower().replace("_k", "_K")
 
 
 class Harness:
@@ -75,13 +76,19 @@ class Harness:
         self._command = [*runner, folder / "main"]
 
     def product(self, kind, weights, x, threads):
-        name = kind.name.replace("Q", "q")
         numbers = (len(weights), x.shape[1], weights.shape[1], len(x))
-        return self._run([threads, name, *numbers], [weights, x]).reshape(len(x), -1)
+        return self._run([threads, _in_ggml(kind), *numbers], [weights, x]).reshape(len(x), -1)
 
-    def attention(self, queries, cache, mask, threads):
-        numbers = (*mask.shape, queries.shape[1], *cache[0].shape[1:])
-        return self._run([threads, "attention", *numbers], [queries, *cache, mask]).reshape(queries.shape)
+    def experts(self, kind, weights, x, chosen, threads):
+        count, rows, row_bytes = weights.shape
+        numbers = (rows, x.shape[2], row_bytes, len(x), count, chosen.shape[1], x.shape[1])
+        return self._run([threads, _in_ggml(kind), *numbers], [weights, x, chosen]).reshape(*chosen.shape, rows)
+
+    def attention(self, queries, cache, mask, threads, variant=PLAIN):
+        sinks = [] if variant.sinks is None else [variant.sinks]
+        sizes = (*mask.shape, queries.shape[1], *cache[0].shape[1:], cache[1].shape[2])
+        words = [threads, "attention", *sizes, variant.soft_cap, variant.max_bias, len(sinks)]
+        return self._run(words, [queries, *cache, mask, *sinks]).reshape(*queries.shape[:2], -1)
 
     def _run(self, words, arrays):
         data = b"".join(array.tobytes() for array in arrays)

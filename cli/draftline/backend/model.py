@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from draftline.backend import library
 from draftline.backend.checkpoints import Checkpoints
-from draftline.backend.kernels.loader import Kernels
+from draftline.backend.kernels.library import Kernels, Workspace
 from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, RunError
@@ -51,6 +51,7 @@ class LlamaModel:
         self.uses_kernels, self.uses_gpu = kernels is not None, gpu_layers != 0
         self._batch_size = _GPU_BATCH if gpu_layers else _CPU_BATCH
         self._last_seconds = math.inf
+        self._workspace: Workspace | None = None
         self._resources = ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
         try:
@@ -130,6 +131,8 @@ class LlamaModel:
                 tags[at] = sequence
             batch.logits[i] = i >= len(tokens) - outputs
         may_be_slow = len(tokens) > _QUICK_WIDTH or self._last_seconds > _QUICK_SECONDS
+        if self._workspace:
+            self._workspace.begin_pass()
         began = time.monotonic()
         with library.abortable(self._context) if may_be_slow else nullcontext():
             status = llama_cpp.llama_decode(self._context, batch)
@@ -174,8 +177,9 @@ class LlamaModel:
         params.swa_full = True  # Or a rollback could need cells that the window has already dropped.
         params.no_perf = True
         if kernels:
+            self._workspace = self._resources.enter_context(closing(Workspace(kernels, threads)))
             params.cb_eval = ctypes.cast(kernels.hook, llama_cpp.ggml_backend_sched_eval_callback)
-            params.cb_eval_user_data = self._resources.enter_context(kernels.workspace(threads))
+            params.cb_eval_user_data = self._workspace.pointer
         with library.slow_call(self._unloadable("its shapes failed a consistency check")):
             context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self._model, params)
             if context:

@@ -14,7 +14,10 @@ from draftline.text.files import read_setting
 
 VERSION = 1
 
-_OF_THE_MACHINE = ("offline", "threads", "gpu-layers", "gpu-layers-draft", "ctx-size", "ctx-size-draft")
+_OF_THE_MACHINE = (
+    *("offline", "threads", "instruction-set"),
+    *("gpu-layers", "gpu-layers-draft", "ctx-size", "ctx-size-draft"),
+)
 _SAMPLE_BYTES = 2**20
 
 

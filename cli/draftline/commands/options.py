@@ -87,7 +87,7 @@ def _setting(name: str) -> list[inspect.Parameter]:
     info = typer.Option(
         f"{flag}/--no-{key(name)}" if name in SWITCHES else flag,
         *(alias for alias in option.aliases if alias not in aliases),
-        metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else option.metavar or " ",
+        metavar=option.metavar or ("|".join(get_args(kind)) if get_origin(kind) is Literal else " "),
         help=" ".join(sentences),
         show_default=False,
         rich_help_panel=option.panel,

@@ -4,10 +4,9 @@ import json
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -16,8 +15,9 @@ from draftline.backend.kernels import loader as kernel_loader
 from draftline.backend.model import LlamaModel
 from draftline.backend.threads import default_threads
 from draftline.commands.options import whole_numbers, with_options
+from draftline.lab.limits import Limits, Meter
 from draftline.models.format_costs import time_pass
-from draftline.models.kernel_choice import pass_bytes
+from draftline.models.kernel_choice import pass_bytes, pass_weights
 from draftline.models.loader import Loader
 from draftline.models.pair import fetch_pair
 from draftline.reporting import Advance
@@ -27,10 +27,7 @@ from draftline.speculation.model import MAX_WIDTH
 from draftline.terminal.reporter import TerminalReporter
 from draftline.terminal.table import print_table
 
-_SIDES: dict[str, Literal["on", "off"]] = {"kernels": "on", "stock": "off"}
 _PROMPT_PIECE = 256
-_STREAM_COUNTS = (1, 4, 8)
-_MAX_READ = 2**30
 
 
 @dataclass
@@ -41,9 +38,11 @@ class Costs:
     prompt_tokens_per_second: dict[str, float]
     milliseconds: dict[str, dict[int, float]] = field(default_factory=dict)
     read_bytes_per_second: float = 0.0
+    multiply_adds_per_second: float = 0.0
+    share_of_limit: dict[str, dict[int, float]] = field(default_factory=dict)
 
 
-@with_options(["model", "threads", "offline", "json", "verbose"])
+@with_options(["model", "threads", "instruction_set", "offline", "json", "verbose"])
 def cost(
     profile: str | None,
     flags: dict[str, object],
@@ -51,48 +50,45 @@ def cost(
     contexts: Annotated[str, typer.Option(metavar="N,N", help="Tokens read before it.")] = "100,2000",
     repeats: Annotated[int, typer.Option(min=1, help="Turns that each figure is the median of.")] = 9,
 ) -> None:
-    """Time passes of the main model, interleaved, beside the speed at which this machine reads memory."""
+    """Time passes of the main model, interleaved, beside the fastest that this machine could do them."""
     all_widths = sorted({1, *whole_numbers(widths, "--widths", MAX_WIDTH)})
     all_contexts = whole_numbers(contexts, "--contexts", MAX_CONTEXT)
     reporter = TerminalReporter()
-    settings = replace(
-        resolve(profile, flags), draft=None, gpu_layers=0, ctx_size=all_contexts[-1] + all_widths[-1]
-    )
+    settings = resolve(profile, flags)
+    threads, context = settings.threads or default_threads(), all_contexts[-1] + all_widths[-1]
+    settings = replace(settings, draft=None, gpu_layers=0, ctx_size=context, threads=threads)
     pair = fetch_pair(settings, reporter, with_draft=False)
     header = pair.main
     with ExitStack() as loaded:
-        models = {
-            side: loaded.enter_context(closing(Loader(replace(settings, kernels=mode), reporter).main(pair)))
-            for side, mode in _SIDES.items()
+        sides = {
+            "kernels": replace(settings, kernels="on"),
+            "stock": replace(settings, kernels="off", instruction_set="auto"),
         }
-        reader = _Reader(kernel_loader.load(reporter), np.memmap(header.path, mode="r"), settings.threads)
+        models = {
+            side: loaded.enter_context(closing(Loader(own, reporter).main(pair))) for side, own in sides.items()
+        }
+        kernels = kernel_loader.load(reporter, settings.instruction_set)
+        meter = Meter(kernels, header.path, threads)
         with reporter.progress("Measuring") as advance:
-            results = _measure(models, reader, all_contexts, all_widths, repeats, advance)
+            results = _measure(models, meter, all_contexts, all_widths, repeats, advance)
 
-    weight_bytes = pass_bytes(header).total()
+    size = {"weight_bytes": pass_bytes(header).total(), "weights": pass_weights(header)}
+    for result in results:
+        limits = Limits(result.read_bytes_per_second, result.multiply_adds_per_second)
+        result.share_of_limit = {
+            side: {width: 1e3 * limits.seconds(width, **size) / ms for width, ms in times.items()}
+            for side, times in result.milliseconds.items()
+        }
     if settings.json:
-        print(json.dumps({"weight_bytes": weight_bytes, "contexts": [asdict(result) for result in results]}))
+        contexts_found = [asdict(result) for result in results]
+        print(json.dumps({**size, "instruction_set": kernels.instruction_set, "contexts": contexts_found}))
     else:
-        _show(results, weight_bytes)
-
-
-class _Reader:
-    """Reads the model's own pages, on as many threads as the model gets."""
-
-    def __init__(self, kernels: kernel_loader.Kernels, data: np.memmap, threads: int | None) -> None:
-        self._kernels = kernels
-        self._parts = np.array_split(data[-_MAX_READ:], threads or default_threads())
-
-    def bytes_per_second(self, streams: int) -> float:
-        with ThreadPoolExecutor(len(self._parts)) as pool:
-            start = time.perf_counter()
-            read = sum(pool.map(lambda part: self._kernels.read(part, streams), self._parts))
-            return read / (time.perf_counter() - start)
+        _show(results, size["weight_bytes"], kernels.instruction_set)
 
 
 def _measure(
     models: dict[str, LlamaModel],
-    reader: _Reader,
+    meter: Meter,
     contexts: Sequence[int],
     widths: Sequence[int],
     repeats: int,
@@ -108,15 +104,15 @@ def _measure(
             advance(start, contexts[-1])
         read = context
         result = Costs(context, {side: context / seconds for side, seconds in reading.items()})
-        passes, reads = [], []
+        passes = []
         for _ in range(repeats):
             passes.append({(side, w): time_pass(models[side], context, w) for w in widths for side in models})
-            reads.append([reader.bytes_per_second(streams) for streams in _STREAM_COUNTS])
+            meter.sample()
         for side in models:
             result.milliseconds[side] = {
                 w: 1e3 * statistics.median(turn[side, w] for turn in passes) for w in widths
             }
-        result.read_bytes_per_second = float(np.median(reads, axis=0).max())
+        result.read_bytes_per_second, result.multiply_adds_per_second = meter.take()
         results.append(result)
     return results
 
@@ -129,17 +125,20 @@ def _time_reading(model: LlamaModel, start: int, end: int) -> float:
     return time.perf_counter() - began
 
 
-def _show(results: Sequence[Costs], weight_bytes: int) -> None:
-    rows = []
-    for result in results:
-        for side, times in result.milliseconds.items():
-            share = weight_bytes / (times[1] / 1e3) / result.read_bytes_per_second
-            figures = [f"{result.prompt_tokens_per_second[side]:.1f}", f"{share:.0%}"]
-            rows.append(
-                [f"{side}, context {result.context}", *(f"{ms:.1f}" for ms in times.values()), *figures]
-            )
-    print_table(["ms a pass of", *map(str, results[0].milliseconds["stock"]), "prompt/s", "of limit"], rows)
-    limits = " and ".join(f"{result.read_bytes_per_second / 1e9:.1f}" for result in results)
+def _show(results: Sequence[Costs], weight_bytes: int, instruction_set: str) -> None:
+    rows = [
+        [
+            f"{side}, context {result.context}",
+            *(f"{ms:.1f} ({result.share_of_limit[side][width]:.0%})" for width, ms in times.items()),
+            f"{result.prompt_tokens_per_second[side]:.1f}",
+        ]
+        for result in results
+        for side, times in result.milliseconds.items()
+    ]
+    print_table(["ms (of limit) for", *map(str, results[0].milliseconds["stock"]), "prompt/s"], rows)
+    reads = " and ".join(f"{result.read_bytes_per_second / 1e9:.1f}" for result in results)
+    peaks = " and ".join(f"{result.multiply_adds_per_second / 1e9:.0f}" for result in results)
     print(
-        f"One token reads {weight_bytes / 1e9:.2f} GB of weights. The limit: memory is read at {limits} GB/s."
+        f"One token reads {weight_bytes / 1e9:.2f} GB of weights. The limits: memory is read at {reads} GB/s, "
+        f"and {instruction_set} multiplies and adds {peaks} billion bytes a second."
     )

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from gguf import GGMLQuantizationType
 
 from draftline import folders
-from draftline.backend.kernels import build
-from draftline.backend.kernels.loader import Kernels
+from draftline.backend.kernels.library import Kernels
 from draftline.backend.model import LlamaModel
 from draftline.models import synthetic
 from draftline.reporting import Reporter
@@ -40,7 +39,7 @@ class FormatCosts(NamedTuple):
 
 
 def costs_of(name: str, kernels: Kernels, threads: int, reporter: Reporter) -> FormatCosts:
-    record = folders.cache("kernels") / f"{build.fingerprint()}-{name}-{threads}.json"
+    record = folders.cache("kernels") / f"{kernels.fingerprint}-{name}-{threads}.json"
     with suppress(OSError, ValueError, TypeError):
         return FormatCosts(*(Cost(*map(float, cost)) for cost in json.loads(record.read_text())))
     with reporter.progress(f"Timing the CPU kernels on {name}"):

@@ -39,6 +39,7 @@ class Matrix(NamedTuple):
     size: int
     stacked: bool
     """Several matrices in one tensor: the experts of a mixture."""
+    weights: int = 0
 
 
 @dataclass
@@ -182,7 +183,7 @@ class _Parser:
             kind, size = _stored_size(type_id, math.prod(shape))
             data_end = max(data_end, offset + size)
             if len(shape) > 1:
-                header.matrices[name] = Matrix(kind, size, stacked=math.prod(shape[2:]) > 1)
+                header.matrices[name] = Matrix(kind, size, math.prod(shape[2:]) > 1, math.prod(shape))
 
         alignment = header.metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:

@@ -1,13 +1,15 @@
 """`--kernels auto`: whether one model is faster on draftline's kernels or on llama.cpp's."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from gguf import GGMLQuantizationType
 
-from draftline.backend.kernels.loader import FORMATS, Kernels
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.library import Kernels
 from draftline.errors import DraftlineError
 from draftline.models import format_costs
-from draftline.models.header import Header
+from draftline.models.header import Header, Matrix
 from draftline.reporting import Reporter
 
 # Below these there is less to gain than measuring would cost: bytes in a pass, and a format's share of them.
@@ -18,23 +20,31 @@ _SMALL_MODEL, _SMALL_SHARE = 32 * 2**20, 0.02
 _TIE = 1.05
 
 
-def pass_bytes(header: Header) -> Counter[tuple[str, bool]]:
-    """The weights that one token multiplies by, for each format and whether the kernels would take them."""
+def pass_bytes(header: Header) -> Counter[str]:
+    """The bytes that one token multiplies by, in each format."""
+    sizes: Counter[str] = Counter()
+    for matrix, share in _used(header):
+        sizes[matrix.format] += round(matrix.size * share)
+    return sizes
+
+
+def pass_weights(header: Header) -> int:
+    return round(sum(matrix.weights * share for matrix, share in _used(header)))
+
+
+def _used(header: Header) -> Iterator[tuple[Matrix, float]]:
+    """The matrices that one token multiplies by, and how much of each."""
     experts_used = header.number("expert_used_count") / (header.number("expert_count") or 1) or 1
-    sizes: Counter[tuple[str, bool]] = Counter()
+    tied = "output.weight" not in header.matrices
     for name, matrix in header.matrices.items():
         # Embeddings are only looked up, unless the output shares them.
-        if "token_embd" not in name or (
-            name == "token_embd.weight" and "output.weight" not in header.matrices
-        ):
-            covered = matrix.format in FORMATS and not matrix.stacked
-            sizes[matrix.format, covered] += round(matrix.size * (experts_used if matrix.stacked else 1))
-    return sizes
+        if "token_embd" not in name or (tied and name == "token_embd.weight"):
+            yield matrix, experts_used if matrix.stacked else 1
 
 
 def covered_share(header: Header) -> float:
     sizes = pass_bytes(header)
-    return sum(size for (_, covered), size in sizes.items() if covered) / (sizes.total() or 1)
+    return sum(size for name, size in sizes.items() if name in FORMATS) / (sizes.total() or 1)
 
 
 def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter) -> bool:
@@ -43,13 +53,13 @@ def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter) -> 
     The strategy has no say, or changing it could change the kernels, and with them the text.
     """
     sizes = pass_bytes(header)
-    measurable = all(name in GGMLQuantizationType.__members__ for name, _ in sizes)
+    measurable = all(name in GGMLQuantizationType.__members__ for name in sizes)
     ours = stock = 0.0
     try:
-        for (name, covered), size in sizes.items():
+        for name, size in sizes.items():
             if measurable and sizes.total() >= _SMALL_MODEL and size >= _SMALL_SHARE * sizes.total():
                 costs = format_costs.costs_of(name, kernels, threads, reporter)
-                with_ours = costs.kernels if covered else costs.stock_unpacked
+                with_ours = costs.kernels if name in FORMATS else costs.stock_unpacked
                 ours += size * sum(with_ours)
                 stock += size * sum(costs.stock)
     except (OSError, DraftlineError):  # No room for the stand-in, or llama.cpp will not run it.

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from draftline.backend import library
 from draftline.backend.kernels import loader as kernels
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.errors import UnavailableError
+from draftline.backend.kernels.library import Kernels
 from draftline.backend.model import LlamaModel
 from draftline.backend.threads import default_threads
 from draftline.errors import InputError
@@ -84,16 +87,17 @@ class Loader:
             )
         return [note for note in notes if note]
 
-    def choose_kernels(self, placement: Placement) -> tuple[kernels.Kernels | None, str]:
+    def choose_kernels(self, placement: Placement) -> tuple[Kernels | None, str]:
         """Ours, or else why not."""
-        header, required = placement.header, placement.is_main and self._settings.kernels == "on"
+        header, forced = placement.header, self._settings.instruction_set != "auto"
+        required = placement.is_main and (self._settings.kernels == "on" or forced)
         if self._settings.kernels == "off":
             return None, "--kernels is off"
         if placement.gpu_layers:
             cause, fix = f"{header.path.name} has layers on the GPU", "use --gpu-layers 0"
         elif not kernel_choice.covered_share(header):
-            cause, fix = f"draftline's cover only {', '.join(kernels.FORMATS)}", "choose such a quant"
-        elif isinstance(ours := self._kernels, kernels.UnavailableError):
+            cause, fix = f"draftline's cover only {', '.join(FORMATS)}", "choose such a quant"
+        elif isinstance(ours := self._kernels, UnavailableError):
             cause, fix = ours.cause, ours.fix
         elif required or kernel_choice.pays(header, ours, self.threads, self._reporter):
             return ours, ""
@@ -103,7 +107,8 @@ class Loader:
                 "use --kernels on to have them all the same",
             )
         if required:
-            raise InputError(f"--kernels on cannot be met, as {cause}: {fix}.")
+            asked = f"--instruction-set {self._settings.instruction_set}" if forced else "--kernels on"
+            raise InputError(f"{asked} cannot be met, as {cause}: {fix}.")
         return None, f"{cause}: {fix}" if not placement.gpu_layers else cause
 
     def _load(self, placement: Placement) -> LlamaModel:
@@ -127,10 +132,10 @@ class Loader:
             )
 
     @cached_property
-    def _kernels(self) -> kernels.Kernels | kernels.UnavailableError:
+    def _kernels(self) -> Kernels | UnavailableError:
         try:
-            return kernels.load(self._reporter)
-        except kernels.UnavailableError as error:
+            return kernels.load(self._reporter, self._settings.instruction_set)
+        except UnavailableError as error:
             return error
 
 

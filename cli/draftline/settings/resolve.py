@@ -114,6 +114,8 @@ def _checked(settings: Settings) -> Settings:
             raise InputError(
                 f"--{key(name)} needs the chat template, which --raw skips: drop one of the two."
             )
+    if settings.kernels == "off" and settings.instruction_set != "auto":
+        raise InputError("--instruction-set is for draftline's kernels, which are off: drop one of the two.")
     if settings.grammar and settings.json_schema:
         raise InputError("--grammar and --json-schema would each decide the text: drop one of the two.")
     if settings.constrained and settings.think:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 MAX_DRAFT = 255
 MAX_CONTEXT = 2**24
@@ -13,6 +13,8 @@ DEFAULT_LENIENCE = 0.5
 INPUT = "{input}"
 
 DRAFTERS = ("model", "repeats", "phrases")
+
+InstructionSet = Literal["auto", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-i8mm"]
 
 Scope = Literal["engine", "request", "command"]
 """When a setting is read: as the models load, for each request, or by the command around the engine."""
@@ -129,6 +131,10 @@ class Settings:
         "N", ("-t",), low=1, high=512)
     kernels: Literal["auto", "on", "off"] = _option(
         "auto", _MACHINE, "engine", "draftline's CPU kernels; on fails if they cannot be used.")
+    instruction_set: InstructionSet = _option(
+        "auto", _MACHINE, "engine",
+        "Run draftline's kernels on one that this CPU has, to compare it with the best. "
+        f"One of {', '.join(get_args(InstructionSet))}.", "NAME")
 
     json: bool = _option(False, _OUTPUT, "command", "Print one JSON object.")
     stats: bool = _option(True, _OUTPUT, "command", "Print a one-line summary on standard error.")

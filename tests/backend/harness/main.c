@@ -1,8 +1,8 @@
 // Runs one kernel without ggml, so that it can be built for another CPU or with sanitizers.
 // Arrays come on standard input, and the result goes to standard output. Every buffer has its exact size.
 //
-//   main THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS
-//   main THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS HEAD_SIZE
+//   main THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS [EXPERTS CHOICES INPUTS_PER_TOKEN]
+//   main THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS KEY_SIZE VALUE_SIZE SOFT_CAP MAX_BIAS HAS_SINKS
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -37,8 +37,8 @@ static void *work(void *thread) {
 }
 
 int main(int count, char **words) {
-    long n[5] = {0};
-    for (int i = 3; i < count && i < 8; i++) n[i - 3] = atol(words[i]);
+    long n[9] = {0};
+    for (int i = 3; i < count && i < 12; i++) n[i - 3] = atol(words[i]);
     threads = atoi(words[1]);
     the_team = team_new(threads);
     size_t out_bytes, scratch;
@@ -46,19 +46,23 @@ int main(int count, char **words) {
     if (strcmp(words[2], "attention")) {
         product *p = &the_product;
         *p = (product){find_format(words[2]), .rows = n[0], .columns = n[1], .row_bytes = n[2], .tokens = n[3]};
-        p->weights = take(p->rows * p->row_bytes);
-        p->input = take(p->tokens * p->columns * sizeof(float));
-        out = p->out = malloc(out_bytes = p->tokens * p->rows * sizeof(float));
+        const long inputs = n[4] ? n[6] : 1, input_bytes = p->columns * sizeof(float);
+        p->experts = n[4] ? n[4] : 1, p->choices = n[4] ? n[5] : 1;
+        p->weights = take(p->experts * (p->expert_bytes = p->rows * p->row_bytes));
+        p->input = (by_token){take(p->tokens * inputs * input_bytes), inputs * input_bytes, inputs > 1 ? input_bytes : 0};
+        if (n[4]) p->chosen = (by_token){take(p->tokens * p->choices * 4), p->choices * 4, 4};
+        out = p->out = malloc(out_bytes = p->tokens * p->choices * p->rows * sizeof(float));
         scratch = product_scratch(p, threads);
     } else {
         attention *a = &the_attention;
-        *a = (attention){.tokens = n[0], .cells = n[1], .query_heads = n[2], .cache_heads = n[3], .head_size = n[4]};
-        a->scale = 1 / sqrtf(a->head_size);
-        a->queries = take_heads(a->tokens, a->query_heads, 4 * a->head_size);
-        a->keys = take_heads(a->cells, a->cache_heads, 2 * a->head_size);
-        a->values = take_heads(a->cells, a->cache_heads, 2 * a->head_size);
+        *a = (attention){.tokens = n[0], .cells = n[1], .query_heads = n[2], .cache_heads = n[3], .key_size = n[4],
+                         .value_size = n[5], .soft_cap = n[6], .max_bias = n[7], .scale = 1 / sqrtf(n[4])};
+        a->queries = take_heads(a->tokens, a->query_heads, 4 * a->key_size);
+        a->keys = take_heads(a->cells, a->cache_heads, 2 * a->key_size);
+        a->values = take_heads(a->cells, a->cache_heads, 2 * a->value_size);
         a->mask = take(a->tokens * (a->mask_stride = 2 * a->cells));
-        out = a->out = malloc(out_bytes = a->tokens * a->query_heads * a->head_size * sizeof(float));
+        if (n[8]) a->sinks = take(a->query_heads * sizeof(float));
+        out = a->out = malloc(out_bytes = a->tokens * a->query_heads * a->value_size * sizeof(float));
         scratch = attention_scratch(a, threads);
     }
     if (threads > MAX_THREADS || !team_reserve(the_team, scratch)) return 4;

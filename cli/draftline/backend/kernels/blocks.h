@@ -1,40 +1,35 @@
-// The common form that every weight format unpacks to, and its product with quantized activations.
+// The common form that every quantized format unpacks to, and that of the activations which it meets.
 #pragma once
 
 #include "simd.h"
 
 enum {
-    BLOCK = 32,  // columns
-    SPAN = 256,  // columns unpacked at a time
+    BLOCK = 32, // columns
+    SPAN = 256, // columns; the most that a format stores as one piece
     BLOCKS = SPAN / BLOCK,
-    VECTORS = 2, // of rows, that share one load of activations
+    VECTORS = 2, // of rows, that share one load of activations where there are many tokens
 };
 
-typedef enum {
-    WHOLE,  // weight = (byte - zero) * scale
-    HALVES, // the same, with `second` as the scale of the last 16 columns
-    MINS,   // weight = byte * scale + second
-} scaling;
-
-// What a format's bytes mean: all that quantizing activations has to know about it.
+// What a format's bytes mean: weight = (byte - zero) * scale + minimum.
 typedef struct {
-    scaling scaling;
+    int runs;      // of a block, each with its own scale: one of 32 columns, or two of 16
+    bool mins;     // whether there is a minimum; if so, `zero` is 0
     int zero, top; // the byte that stands for 0, and the highest
 } coding;
 
 // A block of LANES rows. Lane r of bytes[k] holds columns 4k to 4k+3 of row r.
 typedef struct {
     vu bytes[8];
-    vf scale, second;
+    vf scales[2], mins[2]; // for each run
 } weight_block;
 
-// A block of one token: a single run of 32 values, or two of 16 under HALVES.
+// A block of one token.
 typedef struct {
     int8_t values[BLOCK];
     struct {
         union {
             int32_t start; // of the dot product, so that `zero` cancels
-            float sum;     // of the values, under MINS
+            float sum;     // of the values, for the minimum
         };
         union {
             float scale;
@@ -43,34 +38,43 @@ typedef struct {
     } runs[2];
 } activation_block;
 
+// The integer products of one run: of `vectors` blocks of weights that lie BLOCKS apart, and `tokens` that do.
+INLINE void add_dots(vi dots[][VECTORS], const weight_block *w, const activation_block *x, const int first,
+                     const int steps, const int vectors, const int tokens) {
+    int paired = 0;
+#ifdef HAS_PAIRED_DOT
+    paired = tokens / 2 * 2;
+    UP_TO(t, tokens / 2, NARROW / 2) UP_TO(v, vectors, VECTORS)
+        paired_dot(&dots[2 * t][v], &dots[2 * t + 1][v], w[v * BLOCKS].bytes + first,
+                   x[2 * t * BLOCKS].values + 4 * first, x[(2 * t + 1) * BLOCKS].values + 4 * first, steps);
+#endif
+    UNROLL for (int k = 0; k < 8; k++) {
+        if (k < first || k >= first + steps) continue;
+        vu bytes[VECTORS] = {0};
+        UP_TO(v, vectors, VECTORS) {
+            bytes[v] = w[v * BLOCKS].bytes[k];
+            KEEP_IN_REGISTER(bytes[v]);
+        }
+        UP_TO(t, tokens, NARROW) UP_TO(v, t < paired ? 0 : vectors, VECTORS)
+            dots[t][v] = vectors > 1 ? dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k)
+                                     : lone_dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k);
+    }
+}
+
 // Adds the product of one block of `vectors` x LANES rows and `tokens` tokens. Every width and every
 // thread count comes through here, block after block, which is why they all give the same bits.
-INLINE void multiply_block(const weight_block *w, const activation_block *x, vf totals[][VECTORS],
-                           const scaling how, const int vectors, const int tokens) {
-    const int runs = how == HALVES ? 2 : 1, steps = 8 / runs;
-    UNROLL for (int run = 0; run < runs; run++) {
-        vi dots[NARROW][VECTORS];
-        UNROLL for (int t = 0; t < tokens; t++)
-            UNROLL for (int v = 0; v < vectors; v++)
-                dots[t][v] = how == MINS ? (vi){0} : broadcast32(&x[t * BLOCKS].runs[run].start);
-        UNROLL for (int k = run * steps; k < (run + 1) * steps; k++) {
-            vu bytes[VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) {
-                bytes[v] = w[v * BLOCKS].bytes[k];
-                KEEP_IN_REGISTER(bytes[v]);
-            }
-            UNROLL for (int t = 0; t < tokens; t++)
-                UNROLL for (int v = 0; v < vectors; v++)
-                    dots[t][v] = vectors > 1 ? dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k)
-                                             : lone_dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k);
+INLINE void multiply_block(const weight_block *w, const activation_block *x, vf totals[][VECTORS], const int runs,
+                           const bool mins, const int vectors, const int tokens) {
+    UP_TO(run, runs, 2) {
+        vi dots[NARROW][VECTORS] = {0};
+        UP_TO(t, mins ? 0 : tokens, NARROW) UP_TO(v, vectors, VECTORS) dots[t][v] = broadcast32(&x[t * BLOCKS].runs[run].start);
+        add_dots(dots, w, x, 4 * run, 8 / runs, vectors, tokens);
+        UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) {
+            const weight_block *b = &w[v * BLOCKS];
+            if (mins) totals[t][v] = multiply_add(splat(x[t * BLOCKS].runs[run].sum), b->mins[run], totals[t][v]);
+            vf dot = dot_finish(dots[t][v], broadcast32(&x[t * BLOCKS].runs[run].scale));
+            totals[t][v] = multiply_add(dot, b->scales[run], totals[t][v]);
         }
-        UNROLL for (int t = 0; t < tokens; t++)
-            UNROLL for (int v = 0; v < vectors; v++) {
-                const weight_block *b = &w[v * BLOCKS];
-                vf dot = dot_finish(dots[t][v], &x[t * BLOCKS].runs[run].scale);
-                totals[t][v] = multiply_add(dot, run ? b->second : b->scale, totals[t][v]);
-                if (how == MINS) totals[t][v] = multiply_add(splat(x[t * BLOCKS].runs[0].sum), b->second, totals[t][v]);
-            }
     }
 }
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,49 +14,32 @@ from pathlib import Path
 import llama_cpp
 
 from draftline.backend import library
+from draftline.backend.kernels.errors import UnavailableError
+from draftline.backend.kernels.instruction_sets import cpu, flags_for
 from draftline.backend.threads import default_threads
 
 SOURCES = Path(__file__).parent
 
+FORMATS = tuple(name.upper() for name in re.findall(r"\bX\((\w+)\)", (SOURCES / "formats.c").read_text()))
+"""The weight formats that the matrix kernel covers, as GGUF names them."""
+
 # Fused multiply-adds are written out. Left to the compiler, they could differ between two widths.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden")
-_X86, _ARM = ("x86_64", "amd64"), ("aarch64", "arm64")
-_FEATURE_LINES = ("flags", "Features")
 _SECONDS = 300
 
 
-class UnavailableError(Exception):
-    """The kernels cannot be used here. Both halves fit into a sentence."""
-
-    def __init__(self, cause: str, fix: str = "use --kernels off") -> None:
-        super().__init__(cause)
-        self.cause, self.fix = cause, fix
-
-
-def check_machine() -> None:
-    machine, words = platform.machine().lower(), set(_cpu().split())
-    needed = {"asimddp"} if machine in _ARM else {"avx2", "fma", "f16c"}
-    # Where the system lists no features, the compiler is the judge.
-    lacking = not words.isdisjoint(_FEATURE_LINES) and not words >= needed
-    if os.name != "posix" or machine not in _X86 + _ARM or lacking:
-        raise UnavailableError(
-            "draftline's kernels need Linux or macOS, on a CPU with AVX2 or with NEON's dot product",
-            "use --kernels off, and compare with --strategy off",
-        )
-
-
-def fingerprint() -> str:
+def fingerprint(instruction_set: str = "auto") -> str:
     """Changes with anything that a build depends on, except the compiler: one that has gone is no loss."""
     ggml = sorted((path.name, path.stat().st_size) for path in library.folder().glob("*ggml*"))
-    digest = hashlib.sha256(repr((FLAGS, llama_cpp.__version__, ggml, _cpu())).encode())
+    digest = hashlib.sha256(repr((FLAGS, flags_for(instruction_set), llama_cpp.__version__, ggml, cpu())).encode())
     for path in sorted(SOURCES.glob("*.[ch]")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:20]
 
 
-def compile_to(target: Path, extra_flags: Sequence[str] = ()) -> None:
+def compile_to(target: Path, instruction_set: str = "auto", extra_flags: Sequence[str] = ()) -> None:
     """Object files are left beside `target`."""
-    compiler = [*_compiler(), *FLAGS, *native_flags(), *extra_flags, f"-I{_headers()}"]
+    compiler = [*_compiler(), *FLAGS, *flags_for(instruction_set), *extra_flags, f"-I{_headers()}"]
 
     def step(*arguments: Path | str) -> None:
         run_step([*compiler, *map(str, arguments)], "they did not compile", "set CC to a recent gcc or clang")
@@ -67,13 +50,6 @@ def compile_to(target: Path, extra_flags: Sequence[str] = ()) -> None:
     # ggml's symbols are left undefined, and bind to the very libraries that llama.cpp has loaded.
     linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     step("-shared", *objects.values(), *linking, "-o", target)
-
-
-def native_flags() -> list[str]:
-    if platform.machine().lower() in _X86:
-        return ["-march=native"]
-    # Every Apple processor has the dot product. Elsewhere, an older compiler may not know this one by name.
-    return [] if sys.platform == "darwin" else ["-march=armv8.2-a+dotprod"]
 
 
 def run_step(command: Sequence[str], failure: str, fix: str) -> None:
@@ -111,15 +87,3 @@ def _headers() -> Path:
         if (folder / "ggml.h").is_file():
             return folder
     raise UnavailableError("llama-cpp-python came without ggml's headers", "reinstall it from source")
-
-
-def _cpu() -> str:
-    try:
-        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    except OSError:
-        return f"{platform.machine()} {platform.processor()} {platform.node()}"
-    return "\n".join(
-        line
-        for line in first_core.splitlines()
-        if line.startswith(("model name", "CPU part", *_FEATURE_LINES))
-    )

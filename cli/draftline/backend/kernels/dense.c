@@ -1,20 +1,93 @@
-// The product with a small matrix of floats, such as a mixture's router. It is here for its bits, not its
-// speed: ggml sums such a product in one order for a single token, and in another for several.
-#include "kernels.h"
-#include "simd.h"
+// The product with weights that are floats: F32, F16 and BF16.
+//
+// Each pair of a row and a token has one vector of sums, which takes the columns in order. So the bits do not
+// depend on which other rows and tokens share the registers.
+#include "formats.h"
 
-static float dot(const float *a, const float *b, int64_t count) {
-    vf sums = {0};
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) sums = multiply_add(load(a + i), load(b + i), sums);
-    float total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
-    for (; i < count; i++) total += a[i] * b[i];
-    return total;
+enum {
+    ROWS = 4,                     // that share one load of activations
+    TOKENS = LANES == 8 ? 3 : 5,  // that share one load of weights; with 16 registers, and with 32
+    TILE = 4 * ROWS,              // rows that stay in L2 while all the tokens pass by
+};
+
+typedef enum { F32, F16, BF16 } kind;
+
+extern const format f32_format, f16_format, bf16_format;
+
+INLINE vf load_weights(const uint8_t *at, const kind k) { return k == F32 ? load(at) : k == F16 ? load_f16(at) : load_bf16(at); }
+
+// An odd number of cache lines, so that tokens fall in different cache sets. Zeros follow the last column.
+static size_t prepared_bytes(const matrix *m) { return (pieces(m->columns * sizeof(float), 64) | 1) * 64; }
+static size_t own_bytes(const matrix *m) { return TILE * m->row_bytes; }
+static int64_t items(const matrix *m) { return pieces(m->rows, TILE); }
+
+static void prepare(const matrix *m, int64_t token, const float *x) {
+    const size_t bytes = m->columns * sizeof *x;
+    uint8_t *to = memcpy(m->prepared + token * prepared_bytes(m), x, bytes);
+    memset(to + bytes, 0, prepared_bytes(m) - bytes);
 }
 
-void dense_run(const product *p, int thread, int threads) {
-    for (int64_t r = p->rows * thread / threads; r < p->rows * (thread + 1) / threads; r++)
-        for (int64_t t = 0; t < p->tokens; t++)
-            p->out[t * p->rows + r] = dot((const float *)(p->weights + r * p->row_bytes), token_input(p, t), p->columns);
+INLINE void add_columns(const uint8_t *at, size_t row_bytes, const uint8_t *x, size_t token_bytes,
+                        vf sums[TOKENS][ROWS], const kind k, const int tokens) {
+    vf inputs[TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++) {
+        inputs[t] = load(x + t * token_bytes);
+        KEEP_IN_REGISTER(inputs[t]);
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        vf weights = load_weights(at + r * row_bytes, k);
+        UNROLL for (int t = 0; t < tokens; t++) sums[t][r] = multiply_add(weights, inputs[t], sums[t][r]);
+    }
 }
+
+// Returns how far it got with asking memory for the weights at `ahead`.
+INLINE uintptr_t multiply_rows(const matrix *m, const uint8_t *at, int64_t row, int64_t token, uintptr_t ahead,
+                               size_t ahead_step, const kind k, const int tokens) {
+    const size_t bytes = k == F32 ? 4 : 2, token_bytes = prepared_bytes(m), row_bytes = m->row_bytes;
+    const uint8_t *x = m->prepared + token * token_bytes;
+    vf sums[TOKENS][ROWS] = {0};
+    int64_t left = m->columns;
+    for (; left >= LANES; left -= LANES, at += LANES * bytes, x += sizeof(vf), ahead += ahead_step) {
+        prefetch_bytes(ahead, ROWS * LANES * bytes);
+        add_columns(at, row_bytes, x, token_bytes, sums, k, tokens);
+    }
+    if (left) {
+        uint8_t last[ROWS][sizeof(vf)] = {0};
+        for (int r = 0; r < ROWS; r++) memcpy(last[r], at + r * row_bytes, left * bytes);
+        add_columns(last[0], sizeof last[0], x, token_bytes, sums, k, tokens);
+    }
+    UNROLL for (int t = 0; t < tokens; t++) {
+        quad results = sum_each(sums[t]);
+        for (int r = 0; r < smaller(ROWS, m->rows - row); r++) m->out[token + t][row + r] = results[r];
+    }
+    return ahead;
+}
+
+INLINE void multiply_as(const matrix *m, int64_t first, int64_t count, void *own, const kind k) {
+    const size_t ahead_step = pieces(ROWS * LANES * m->format->bytes, pieces(m->tokens, TOKENS));
+    for (int64_t row = first * TILE; count--; row += TILE) {
+        const uint8_t *at = rows_from(m, row, TILE, own);
+        uintptr_t ahead = (uintptr_t)at + TILE * m->row_bytes;
+        for (int64_t t = 0; t < m->tokens; t += TOKENS)
+            for (int64_t r = 0; r < smaller(TILE, m->rows - row); r += ROWS)
+                UNROLL for (int n = TOKENS; n > 0; n--)
+                    if (n == smaller(TOKENS, m->tokens - t))
+                        ahead = multiply_rows(m, at + r * m->row_bytes, row + r, t, ahead, ahead_step, k, n);
+    }
+}
+
+static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
+    if (m->format == &f32_format) multiply_as(m, first, count, own, F32);
+    if (m->format == &f16_format) multiply_as(m, first, count, own, F16);
+    if (m->format == &bf16_format) multiply_as(m, first, count, own, BF16);
+}
+
+static void start_reading(const matrix *m, int64_t item) {
+    for (int r = 0; r < ROWS; r++) prefetch_bytes((uintptr_t)m->weights + (item * TILE + r) * m->row_bytes, 512);
+}
+
+const method dense_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading};
+
+const format f32_format = {"f32", &dense_method, .columns = 1, .bytes = 4};
+const format f16_format = {"f16", &dense_method, .columns = 1, .bytes = 2};
+const format bf16_format = {"bf16", &dense_method, .columns = 1, .bytes = 2};

@@ -1,11 +1,16 @@
-// The list of weight formats. To add one, see emit.h.
+// The list of weight formats. A new one is an unpacking function with a FORMAT line, and its name here.
 #include "formats.h"
 
-extern const format q8_0_format, q4_0_format, q5_0_format, q5_1_format, q4_K_format, q5_K_format, q6_K_format;
+#define EVERY_FORMAT(X)                                                                                    \
+    X(f32) X(f16) X(bf16) X(q8_0) X(q6_K) X(q5_K) X(q5_1) X(q5_0) X(q4_K) X(q4_1) X(q4_0) X(iq4_xs) X(iq4_nl) \
+    X(mxfp4) X(q3_K) X(q2_K)
+
+#define DECLARE(name) extern const format name##_format;
+#define ADDRESS(name) &name##_format,
+EVERY_FORMAT(DECLARE)
 
 const format *find_format(const char *name) {
-    static const format *const ALL[] = {&q8_0_format, &q4_0_format, &q5_0_format, &q5_1_format,
-                                        &q4_K_format, &q5_K_format, &q6_K_format};
+    static const format *const ALL[] = {EVERY_FORMAT(ADDRESS)};
     for (size_t i = 0; i < sizeof ALL / sizeof *ALL; i++)
         if (!strcmp(ALL[i]->name, name)) return ALL[i];
     return NULL;

@@ -1,33 +1,31 @@
-// The formats with 32 weights to an F16 scale.
+// The formats with 32 evenly spaced weights to an F16 scale.
 #include "emit.h"
 
 // The scale, then 32 signed bytes.
 INLINE void q8_0(const uint8_t *at, size_t stride, sink *s) {
     weight_block b;
-    b.scale = b.second = load_f16_column(at, stride);
+    b.scales[0] = b.scales[1] = load_f16_column(at, stride);
     load_block(at + 2, stride, b.bytes);
-    UNROLL for (int k = 0; k < 8; k++) b.bytes[k] ^= EACH_BYTE(DOT_SIGNED_WEIGHTS ? 0 : 128);
+    UNROLL for (int k = 0; k < 8; k++) b.bytes[k] ^= EACH_BYTE(WHOLE_BYTE_ZERO);
     emit(s, &b);
 }
-// Thirty-two products of whole bytes are too many for 16 bits.
-FORMAT(q8_0, 32, 34, DOT_IN_16_BITS ? HALVES : WHOLE, DOT_SIGNED_WEIGHTS ? 0 : 128, 255);
-
-// Sixteen bytes: columns 0 to 15 in their low nibbles, and 16 to 31 in the high ones.
-INLINE void load_nibbles(const uint8_t *at, size_t stride, vu out[8]) {
-    load_columns(at, stride, out);
-    UNROLL for (int k = 0; k < 4; k++) {
-        out[k + 4] = out[k] >> 4 & EACH_BYTE(15);
-        out[k] &= EACH_BYTE(15);
-    }
-}
+FORMAT(q8_0, 32, 34, WHOLE_BYTES);
 
 // The scale, then the nibbles.
 INLINE void q4_0(const uint8_t *at, size_t stride, sink *s) {
-    weight_block b = {.scale = load_f16_column(at, stride)};
+    weight_block b = {.scales = {load_f16_column(at, stride)}};
     load_nibbles(at + 2, stride, b.bytes);
     emit(s, &b);
 }
-FORMAT(q4_0, 32, 18, WHOLE, 8, 15);
+FORMAT(q4_0, 32, 18, .runs = 1, .zero = 8, .top = 15);
+
+// The same with an F16 minimum after the scale.
+INLINE void q4_1(const uint8_t *at, size_t stride, sink *s) {
+    weight_block b = {.scales = {load_f16_column(at, stride)}, .mins = {load_f16_column(at + 2, stride)}};
+    load_nibbles(at + 4, stride, b.bytes);
+    emit(s, &b);
+}
+FORMAT(q4_1, 32, 20, .runs = 1, .mins = true, .top = 15);
 
 // A word whose bit i is the fifth bit of column i, then the nibbles.
 INLINE void load_five_bits(const uint8_t *at, size_t stride, vu out[8]) {
@@ -40,16 +38,16 @@ INLINE void load_five_bits(const uint8_t *at, size_t stride, vu out[8]) {
 
 // The scale, then those.
 INLINE void q5_0(const uint8_t *at, size_t stride, sink *s) {
-    weight_block b = {.scale = load_f16_column(at, stride)};
+    weight_block b = {.scales = {load_f16_column(at, stride)}};
     load_five_bits(at + 2, stride, b.bytes);
     emit(s, &b);
 }
-FORMAT(q5_0, 32, 22, WHOLE, 16, 31);
+FORMAT(q5_0, 32, 22, .runs = 1, .zero = 16, .top = 31);
 
 // The same with an F16 minimum after the scale. A Q5_K_M file has this where a row is no multiple of 256.
 INLINE void q5_1(const uint8_t *at, size_t stride, sink *s) {
-    weight_block b = {.scale = load_f16_column(at, stride), .second = load_f16_column(at + 2, stride)};
+    weight_block b = {.scales = {load_f16_column(at, stride)}, .mins = {load_f16_column(at + 2, stride)}};
     load_five_bits(at + 4, stride, b.bytes);
     emit(s, &b);
 }
-FORMAT(q5_1, 32, 24, MINS, 0, 31);
+FORMAT(q5_1, 32, 24, .runs = 1, .mins = true, .top = 31);

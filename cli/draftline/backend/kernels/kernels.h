@@ -1,4 +1,4 @@
-// The kernels, in plain C terms. Only hook.c knows about ggml.
+// The kernels, in plain C terms. Only hook.c and nodes.c know about ggml.
 //
 // Every thread of a team calls a kernel with the same arguments and its own number. What a kernel gives for
 // one token depends on neither the other tokens nor the threads, bit for bit: that is why a draft cannot
@@ -18,27 +18,42 @@ typedef struct format format;
 // The weight format that ggml calls `name`, or NULL if there is no kernel for it.
 const format *find_format(const char *name);
 
-// out[token][row] = the sum over columns of weights[row][column] * input[token][column]
+// Something for each of each token's choices of an expert. Strides are in bytes.
+typedef struct {
+    const uint8_t *data;
+    size_t token_stride, choice_stride;
+} by_token;
+
+// out[token][choice][row] = the sum over columns of weights[expert][row][column] * input[token][choice][column],
+// where the expert is chosen[token][choice]. An ordinary product has one expert, one choice and no `chosen`.
 typedef struct {
     const format *format;
     const uint8_t *weights;
-    const float *input;
+    size_t row_bytes, expert_bytes;
+    by_token input;  // float
+    by_token chosen; // int32; a negative number chooses none, and gives zeros
     float *out;
-    int64_t rows, columns, tokens;
-    size_t row_bytes;
-    int64_t input_gap; // floats between one token's input and the next
+    int64_t rows, columns, tokens, experts, choices;
     bool same_input; // and format as the previous call, so the scratch memory still holds it prepared
 } product;
-
-static inline const float *token_input(const product *p, int64_t token) {
-    return p->input + token * (p->columns + p->input_gap);
-}
 
 size_t product_scratch(const product *p, int threads);
 void product_run(const product *p, team *t, int thread, int threads);
 
-// The same for weights that are floats, and have no format.
-void dense_run(const product *p, int thread, int threads);
+// Asks memory for the first weights that this thread will read, so that they arrive while other nodes run.
+void product_start_reading(const product *p, int thread, int threads);
+
+// The rows of a draft model's output matrix that are worth computing. See shortlist.c.
+typedef struct shortlist shortlist;
+
+shortlist *shortlist_new(int64_t all_rows, int64_t capacity);
+void shortlist_free(shortlist *s);
+void shortlist_set(shortlist *s, const int32_t *rows, int64_t count);
+// Brings the list's own copy of the rows up to date. Not while a kernel runs. Returns false if memory ran out.
+bool shortlist_copy(shortlist *s, const product *p);
+size_t shortlist_scratch(const shortlist *s, const product *p, int threads);
+// As product_run, but rows that are not listed get a score far below any other.
+void shortlist_run(const shortlist *s, const product *p, team *t, int thread, int threads);
 
 // A matrix of rows for each head. Strides are in bytes.
 typedef struct {
@@ -53,9 +68,12 @@ typedef struct {
     const uint8_t *mask;  // F16, a row for each token; minus infinity hides a cell
     size_t mask_stride;
     const int32_t *cell_rows; // if not NULL, the row of keys and values for each cell; negative is padding
+    const float *sinks;       // if not NULL, a score for each head that takes part in the softmax and has no value
     float *out;
-    int64_t tokens, cells, query_heads, cache_heads, head_size;
+    int64_t tokens, cells, query_heads, cache_heads, key_size, value_size;
     float scale;
+    float soft_cap; // if not 0, a score s becomes soft_cap * tanh(s / soft_cap) before it is masked
+    float max_bias; // if above 0, the mask is multiplied by each head's ALiBi slope
 } attention;
 
 bool attention_covers(const attention *a);

@@ -2,8 +2,9 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from ctypes import c_float, c_size_t, c_void_p
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from draftline.backend import library
-from draftline.backend.kernels.loader import Kernels
+from draftline.backend.kernels.library import Kernels, Workspace
+from draftline.backend.kernels.reference import PLAIN, Variant
 
 _GRAPH_SIZE = 2048
 
@@ -34,9 +36,21 @@ def product(
     """`weights` is [row, stored bytes] and `x` is [token, column]. Gives [token, row]."""
     inputs = [(kind, weights), (GGMLQuantizationType.F32, x)]
     shape = (len(x), len(weights))
-    return _run(
-        kernels, inputs, lambda context, *tensors: _call("mul_mat", context, *tensors), shape, threads
-    )
+    return _run(kernels, inputs, partial(_call, "mul_mat"), shape, threads)
+
+
+def experts(
+    kernels: Kernels,
+    kind: GGMLQuantizationType,
+    weights: NDArray[Any],
+    x: NDArray[np.float32],
+    chosen: NDArray[np.int32],
+    threads: int,
+) -> Result:
+    """`weights` is [expert, row, stored bytes], `x` is [token, choice or 1, column], `chosen` [token, choice]."""
+    inputs = [(kind, weights), (GGMLQuantizationType.F32, x), (GGMLQuantizationType.I32, chosen)]
+    shape = (*chosen.shape, weights.shape[1])
+    return _run(kernels, inputs, partial(_call, "mul_mat_id"), shape, threads)
 
 
 def attention(
@@ -45,17 +59,21 @@ def attention(
     cache: Sequence[NDArray[np.float16]],
     mask: NDArray[np.float16],
     threads: int,
-    soft_cap: float = 0,
+    variant: Variant = PLAIN,
 ) -> Result:
     """Queries, keys and values are [token or cell, head, size], and `mask` is [token, cell]."""
 
-    def node(context: c_void_p, *tensors: c_void_p) -> c_void_p:
+    def make(context: c_void_p, *tensors: c_void_p) -> c_void_p:
         by_head = [_call("permute", context, tensor, 0, 2, 1, 3) for tensor in tensors[:3]]
-        numbers = map(c_float, (queries.shape[-1] ** -0.5, 0, soft_cap))
-        return _call("flash_attn_ext", context, *by_head, tensors[3], *numbers)
+        numbers = map(c_float, (queries.shape[-1] ** -0.5, variant.max_bias, variant.soft_cap))
+        node = _call("flash_attn_ext", context, *by_head, tensors[3], *numbers)
+        if variant.sinks is not None:
+            _call("flash_attn_ext_add_sinks", node, tensors[4])
+        return node
 
-    halves = [(GGMLQuantizationType.F16, array) for array in (*cache, mask)]
-    return _run(kernels, [(GGMLQuantizationType.F32, queries), *halves], node, queries.shape, threads)
+    arrays = [queries, *cache, mask, *([] if variant.sinks is None else [variant.sinks])]
+    inputs = [(GGMLQuantizationType[f"F{8 * array.itemsize}"], array) for array in arrays]
+    return _run(kernels, inputs, make, (*queries.shape[:2], cache[1].shape[-1]), threads)
 
 
 def _run(
@@ -73,8 +91,8 @@ def _run(
         _call("backend_cpu_set_n_threads", backend, threads)
         scheduler = _call("backend_sched_new", ctypes.byref(backend), None, 1, c_size_t(_GRAPH_SIZE), 0, 0)
         cleanup.callback(_call, "backend_sched_free", scheduler)
-        workspace = cleanup.enter_context(kernels.workspace(threads))
-        _call("backend_sched_set_eval_callback", scheduler, kernels.hook, c_void_p(workspace))
+        workspace = cleanup.enter_context(closing(Workspace(kernels, threads)))
+        _call("backend_sched_set_eval_callback", scheduler, kernels.hook, c_void_p(workspace.pointer))
 
         tensors = [_new_tensor(context, kind, array) for kind, array in inputs]
         node, graph = make(context, *tensors), _call("new_graph", context)
@@ -85,7 +103,7 @@ def _run(
         _call("backend_sched_graph_compute", scheduler, graph)
         values = np.empty(shape, np.float32)
         _call("backend_tensor_get", node, c_void_p(values.ctypes.data), c_size_t(0), c_size_t(values.nbytes))
-        return Result(values, kernels.nodes_taken(workspace) > 0)
+        return Result(values, workspace.nodes_taken > 0)
 
 
 def _new_tensor(context: c_void_p, kind: GGMLQuantizationType, array: NDArray[Any]) -> c_void_p:

@@ -1,4 +1,4 @@
-// Quantizes activations for a dot product that sums in 16 bits, as on AVX2.
+// Quantizes activations for a dot product that sums in 16 bits, as on x86 without VNNI.
 #include "blocks.h"
 
 #if DOT_IN_16_BITS
@@ -20,58 +20,66 @@ INLINE limits limits_of(coding c, const int vectors) {
     return (limits){vectors, 1.0f / (INT16_MAX / c.top - 1), 1.0f / (INT16_MAX / largest - 2 * vectors)};
 }
 
-INLINE vf swap_in_pairs(vf x) { return _mm256_permute_ps(x, 0xB1); }
-INLINE vf swap_halves(vf x) { return _mm256_permute2f128_ps(x, x, 1); }
+// A run of 16 has no use for wider vectors, so AVX-512 uses these too.
+typedef float eight __attribute__((vector_size(32)));
+typedef int32_t eight_ints __attribute__((vector_size(32)));
+
+INLINE eight absolute(eight x) { return (eight)((eight_ints)x & INT32_MAX); }
+INLINE eight higher(eight a, eight b) { return _mm256_max_ps(a, b); }
+INLINE eight eight_at(const float *x) { return _mm256_loadu_ps(x); }
+INLINE eight_ints rounded(eight x) { return (eight_ints)_mm256_cvtps_epi32(x); }
+INLINE eight swap_in_pairs(eight x) { return _mm256_permute_ps(x, 0xB1); }
+INLINE eight swap_halves(eight x) { return _mm256_permute2f128_ps(x, x, 1); }
 
 // Here and below, each lane gets the result of the group that it belongs to.
-INLINE vf group_sums(vf x) {
+INLINE eight group_sums(eight x) {
     x += swap_in_pairs(x);
     return x + swap_halves(x);
 }
 
-INLINE vf finest_steps(const float *x, limits l) {
-    vf steps = {0}, sums = {0};
+INLINE eight finest_steps(const float *x, limits l) {
+    eight steps = {0}, sums = {0};
     UNROLL for (int v = 0; v < l.vectors; v++) {
-        vf values = load(x + v * LANES), pairs = magnitude(values + swap_in_pairs(values));
-        steps = maximum(steps, maximum(magnitude(values) * (1.0f / INT8_MAX), pairs * l.per_pair));
-        sums += magnitude(values);
+        eight values = eight_at(x + v * 8), pairs = absolute(values + swap_in_pairs(values));
+        steps = higher(steps, higher(absolute(values) * (1.0f / INT8_MAX), pairs * l.per_pair));
+        sums += absolute(values);
     }
-    steps = maximum(steps, swap_in_pairs(steps));
-    return maximum(maximum(steps, swap_halves(steps)), group_sums(sums) * l.per_sum);
+    steps = higher(steps, swap_in_pairs(steps));
+    return higher(higher(steps, swap_halves(steps)), group_sums(sums) * l.per_sum);
 }
 
 // A step is a whole number of units, up to 15 bits' worth, and the unit is the token's.
 INLINE float token_unit(const float *x, int64_t columns, limits l) {
-    vf steps = splat(1e-25f);
-    for (int64_t i = 0; i < columns; i += l.vectors * LANES) steps = maximum(steps, finest_steps(x + i, l));
+    eight steps = _mm256_set1_ps(1e-25f);
+    for (int64_t i = 0; i < columns; i += l.vectors * 8) steps = higher(steps, finest_steps(x + i, l));
     return (steps[0] > steps[2] ? steps[0] : steps[2]) / (INT16_MAX - 7);
 }
 
-INLINE uint32_t both_groups(vf x) {
-    vu whole = (vu)round_to_int(x);
-    return (whole[0] & 0xFFFF) | whole[2] << 16;
+INLINE uint32_t both_groups(eight x) {
+    eight_ints whole = rounded(x);
+    return ((uint32_t)whole[0] & 0xFFFF) | (uint32_t)whole[2] << 16;
 }
 
 INLINE void quantize_run(const float *x, float unit, coding c, limits l, activation_block *out, int run) {
-    vf units = _mm256_floor_ps(finest_steps(x, l) * (1 / unit)) + 1, per_step = 1 / (units * unit);
-    vi total = {0};
+    eight units = _mm256_floor_ps(finest_steps(x, l) * (1 / unit)) + 1, per_step = 1 / (units * unit);
+    eight_ints total = {0};
     UNROLL for (int v = 0; v < l.vectors; v += 2) {
-        vi a = round_to_int(load(x + v * LANES) * per_step), b = round_to_int(load(x + (v + 1) * LANES) * per_step);
+        eight_ints a = rounded(eight_at(x + v * 8) * per_step), b = rounded(eight_at(x + (v + 1) * 8) * per_step);
         __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xD8);
         __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-        memcpy(out->values + 16 * run + v * LANES, &bytes, sizeof bytes);
+        memcpy(out->values + 16 * run + v * 8, &bytes, sizeof bytes);
         total += a + b;
     }
-    vf sums = group_sums(to_float(total));
+    eight sums = group_sums(_mm256_cvtepi32_ps((__m256i)total));
     out->runs[run].two_scales = both_groups(units);
-    if (c.scaling == MINS)
+    if (c.mins)
         out->runs[run].sum = sums[0] * units[0] + sums[2] * units[2];
     else
         out->runs[run].start = both_groups(sums * (float)-c.zero);
 }
 
 INLINE float quantize(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap, const int runs) {
-    limits l = limits_of(c, BLOCK / runs / LANES);
+    limits l = limits_of(c, BLOCK / runs / 8);
     float unit = token_unit(x, columns, l);
     for (int64_t block = 0; block < columns / BLOCK; block++)
         UNROLL for (int run = 0; run < runs; run++)
@@ -80,7 +88,7 @@ INLINE float quantize(const float *x, int64_t columns, coding c, activation_bloc
 }
 
 float quantize_token(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap) {
-    return c.scaling == HALVES ? quantize(x, columns, c, out, gap, 2) : quantize(x, columns, c, out, gap, 1);
+    return c.runs == 2 ? quantize(x, columns, c, out, gap, 2) : quantize(x, columns, c, out, gap, 1);
 }
 
 #endif

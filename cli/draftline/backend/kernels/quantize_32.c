@@ -17,7 +17,7 @@ INLINE void quantize_run(const float *x, const int length, coding c, activation_
         total += values;
     }
     out->runs[run].scale = step;
-    if (c.scaling == MINS)
+    if (c.mins)
         out->runs[run].sum = (float)sum_lanes(total) * step;
     else
         out->runs[run].start = (uint32_t)sum_lanes(total) * -c.zero;
@@ -26,7 +26,7 @@ INLINE void quantize_run(const float *x, const int length, coding c, activation_
 float quantize_token(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap) {
     for (int64_t block = 0; block < columns / BLOCK; block++, x += BLOCK) {
         activation_block *to = out + block + block / BLOCKS * gap;
-        if (c.scaling == HALVES) {
+        if (c.runs == 2) {
             quantize_run(x, 16, c, to, 0);
             quantize_run(x + 16, 16, c, to, 1);
         } else {

@@ -9,7 +9,8 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from draftline.backend.kernels import probe, reference
-from draftline.backend.kernels.loader import FORMATS, Kernels
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.library import Kernels
 
 # Quantizing activations to bytes costs about 0.005.
 PRODUCT_TOLERANCE, ATTENTION_TOLERANCE = 0.02, 1e-5
@@ -21,14 +22,32 @@ def check(kernels: Kernels) -> None:
     rng = np.random.default_rng(0)
     for name in FORMATS:
         _check_product(kernels, GGMLQuantizationType[name], rng)
-    queries = rng.standard_normal((_TOKENS, 4, 64), np.float32)
-    cache = list(rng.standard_normal((2, 64, 2, 64)).astype(np.float16))
-    mask = np.where(np.tri(_TOKENS, 64, 40), 0, -np.inf).astype(np.float16)
+    _check_experts(kernels, rng)
+    _check_attention(kernels, 64, reference.PLAIN, rng)
+    _check_attention(kernels, 80, reference.Variant(soft_cap=2, sinks=rng.random(6, np.float32)), rng)
+
+
+def _check_attention(kernels: Kernels, size: int, variant: reference.Variant, rng: np.random.Generator) -> None:
+    queries = rng.standard_normal((_TOKENS, 6, size), np.float32)
+    cache = list(rng.standard_normal((2, 256, 3, size)).astype(np.float16))
+    mask = np.where(np.tri(_TOKENS, 256, 200), 0, -np.inf).astype(np.float16)
     _compare(
         "attention",
-        lambda count, threads: probe.attention(kernels, queries[:count], cache, mask[:count], threads),
-        reference.attention(queries, cache, mask),
+        lambda count, threads: probe.attention(kernels, queries[:count], cache, mask[:count], threads, variant),
+        reference.attention(queries, cache, mask, variant),
         ATTENTION_TOLERANCE,
+    )
+
+
+def _check_experts(kernels: Kernels, rng: np.random.Generator) -> None:
+    kind = GGMLQuantizationType.Q4_K
+    weights = reference.random_weights(rng, kind, 3 * 40, 256).reshape(3, 40, -1)
+    x, chosen = rng.standard_normal((_TOKENS, 1, 256), np.float32), rng.integers(0, 3, (_TOKENS, 2), np.int32)
+    _compare(
+        "the product with experts",
+        lambda count, threads: probe.experts(kernels, kind, weights, x[:count], chosen[:count], threads),
+        reference.experts(kind, weights, x, chosen),
+        PRODUCT_TOLERANCE,
     )
 
 

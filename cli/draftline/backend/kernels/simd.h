@@ -2,6 +2,7 @@
 // say comes from one header for each instruction set; simd_avx2.h documents the functions.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -12,10 +13,20 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+// An unrolled loop whose count is known only once its function is inlined. gcc may unroll before that, so it is
+// given the most that the count can be.
+#define UP_TO(i, count, most) UNROLL for (int i = 0; i < (most); i++) if (i < (count))
 #define DO_NOT_UNROLL _Pragma("GCC unroll 1")
 
-// The tests define DRAFTLINE_AVX512 to run that set on emulated intrinsics.
-#if defined(__AVX512VNNI__) || defined(DRAFTLINE_AVX512)
+// The compiler's flags choose the instruction set: see instruction_sets.py. The tests define EMULATED_AVX512
+// and EMULATED_VNNI to run a set that the machine lacks on emulated intrinsics.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(EMULATED_VNNI)
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
+#if defined(__AVX512BW__) || defined(EMULATED_AVX512)
 #define LANES 16
 #define SIMD_HEADER "simd_avx512.h"
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
@@ -39,6 +50,14 @@ INLINE vf choose(vi where, vf yes, vf no) { return (vf)((where & (vi)yes) | (~wh
 INLINE vf magnitude(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE void store(void *to, vf x) { memcpy(to, &x, sizeof x); }
+
+// At most `count` floats.
+INLINE void store_some(float *to, vf x, int64_t count) {
+    if (count >= LANES)
+        store(to, x);
+    else
+        for (int i = 0; i < count; i++) to[i] = x[i];
+}
 
 INLINE vf load(const void *from) {
     vf x;
@@ -67,6 +86,12 @@ INLINE int32_t load32(const void *from) {
 
 // An integer, because the address may lie past the end of an array.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, PREFETCH_LEVEL); }
+
+INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
+    UP_TO(line, (bytes + 63) / 64, 16) prefetch(address + 64 * line);
+}
+
+INLINE const void *row_at(const uint8_t *at, size_t stride, int row) { return at + row * stride; }
 
 #include SIMD_HEADER
 

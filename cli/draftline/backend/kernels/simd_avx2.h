@@ -1,12 +1,15 @@
-// The vector layer on AVX2.
+// The vector layer on AVX2, with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>
 
+#define INSTRUCTION_SET (HAS_VNNI ? "avx-vnni" : "avx2")
+
 // What the registers have room for.
 enum {
-    NARROW = 6, // tokens, up to which a block is multiplied as it is unpacked
-    GROUP = 3,  // tokens that share one load of an unpacked block, beyond that
+    NARROW = 8,        // tokens, up to which a block is multiplied as it is unpacked
+    MOST_UNROLLED = 1, // of those, whose totals stay in registers
+    GROUP = 3,         // tokens that share one load of an unpacked block, beyond NARROW
 };
 
 // Stops the compiler from loading a value again for each use, or from reordering a sum until it spills.
@@ -16,6 +19,19 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vi round_to_int(vf x) { return (vi)_mm256_cvtps_epi32(x); }
 INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
+
+INLINE float highest_lane(vf x) {
+    x = maximum(x, _mm256_permute2f128_ps(x, x, 1));
+    x = maximum(x, _mm256_permute_ps(x, 0x4E));
+    return maximum(x, _mm256_permute_ps(x, 0xB1))[0];
+}
+
+INLINE int32_t sum_lanes(vi x) {
+    x += (vi)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1);
+    x += (vi)_mm256_shuffle_epi32((__m256i)x, 0x4E);
+    return x[0] + x[1];
+}
 
 // The sum of the lanes of each of four vectors.
 INLINE quad sum_each(const vf x[4]) {
@@ -28,8 +44,7 @@ INLINE quad sum_each(const vf x[4]) {
 // Sixteen bytes of each of LANES rows, turned so that lane r of out[k] holds bytes 4k to 4k+3 of row r.
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     __m256i rows[4];
-    UNROLL for (int r = 0; r < 4; r++)
-        rows[r] = _mm256_loadu2_m128i((const void *)(at + (r + 4) * stride), (const void *)(at + r * stride));
+    UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm256_loadu2_m128i(row_at(at, stride, r + 4), row_at(at, stride, r));
     __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
     __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
     out[0] = (vu)_mm256_unpacklo_epi64(a, b);
@@ -40,29 +55,48 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
 
 // One F16 from each of LANES rows.
 INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
-#define HALF(r) load16(at + r * stride)
-    return _mm256_cvtph_ps(_mm_setr_epi16(HALF(0), HALF(1), HALF(2), HALF(3), HALF(4), HALF(5), HALF(6), HALF(7)));
-#undef HALF
+    __m128i halves = _mm_cvtsi32_si128(load16(at));
+#define INSERT(r) halves = _mm_insert_epi16(halves, load16(row_at(at, stride, r)), r)
+    INSERT(1), INSERT(2), INSERT(3), INSERT(4), INSERT(5), INSERT(6), INSERT(7);
+#undef INSERT
+    return _mm256_cvtph_ps(halves);
+}
+
+// The two F16s of each lane.
+INLINE void split_f16(vu pairs, vf out[2]) {
+    const __m256i evens_first = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)pairs, evens_first), 0xD8);
+    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
+    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+INLINE vu look_up(const uint8_t table[16], vu indexes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indexes);
 }
 
 // The integer dot product. In each lane, four unsigned weights meet the same four signed activations.
 //
-// AVX2 has no instruction for that, only one that adds products in pairs, into 16 bits. Widening each
-// result would double the multiplications, so sums stay in 16 bits to the end of a run, two to a lane,
+// Without VNNI there is no instruction for that, only one that adds products in pairs, into 16 bits. Widening
+// each result would double the multiplications, so sums stay in 16 bits to the end of a run, two to a lane,
 // and quantize_16.c quantizes so that they fit. The widening multiplies by each sum's own integer scale.
-#define DOT_IN_16_BITS 1
+#define DOT_IN_16_BITS (!HAS_VNNI)
 #define DOT_SIGNED_WEIGHTS 0
 
 INLINE vi broadcast32(const void *from) { return (vi)_mm256_broadcast_ss(from); }
 
 // Adds the products with activations 4k to 4k+3.
 INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)broadcast32(activations + 4 * k));
-    sum = (vi)_mm256_add_epi16((__m256i)sum, pairs);
+    __m256i four = (__m256i)broadcast32(activations + 4 * k);
+#if HAS_VNNI
+    return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, four);
+#else
+    sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, four));
     KEEP_IN_REGISTER(sum);
     return sum;
+#endif
 }
 
-INLINE vf dot_finish(vi sum, const void *scale) {
-    return to_float((vi)_mm256_madd_epi16((__m256i)sum, (__m256i)broadcast32(scale)));
+INLINE vf dot_finish(vi sum, vi scale) {
+    return HAS_VNNI ? to_float(sum) * (vf)scale : to_float((vi)_mm256_madd_epi16((__m256i)sum, (__m256i)scale));
 }

@@ -1,16 +1,23 @@
-// The vector layer on AVX-512 with VNNI.
+// The vector layer on AVX-512, with or without VNNI.
 #pragma once
 
 #include <immintrin.h>
 
-enum { NARROW = 8, GROUP = 6 };
+#define INSTRUCTION_SET (HAS_VNNI ? "avx512-vnni" : "avx512")
 
+enum { NARROW = 8, MOST_UNROLLED = NARROW, GROUP = HAS_VNNI ? 6 : 5 };
+
+#if HAS_VNNI || defined(EMULATED_AVX512)
 #define KEEP_IN_REGISTER(x) (void)(x)
+#else
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
+#endif
 
 INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE vf maximum(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
 INLINE vi round_to_int(vf x) { return (vi)_mm512_cvtps_epi32((__m512)x); }
 INLINE vf load_f16(const void *from) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
 INLINE float highest_lane(vf x) { return _mm512_reduce_max_ps((__m512)x); }
 INLINE int32_t sum_lanes(vi x) { return _mm512_reduce_add_epi32((__m512i)x); }
 
@@ -36,7 +43,7 @@ INLINE void transpose(const __m512i rows[4], vu out[4]) {
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     __m512i rows[4];
     UNROLL for (int r = 0; r < 4; r++) {
-#define QUARTER(q) _mm_loadu_si128((const void *)(at + (r + 4 * q) * stride))
+#define QUARTER(q) _mm_loadu_si128(row_at(at, stride, r + 4 * q))
         rows[r] = _mm512_inserti32x4(_mm512_castsi128_si512(QUARTER(0)), QUARTER(1), 1);
         rows[r] = _mm512_inserti32x4(_mm512_inserti32x4(rows[r], QUARTER(2), 2), QUARTER(3), 3);
 #undef QUARTER
@@ -49,7 +56,7 @@ INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
     vu eights[2][4]; // of eight rows each: four rows' first 16 bytes, their last 16, and the same of the next four
     UNROLL for (int half = 0; half < 2; half++) {
         __m512i rows[4];
-#define ROW(r) _mm256_loadu_si256((const void *)(at + (8 * half + r) * stride))
+#define ROW(r) _mm256_loadu_si256(row_at(at, stride, 8 * half + r))
         UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm512_inserti64x4(_mm512_castsi256_si512(ROW(r)), ROW(r + 4), 1);
 #undef ROW
         transpose(rows, eights[half]);
@@ -61,23 +68,41 @@ INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
 }
 
 INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
-#define FOUR(r) load16(at + r * stride), load16(at + (r + 1) * stride), load16(at + (r + 2) * stride), \
-                load16(at + (r + 3) * stride)
+#define HALF(r) load16(row_at(at, stride, r))
+#define FOUR(r) HALF(r), HALF(r + 1), HALF(r + 2), HALF(r + 3)
     typedef int16_t halves __attribute__((vector_size(32)));
     return (vf)_mm512_cvtph_ps((__m256i)(halves){FOUR(0), FOUR(4), FOUR(8), FOUR(12)});
 #undef FOUR
+#undef HALF
 }
 
-#define DOT_IN_16_BITS 0
+INLINE void split_f16(vu pairs, vf out[2]) {
+    typedef uint16_t halves __attribute__((vector_size(32)));
+    UNROLL for (int i = 0; i < 2; i++) out[i] = (vf)_mm512_cvtph_ps((__m256i)__builtin_convertvector(pairs >> 16 * i, halves));
+}
+
+INLINE vu look_up(const uint8_t table[16], vu indexes) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indexes);
+}
+
+#define DOT_IN_16_BITS (!HAS_VNNI)
 #define DOT_SIGNED_WEIGHTS 0
 
 INLINE vi broadcast32(const void *from) { return load32(from) + (vi){0}; }
 
+// Adds the products with activations 4k to 4k+3, which are the same for every lane.
 INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
-    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast32(activations + 4 * k));
+    __m512i four = (__m512i)broadcast32(activations + 4 * k);
+#if HAS_VNNI
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, four);
+#else
+    sum = (vi)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)weights, four));
+    KEEP_IN_REGISTER(sum);
+    return sum;
+#endif
 }
 
-#ifndef DRAFTLINE_AVX512
+#if HAS_VNNI && !defined(EMULATED_AVX512)
 // gcc 12 never folds the broadcast into the instruction, which is faster where nothing shares it.
 #define HAS_LONE_DOT_STEP
 INLINE vi lone_dot_step(vi sum, vu weights, const int8_t *activations, int k) {
@@ -87,4 +112,6 @@ INLINE vi lone_dot_step(vi sum, vu weights, const int8_t *activations, int k) {
 }
 #endif
 
-INLINE vf dot_finish(vi sum, const void *scale) { return to_float(sum) * (vf)broadcast32(scale); }
+INLINE vf dot_finish(vi sum, vi scale) {
+    return HAS_VNNI ? to_float(sum) * (vf)scale : to_float((vi)_mm512_madd_epi16((__m512i)sum, (__m512i)scale));
+}

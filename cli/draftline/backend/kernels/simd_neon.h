@@ -1,9 +1,15 @@
-// The vector layer on 64-bit ARM with the dot-product extension.
+// The vector layer on 64-bit ARM with the dot-product extension, and perhaps i8mm.
 #pragma once
 
 #include <arm_neon.h>
 
-enum { NARROW = 6, GROUP = 4 };
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define INSTRUCTION_SET "neon-i8mm"
+#else
+#define INSTRUCTION_SET "neon"
+#endif
+
+enum { NARROW = 6, MOST_UNROLLED = NARROW, GROUP = 4 };
 
 #define KEEP_IN_REGISTER(x) (void)(x)
 
@@ -11,6 +17,7 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, 
 INLINE vf maximum(vf a, vf b) { return (vf)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vi round_to_int(vf x) { return (vi)vcvtnq_s32_f32((float32x4_t)x); }
 INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+INLINE vf load_bf16(const void *from) { return (vf)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16); }
 INLINE float highest_lane(vf x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE int32_t sum_lanes(vi x) { return vaddvq_s32((int32x4_t)x); }
 
@@ -21,7 +28,7 @@ INLINE quad sum_each(const vf x[4]) {
 
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     uint32x4_t rows[4];
-    UNROLL for (int r = 0; r < 4; r++) rows[r] = vreinterpretq_u32_u8(vld1q_u8(at + r * stride));
+    UNROLL for (int r = 0; r < 4; r++) rows[r] = vreinterpretq_u32_u8(vld1q_u8(row_at(at, stride, r)));
     uint32x4x2_t even = vzipq_u32(rows[0], rows[2]), odd = vzipq_u32(rows[1], rows[3]);
     UNROLL for (int half = 0; half < 2; half++) {
         out[2 * half] = (vu)vzip1q_u32(even.val[half], odd.val[half]);
@@ -30,9 +37,17 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
 }
 
 INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
-    int16x4_t halves = {load16(at), load16(at + stride), load16(at + 2 * stride), load16(at + 3 * stride)};
+#define HALF(r) load16(row_at(at, stride, r))
+    int16x4_t halves = {HALF(0), HALF(1), HALF(2), HALF(3)};
+#undef HALF
     return (vf)vcvt_f32_f16(vreinterpret_f16_s16(halves));
 }
+
+INLINE void split_f16(vu pairs, vf out[2]) {
+    UNROLL for (int i = 0; i < 2; i++) out[i] = (vf)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)(pairs >> 16 * i))));
+}
+
+INLINE vu look_up(const uint8_t table[16], vu indexes) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes); }
 
 // Both sides of this dot product are signed, which suits every format: the others' bytes are below 128.
 #define DOT_IN_16_BITS 0
@@ -47,4 +62,22 @@ INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
 #undef BY_LANE
 }
 
-INLINE vf dot_finish(vi sum, const void *scale) { return to_float(sum) * (vf)broadcast32(scale); }
+#ifdef __ARM_FEATURE_MATMUL_INT8
+// One instruction of i8mm multiplies eight columns of two tokens by those of two rows. These sums are whole
+// numbers, so they equal dot_step's, and a token's bits do not depend on whether it had a partner.
+#define HAS_PAIRED_DOT
+INLINE void paired_dot(vi *first, vi *second, const vu *weights, const int8_t *one, const int8_t *other,
+                       const int steps) {
+    int32x4_t rows_01 = {0}, rows_23 = {0};
+    UNROLL for (int k = 0; k < steps; k += 2) {
+        int8x16_t tokens = vcombine_s8(vld1_s8(one + 4 * k), vld1_s8(other + 4 * k));
+        uint32x4x2_t rows = vzipq_u32((uint32x4_t)weights[k], (uint32x4_t)weights[k + 1]);
+        rows_01 = vmmlaq_s32(rows_01, tokens, (int8x16_t)rows.val[0]);
+        rows_23 = vmmlaq_s32(rows_23, tokens, (int8x16_t)rows.val[1]);
+    }
+    *first += (vi)vzip1q_s64((int64x2_t)rows_01, (int64x2_t)rows_23);
+    *second += (vi)vzip2q_s64((int64x2_t)rows_01, (int64x2_t)rows_23);
+}
+#endif
+
+INLINE vf dot_finish(vi sum, vi scale) { return to_float(sum) * (vf)scale; }

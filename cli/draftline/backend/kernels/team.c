@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 4096 };
+enum { SPINS_BEFORE_YIELD = 4096 };
 
 typedef struct {
     alignas(CACHE_LINE) _Atomic int64_t value;
@@ -32,7 +32,7 @@ void team_free(team *t) {
 
 bool team_reserve(team *t, size_t bytes) {
     if (bytes <= t->scratch_bytes) return true;
-    bytes = pieces(bytes, CACHE_LINE) * CACHE_LINE;
+    bytes = whole_lines(bytes);
     void *grown = aligned_alloc(CACHE_LINE, bytes);
     if (!grown) return false;
     free(t->scratch);
@@ -54,12 +54,12 @@ void team_barrier(team *t, int threads) {
         if (spins > SPINS_BEFORE_YIELD) sched_yield();
 }
 
-// An atomic add waits for every earlier store, so a claim is a quarter of what is left of a stretch.
+// An atomic add waits for every earlier store, so a claim is a third of what is left of a stretch.
 static void claim(share *s) {
     int owner = (s->thread + s->helped) % s->threads;
     _Atomic int64_t *taken = &s->team->taken[owner].value;
     int64_t first = s->items * owner / s->threads, end = s->items * (owner + 1) / s->threads;
-    int64_t count = pieces(end - first - *taken, 4);
+    int64_t count = pieces(end - first - *taken, 3);
     if (count <= 0) {
         s->helped++;
         return;
@@ -68,21 +68,15 @@ static void claim(share *s) {
     s->end = smaller(s->next + count, end);
 }
 
-bool next_item(share *s, int64_t *item) {
+bool next_items(share *s) {
     team *t = s->team;
+    s->next = s->end;
     while (s->next >= s->end && s->helped < s->threads) claim(s);
-    *item = s->next++;
-    if (*item < s->end) return true;
+    if (s->next < s->end) return true;
     // The last thread out tidies up. The caller's barrier between two kernels makes that safe.
     if (++t->finished.value == s->threads) {
         for (int i = 0; i < s->threads; i++) t->taken[i].value = 0;
         t->finished.value = 0;
     }
     return false;
-}
-
-int64_t following_items(share *s, int64_t most) {
-    int64_t count = smaller(most, s->end - s->next);
-    s->next += count;
-    return count;
 }

@@ -46,3 +46,12 @@ static inline __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int picks) {
     for (int i = 0; i < 16; i++) out[i] = (i % 4 < 2 ? a : b)[i / 4 * 4 + (picks >> 2 * (i % 4) & 3)];
     return (__m512)out;
 }
+
+#undef _mm512_cvtepu16_epi32
+static inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
+    typedef uint16_t sixteen_halves __attribute__((vector_size(32)));
+    return (__m512i)__builtin_convertvector((sixteen_halves)x, sixteen_ints);
+}
+
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -1,0 +1,9 @@
+"""Why the kernels cannot be used."""
+
+
+class UnavailableError(Exception):
+    """Both halves fit into a sentence."""
+
+    def __init__(self, cause: str, fix: str = "use --kernels off") -> None:
+        super().__init__(cause)
+        self.cause, self.fix = cause, fix

@@ -1,0 +1,131 @@
+// The matrix product: sorts tokens by the expert that they chose, prepares them, and shares out the rows.
+//
+// Tokens that chose the same expert share one reading of its weights. The multiplying itself is the method's.
+#include "formats.h"
+
+// Every thread works this out for itself.
+typedef struct {
+    matrix *matrices; // one for each expert that was chosen
+    int64_t count, items;
+    int64_t *ends;         // for each expert, where its choices end once they are sorted
+    float **out;           // for each choice, sorted
+    const float **inputs;  // the same
+    float *units;          // the same; shared
+    uint8_t *prepared;     // the same; shared
+    void *own;
+    uintptr_t end;
+} plan;
+
+static matrix matrix_of(const product *p) {
+    return (matrix){p->format, p->weights, p->rows, p->columns, p->tokens * p->choices, p->row_bytes, NULL, NULL, NULL};
+}
+
+static void *take(uintptr_t *at, size_t bytes) {
+    void *taken = (void *)*at;
+    *at += whole_lines(bytes);
+    return taken;
+}
+
+// Each thread prepares a lone token for itself, which is quicker than waiting for one that does.
+static bool is_lone(const product *p) { return p->tokens * p->choices == 1; }
+
+static void take_prepared(plan *n, const matrix *all, uintptr_t *at) {
+    n->prepared = take(at, all->tokens * all->format->method->prepared_bytes(all));
+    n->units = take(at, all->tokens * sizeof *n->units);
+}
+
+static uintptr_t take_own(plan *n, const product *p, const matrix *all, uintptr_t at) {
+    if (is_lone(p)) take_prepared(n, all, &at);
+    n->matrices = take(&at, p->experts * sizeof *n->matrices);
+    n->ends = take(&at, p->experts * sizeof *n->ends);
+    n->out = take(&at, all->tokens * sizeof *n->out);
+    n->inputs = take(&at, all->tokens * sizeof *n->inputs);
+    n->own = take(&at, p->format->method->own_bytes(all));
+    return at;
+}
+
+static plan lay_out(const product *p, uintptr_t at, int thread) {
+    const matrix all = matrix_of(p);
+    plan n = {0};
+    if (!is_lone(p)) take_prepared(&n, &all, &at);
+    const size_t own_bytes = take_own(&n, p, &all, 0);
+    n.end = take_own(&n, p, &all, at + thread * own_bytes);
+    return n;
+}
+
+size_t product_scratch(const product *p, int threads) { return lay_out(p, 0, threads - 1).end; }
+
+static const void *of_choice(const by_token *all, int64_t token, int64_t choice) {
+    return all->data + token * all->token_stride + choice * all->choice_stride;
+}
+
+static int32_t expert_of(const product *p, int64_t token, int64_t choice) {
+    int32_t expert = p->chosen.data ? load32(of_choice(&p->chosen, token, choice)) : 0;
+    return expert < p->experts ? expert : -1;
+}
+
+// A counting sort.
+static void sort_choices(const product *p, plan *n, bool clears) {
+    memset(n->ends, 0, p->experts * sizeof *n->ends);
+    for (int64_t t = 0; t < p->tokens; t++)
+        for (int64_t c = 0; c < p->choices; c++)
+            if (expert_of(p, t, c) >= 0) n->ends[expert_of(p, t, c)]++;
+    for (int64_t e = 0, first = 0; e < p->experts; e++) {
+        const int64_t tokens = n->ends[e];
+        n->ends[e] = first;
+        if (!tokens) continue;
+        matrix *m = n->matrices + n->count++;
+        *m = matrix_of(p);
+        m->weights += e * p->expert_bytes, m->tokens = tokens;
+        m->prepared = n->prepared + first * p->format->method->prepared_bytes(m);
+        m->units = n->units + first, m->out = n->out + first;
+        n->items += p->format->method->items(m);
+        first += tokens;
+    }
+    for (int64_t t = 0; t < p->tokens; t++)
+        for (int64_t c = 0; c < p->choices; c++) {
+            float *out = p->out + (t * p->choices + c) * p->rows;
+            int32_t expert = expert_of(p, t, c);
+            if (expert >= 0) {
+                n->inputs[n->ends[expert]] = of_choice(&p->input, t, c);
+                n->out[n->ends[expert]++] = out;
+            } else if (clears) {
+                memset(out, 0, p->rows * sizeof *out);
+            }
+        }
+}
+
+static void prepare(const product *p, const plan *n, int thread, int threads) {
+    const int64_t all = p->tokens * p->choices, first = all * thread / threads, end = all * (thread + 1) / threads;
+    for (const matrix *m = n->matrices; m < n->matrices + n->count; m++) {
+        const int64_t before = m->out - n->out;
+        for (int64_t i = larger(first, before); i < smaller(end, before + m->tokens); i++)
+            p->format->method->prepare(m, i - before, n->inputs[i]);
+    }
+}
+
+void product_run(const product *p, team *t, int thread, int threads) {
+    const method *how = p->format->method;
+    plan n = lay_out(p, (uintptr_t)team_scratch(t), thread);
+    sort_choices(p, &n, thread == 0);
+    if (!p->same_input && is_lone(p)) {
+        prepare(p, &n, 0, 1);
+    } else if (!p->same_input) {
+        prepare(p, &n, thread, threads);
+        team_barrier(t, threads);
+    }
+    for (share work = {.team = t, .items = n.items, .thread = thread, .threads = threads}; next_items(&work);) {
+        int64_t before = 0;
+        for (const matrix *m = n.matrices; before < work.end; m++) {
+            const int64_t items = how->items(m);
+            const int64_t first = larger(work.next - before, 0), end = smaller(work.end - before, items);
+            if (first < end) how->multiply(m, first, end - first, n.own);
+            before += items;
+        }
+    }
+}
+
+void product_start_reading(const product *p, int thread, int threads) {
+    const matrix m = matrix_of(p);
+    if (!p->chosen.data) p->format->method->start_reading(&m, p->format->method->items(&m) * thread / threads);
+}
