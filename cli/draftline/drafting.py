@@ -11,6 +11,7 @@ from draftline.speculation.constraint import Constraint
 from draftline.speculation.draft import Strategy
 from draftline.speculation.drafters.drafter import Drafter
 from draftline.speculation.drafters.legal import Legal
+from draftline.speculation.drafters.likely_tokens import LikelyTokens
 from draftline.speculation.drafters.model import DraftModel
 from draftline.speculation.drafters.phrases import Phrases
 from draftline.speculation.drafters.repeats import Repeats
@@ -35,6 +36,8 @@ class Drafting:
     draft: CachedModel | None = None
     clock: Callable[[], float] = time.perf_counter
     slope: float = GENTLE
+    likely: LikelyTokens | None = None
+    """For the draft model."""
     experience: Experience = field(init=False)
 
     def __post_init__(self) -> None:
@@ -49,6 +52,8 @@ class Drafting:
         self.experience = Experience(Planner(self.slope))
         for model in filter(None, (self.main, self.draft)):
             model.clear()
+        if self.likely:
+            self.likely.forget()
 
     def _strategy(self, settings: Settings, sampler: Sampler) -> Strategy:
         if settings.strategy == "off":
@@ -56,7 +61,11 @@ class Drafting:
         longest, shortest = settings.longest_draft, settings.draft_min
         model = None
         if self.draft and settings.drafts_with("model"):
-            model = DraftModel(self.draft, sampler, self.main.vocab_size, settings.draft_p_min)
+            # Under the other rules the text depends on the drafts, so those must not depend on earlier requests.
+            likely = self.likely if settings.accept == "exact" and not sampler.constraint else None
+            if self.likely and not likely:
+                self.likely.score_all()
+            model = DraftModel(self.draft, sampler, self.main.vocab_size, settings.draft_p_min, likely)
         chain = model and Fixed(model, sampler, self.end_tokens, longest, shortest)
         free: list[Drafter] = [Repeats(), Phrases(self.experience.pool, sampler)]
         if sampler.constraint:

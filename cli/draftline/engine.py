@@ -17,6 +17,7 @@ from draftline.reporting import Reporter
 from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
 from draftline.speculation.constraint import Constraint
+from draftline.speculation.drafters.likely_tokens import LikelyTokens
 from draftline.speculation.model import CachedModel
 from draftline.speculation.planning.costs import GENTLE, STEEP
 from draftline.stream import Stream
@@ -112,6 +113,7 @@ class Engine:
             settings,
             piece=self._model.vocabulary.piece,
             kernels=self._model.uses_kernels,
+            width_matters=lambda: self._model.node_left is not None,
         )
         return self._active
 
@@ -169,6 +171,8 @@ class Engine:
             model = self._loader.draft(pair)
             self._models.callback(model.close)
             self._drafting.draft = CachedModel(model)
+            always = self._model.vocabulary.basic_tokens()
+            self._drafting.likely = LikelyTokens(model.vocab_size, always, model.limit_outputs)
 
     def _feasible(self, settings: Settings, prompt_length: int) -> Settings:
         """The settings that will really be used. Whatever keeps a drafter from its work is said once."""

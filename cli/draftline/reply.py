@@ -16,6 +16,8 @@ class Reply:
     strategy: str
     accept: str
     kernels: bool
+    repeatable: bool = False
+    """True only if the tokens cannot depend on drafts, on what was cached, or on the number of threads."""
     prompt_tokens: int
     cached_tokens: int
     rounds: int

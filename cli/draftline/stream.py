@@ -22,7 +22,10 @@ class Stream:
         *,
         piece: Callable[[int], bytes],
         kernels: bool,
+        width_matters: Callable[[], bool] = lambda: True,
     ) -> None:
+        """`width_matters` is asked at the end: whether a pass's width may have changed the main model's bits."""
+        self._width_matters = width_matters
         self.tally = Tally()
         self._reply: Reply | None = None
         self._superseded = False
@@ -96,6 +99,7 @@ class Stream:
             strategy=settings.strategy,
             accept=settings.accept,
             kernels=kernels,
+            repeatable=settings.accept == "exact" and not self._width_matters(),
             prompt_tokens=len(prompt),
             cached_tokens=tally.cached,
             rounds=len(tally.passes) - 1,

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from draftline.backend import library
 from draftline.backend.checkpoints import Checkpoints
 from draftline.backend.kernels.library import Kernels, Workspace
 from draftline.backend.sequences import SEQUENCES, Sequences
+from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, RunError
 from draftline.speculation.model import MAX_WIDTH, Logits
@@ -26,13 +28,16 @@ _CPU_BATCH, _GPU_BATCH = 128, 512
 # Listening for Ctrl-C costs about a millisecond a pass, so a quick one is left to finish.
 _QUICK_WIDTH, _QUICK_SECONDS = 32, 0.2
 
+_SURVEY_WIDTH = 70  # Some recurrent layers change their method beyond 64 tokens.
+
 _DECODE_FAILURES = {1: "its cache is full", 2: "the pass was aborted", -1: "the batch was invalid"}
 
 
 class LlamaModel:
     """Implements `speculation.model.Model`. `gpu_layers` of -1 means all.
 
-    The kernels read weights as the file stores them, so with those llama.cpp never gets to `repack` them.
+    With `repack`, the weights are copied into the order that is fastest for the kernels, ours or llama.cpp's.
+    With a `tuner`, `threads` is only the most that a pass will use.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class LlamaModel:
         gpu_layers: int,
         kernels: Kernels | None,
         repack: bool = True,
+        tuner: ThreadTuner | None = None,
     ) -> None:
         library.start()
         self.path = path
@@ -51,6 +57,9 @@ class LlamaModel:
         self.uses_kernels, self.uses_gpu = kernels is not None, gpu_layers != 0
         self._batch_size = _GPU_BATCH if gpu_layers else _CPU_BATCH
         self._last_seconds = math.inf
+        self._tuner = tuner
+        self.threads = threads
+        """Of the latest pass."""
         self._workspace: Workspace | None = None
         self._resources = ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
@@ -60,7 +69,7 @@ class LlamaModel:
                 llama_cpp.llama_model_is_recurrent(self._model)
                 or llama_cpp.llama_model_is_hybrid(self._model)
             )
-            self._context = self._open_context(threads, kernels)
+            self._context = self._open_context(threads, kernels, repack)
         except BaseException:
             self.close()
             raise
@@ -79,6 +88,24 @@ class LlamaModel:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._model)
+
+    @property
+    def node_left(self) -> str | None:
+        """What llama.cpp has run in the passes so far, whose bits may depend on their width. None if nothing."""
+        return (self._workspace.node_left or None) if self._workspace else "every node"
+
+    def survey(self) -> None:
+        """Find `node_left` without computing anything. The model is of no other use afterwards."""
+        if self._workspace:
+            self._workspace.survey()
+            for width in (1, _SURVEY_WIDTH):
+                self.truncate(0)
+                self.extend([0] * min(width, self.context_size), 0, 1)
+
+    def limit_outputs(self, capacity: int, rows: NDArray[np.int32]) -> None:
+        """Score only these tokens, and all others very low. It does nothing on llama.cpp's own kernels."""
+        if self._workspace and self.close.alive:
+            self._workspace.shortlist(self.vocab_size, capacity, rows)
 
     def extend(
         self, tokens: Sequence[int], start: int, outputs: int, parents: Sequence[int] | None = None
@@ -133,10 +160,15 @@ class LlamaModel:
         may_be_slow = len(tokens) > _QUICK_WIDTH or self._last_seconds > _QUICK_SECONDS
         if self._workspace:
             self._workspace.begin_pass()
-        began = time.monotonic()
+        if self._tuner and (threads := self._tuner.choose(len(tokens))) != self.threads:
+            llama_cpp.llama_set_n_threads(self._context, threads, threads)
+            self.threads = threads
+        began, cpu_began = time.monotonic(), time.process_time()
         with library.abortable(self._context) if may_be_slow else nullcontext():
             status = llama_cpp.llama_decode(self._context, batch)
         self._last_seconds = time.monotonic() - began
+        if self._tuner:
+            self._tuner.record(len(tokens), self._last_seconds, time.process_time() - cpu_began)
         if status:
             cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
             raise RunError(
@@ -165,7 +197,7 @@ class LlamaModel:
             raise InputError(f"{self.path} does not write text token by token: choose a decoder-only model.")
         return model
 
-    def _open_context(self, threads: int, kernels: Kernels | None) -> llama_cpp.llama_context_p:
+    def _open_context(self, threads: int, kernels: Kernels | None, repack: bool) -> llama_cpp.llama_context_p:
         params = llama_cpp.llama_context_default_params()
         # llama.cpp clamps its batch to the context, so that is never smaller than the batch.
         params.n_batch = params.n_ubatch = max(self._batch_size, MAX_WIDTH)
@@ -177,7 +209,9 @@ class LlamaModel:
         params.swa_full = True  # Or a rollback could need cells that the window has already dropped.
         params.no_perf = True
         if kernels:
-            self._workspace = self._resources.enter_context(closing(Workspace(kernels, threads)))
+            # More than the weights, for padding. Only what is used is taken.
+            room = repack * (llama_cpp.llama_model_size(self._model) * 9 // 8 + 2**24)
+            self._workspace = self._resources.enter_context(closing(Workspace(kernels, threads, room)))
             params.cb_eval = ctypes.cast(kernels.hook, llama_cpp.ggml_backend_sched_eval_callback)
             params.cb_eval_user_data = self._workspace.pointer
         with library.slow_call(self._unloadable("its shapes failed a consistency check")):

@@ -1,6 +1,7 @@
 """A loaded model's tokenizer."""
 
 import ctypes
+import string
 
 import llama_cpp
 
@@ -38,6 +39,12 @@ class Vocabulary:
             if count >= 0:
                 return tokens[:count]
             room = -count
+
+    def basic_tokens(self) -> set[int]:
+        """Those that any text may need: control tokens, ASCII characters and white space."""
+        texts = [*string.printable, *(blank * count for blank in " \n" for count in range(2, 17))]
+        spelt = {token for text in texts for token in self.tokenize(text, parse_control=False)}
+        return spelt | {*self.control_tokens.values(), *self.end_tokens}
 
     def piece(self, token: int) -> bytes:
         """A token's bytes. A control token has none."""

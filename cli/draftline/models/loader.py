@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from draftline.backend import library
+from draftline.backend.free_cpus import FreeCpus
 from draftline.backend.kernels import loader as kernels
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.errors import UnavailableError
 from draftline.backend.kernels.library import Kernels
 from draftline.backend.model import LlamaModel
+from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.threads import default_threads
 from draftline.errors import InputError
 from draftline.models import kernel_choice, memory
@@ -36,6 +38,7 @@ class Placement(NamedTuple):
 class Loader:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         self.threads = settings.threads or default_threads()
+        self._free_cpus = FreeCpus()
         self._settings = settings
         self._reporter = reporter
         library.echo_log(settings.verbose)
@@ -120,6 +123,10 @@ class Loader:
                 f"{header.path.name} runs on llama.cpp's own CPU kernels, which are slower at checking "
                 f"drafts, as {cause}."
             )
+        tuner = None
+        if not (settings.threads or placement.gpu_layers):
+            # llama.cpp's own attention gives other bits on other threads, so there only a busy machine moves it.
+            tuner = ThreadTuner(self.threads, self._free_cpus.count, explores=chosen is not None)
         with self._reporter.progress(f"Loading {header.path.name}"):
             return LlamaModel(
                 header.path,
@@ -127,6 +134,7 @@ class Loader:
                 threads=self.threads,
                 gpu_layers=placement.gpu_layers,
                 kernels=chosen,
+                tuner=tuner,
                 # Repacking copies the weights out of their file, after which they must all fit.
                 repack=header.weight_bytes + placement.cache_bytes + memory.RESERVE < memory.total(),
             )

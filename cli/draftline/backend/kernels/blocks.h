@@ -17,10 +17,14 @@ typedef struct {
     int zero, top; // the byte that stands for 0, and the highest
 } coding;
 
+typedef struct {
+    vf scale, min;
+} factors;
+
 // A block of LANES rows. Lane r of bytes[k] holds columns 4k to 4k+3 of row r.
 typedef struct {
     vu bytes[8];
-    vf scales[2], mins[2]; // for each run
+    factors runs[2];
 } weight_block;
 
 // A block of one token.
@@ -38,43 +42,52 @@ typedef struct {
     } runs[2];
 } activation_block;
 
-// The integer products of one run: of `vectors` blocks of weights that lie BLOCKS apart, and `tokens` that do.
-INLINE void add_dots(vi dots[][VECTORS], const weight_block *w, const activation_block *x, const int first,
-                     const int steps, const int vectors, const int tokens) {
-    int paired = 0;
+// A run's product is these three, with as many steps as it has words. Every width and every thread count comes
+// through them, block after block, which is why all give the same bits. Tokens lie BLOCKS apart.
 #ifdef HAS_PAIRED_DOT
-    paired = tokens / 2 * 2;
-    UP_TO(t, tokens / 2, NARROW / 2) UP_TO(v, vectors, VECTORS)
-        paired_dot(&dots[2 * t][v], &dots[2 * t + 1][v], w[v * BLOCKS].bytes + first,
-                   x[2 * t * BLOCKS].values + 4 * first, x[(2 * t + 1) * BLOCKS].values + 4 * first, steps);
+enum { STEP_WORDS = 2 };
+#else
+enum { STEP_WORDS = 1 };
 #endif
-    UNROLL for (int k = 0; k < 8; k++) {
-        if (k < first || k >= first + steps) continue;
-        vu bytes[VECTORS] = {0};
-        UP_TO(v, vectors, VECTORS) {
-            bytes[v] = w[v * BLOCKS].bytes[k];
-            KEEP_IN_REGISTER(bytes[v]);
-        }
-        UP_TO(t, tokens, NARROW) UP_TO(v, t < paired ? 0 : vectors, VECTORS)
-            dots[t][v] = vectors > 1 ? dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k)
-                                     : lone_dot_step(dots[t][v], bytes[v], x[t * BLOCKS].values, k);
+
+INLINE bool is_paired(int t, int tokens) { return STEP_WORDS == 2 && t < tokens / 2 * 2; }
+
+INLINE void start_run(vi dots[NARROW][VECTORS], const activation_block *x, int run, const bool mins, const int vectors,
+                      const int tokens) {
+    // Paired tokens get their start at the end, as their sums lie in another order until then.
+    EACH(t, NARROW) EACH(v, VECTORS) {
+        const bool from_zero = mins || t >= tokens || v >= vectors || is_paired(t, tokens);
+        dots[t][v] = from_zero ? (vi){0} : broadcast32(&x[t * BLOCKS].runs[run].start);
     }
 }
 
-// Adds the product of one block of `vectors` x LANES rows and `tokens` tokens. Every width and every
-// thread count comes through here, block after block, which is why they all give the same bits.
-INLINE void multiply_block(const weight_block *w, const activation_block *x, vf totals[][VECTORS], const int runs,
-                           const bool mins, const int vectors, const int tokens) {
-    UP_TO(run, runs, 2) {
-        vi dots[NARROW][VECTORS] = {0};
-        UP_TO(t, mins ? 0 : tokens, NARROW) UP_TO(v, vectors, VECTORS) dots[t][v] = broadcast32(&x[t * BLOCKS].runs[run].start);
-        add_dots(dots, w, x, 4 * run, 8 / runs, vectors, tokens);
-        UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) {
-            const weight_block *b = &w[v * BLOCKS];
-            if (mins) totals[t][v] = multiply_add(splat(x[t * BLOCKS].runs[run].sum), b->mins[run], totals[t][v]);
-            vf dot = dot_finish(dots[t][v], broadcast32(&x[t * BLOCKS].runs[run].scale));
-            totals[t][v] = multiply_add(dot, b->scales[run], totals[t][v]);
+INLINE void add_step(vi dots[][VECTORS], vu bytes[][STEP_WORDS], const activation_block *x, int k, const int vectors,
+                     const int tokens) {
+    UP_TO(v, vectors, VECTORS) KEEP_IN_REGISTER(bytes[v][0]);
+    UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) {
+        const int8_t *values = x[t * BLOCKS].values;
+#ifdef HAS_PAIRED_DOT
+        if (is_paired(t, tokens)) {
+            if (t % 2 == 0) paired_dot(&dots[t][v], &dots[t + 1][v], bytes[v], values + 4 * k, x[(t + 1) * BLOCKS].values + 4 * k);
+            continue;
         }
+#endif
+        EACH(i, STEP_WORDS)
+            dots[t][v] = vectors > 1 ? dot_step(dots[t][v], bytes[v][i], values, k + i)
+                                     : lone_dot_step(dots[t][v], bytes[v][i], values, k + i);
+    }
+}
+
+INLINE void finish_run(vi dots[][VECTORS], factors f, const activation_block *x, vf totals[][VECTORS], int run,
+                       const bool mins, int v, const int tokens) {
+    UP_TO(t, tokens, NARROW) {
+        if (mins) totals[t][v] = multiply_add(splat(x[t * BLOCKS].runs[run].sum), f.min, totals[t][v]);
+        vi dot = dots[t][v];
+#ifdef HAS_PAIRED_DOT
+        if (is_paired(t, tokens)) dot = one_of_pair(dots[t / 2 * 2][v], dots[t | 1][v], t % 2);
+        if (is_paired(t, tokens) && !mins) dot += broadcast32(&x[t * BLOCKS].runs[run].start);
+#endif
+        totals[t][v] = multiply_add(dot_finish(dot, broadcast32(&x[t * BLOCKS].runs[run].scale)), f.scale, totals[t][v]);
     }
 }
 

@@ -86,7 +86,7 @@ static void start_reading(const matrix *m, int64_t item) {
     for (int r = 0; r < ROWS; r++) prefetch_bytes((uintptr_t)m->weights + (item * TILE + r) * m->row_bytes, 512);
 }
 
-const method dense_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading};
+const method dense_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading, NULL, NULL};
 
 const format f32_format = {"f32", &dense_method, .columns = 1, .bytes = 4};
 const format f16_format = {"f16", &dense_method, .columns = 1, .bytes = 2};

@@ -4,11 +4,14 @@
 #include "blocks.h"
 #include "kernels.h"
 
-// One matrix, and the tokens that meet it: a whole product, or one expert's part of it.
+// One matrix, and the tokens that meet it: a whole product, or one expert's part of it. See `product`.
 typedef struct {
     const format *format;
     const uint8_t *weights;
-    int64_t rows, columns, tokens;
+    const int32_t *listed_rows;
+    uint8_t *copy;
+    release_function *release;
+    int64_t rows, columns, row_pieces, tokens;
     size_t row_bytes;
     uint8_t *prepared; // the tokens, in whatever form the method reads fastest
     float *units;      // for each token, what its results must be multiplied by
@@ -25,6 +28,9 @@ typedef struct {
     void (*multiply)(const matrix *m, int64_t first_item, int64_t count, void *own);
     // Asks memory for the weights that an item begins with.
     void (*start_reading)(const matrix *m, int64_t item);
+    // If it reads the weights faster from a copy of its own: how large that is, and how to mark its rows as stale.
+    size_t (*copy_bytes)(const matrix *m);
+    void (*forget_rows)(const matrix *m, int64_t first);
 } method;
 
 extern const method quantized_method, dense_method;
@@ -35,13 +41,20 @@ struct format {
     const char *name; // as ggml has it
     const method *method;
     int columns, bytes; // of its smallest whole piece
+    bool extras_first;  // see packing.h
     coding coding;
     const arithmetic *arithmetic; // for quantized_method
 };
 
-// `count` rows from `first` on. Where the matrix ends before that, a copy in `spare` with rows of zeros after it.
+// `count` rows from `first` on. If those do not lie together, or the matrix ends before that, they are gathered in
+// `spare`, with rows of zeros after them.
 static inline const uint8_t *rows_from(const matrix *m, int64_t first, int64_t count, uint8_t *spare) {
-    const uint8_t *at = m->weights + first * m->row_bytes;
-    if (first + count <= m->rows) return at;
-    return memcpy(memset(spare, 0, count * m->row_bytes), at, (m->rows - first) * m->row_bytes);
+    if (first + count <= m->rows && !m->listed_rows) return m->weights + first * m->row_bytes;
+    const int64_t there = smaller(count, m->rows - first);
+    for (int64_t r = 0; r < there; r++) {
+        const int64_t row = m->listed_rows ? m->listed_rows[first + r] : first + r;
+        memcpy(spare + r * m->row_bytes, m->weights + row * m->row_bytes, m->row_bytes);
+    }
+    memset(spare + there * m->row_bytes, 0, (count - there) * m->row_bytes);
+    return spare;
 }

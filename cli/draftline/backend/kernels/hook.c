@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "copies.h"
 #include "nodes.h"
 
 // What we keep with a node that we took, at the end of its parameters, which a custom op leaves unused.
@@ -14,6 +15,7 @@ typedef struct {
     attention_numbers numbers;
     bool same_input;    // as the product before it, which has left that prepared: so it is with q, k and v
     const tensor *next; // the product after it
+    uint8_t *copy;      // of its weights
 } notes;
 
 typedef uint8_t op_params[GGML_MAX_OP_PARAMS];
@@ -21,6 +23,7 @@ enum { NOTES_AT = sizeof(op_params) - sizeof(notes) };
 
 typedef struct {
     team *team;
+    copies *copies;
     int threads; // the most
     op_params as_product, as_attention;
     // While a graph is being asked about: its latest product, and whether that still has the scratch memory.
@@ -44,17 +47,23 @@ static notes notes_of(const tensor *node) {
 
 static void keep_notes(tensor *node, notes n) { memcpy((uint8_t *)node->op_params + NOTES_AT, &n, sizeof n); }
 
+static product taken_product(const tensor *node) {
+    const notes n = notes_of(node);
+    product p = product_of(node);
+    p.same_input = n.same_input, p.copy = n.copy, p.release = release_mapped;
+    return p;
+}
+
 static void run_product(tensor *node, int thread, int threads, void *argument) {
     workspace *w = argument;
     const notes n = notes_of(node);
-    product p = product_of(node);
-    p.same_input = n.same_input;
+    product p = taken_product(node);
     if (node == w->shortlisted)
         shortlist_run(w->shortlist, &p, w->team, thread, threads);
     else
         product_run(&p, w->team, thread, threads);
     if (n.next && n.next != w->shortlisted) {
-        p = product_of(n.next);
+        p = taken_product(n.next);
         product_start_reading(&p, thread, threads);
     }
 }
@@ -81,8 +90,13 @@ static bool take_product(workspace *w, tensor *node) {
     tensor *last = w->product;
     const bool same_input = last && w->prepared && last->src[1] == node->src[1] && last->src[2] == node->src[2] &&
                             last->src[0]->type == node->src[0]->type;
-    if (last) keep_notes(last, (notes){.same_input = notes_of(last).same_input, .next = node});
-    take(w, node, w->as_product, (notes){.same_input = same_input});
+    if (last) {
+        notes earlier = notes_of(last);
+        earlier.next = node;
+        keep_notes(last, earlier);
+    }
+    uint8_t *copy = is_mapped(node->src[0]) ? copy_for(w->copies, &p) : NULL;
+    take(w, node, w->as_product, (notes){.same_input = same_input, .copy = copy});
     w->product = node, w->prepared = true;
     return true;
 }
@@ -106,7 +120,7 @@ static void try_shortlist(workspace *w, const tensor *node) {
     if (!w->shortlisting || !is_taken_as(node, w->as_product)) return;
     if (strcmp(node->src[0]->name, "output.weight") && strcmp(node->src[0]->name, "token_embd.weight")) return;
     const product p = product_of(node);
-    if (shortlist_copy(w->shortlist, &p) && team_reserve(w->team, shortlist_scratch(w->shortlist, &p, w->threads)))
+    if (shortlist_fits(w->shortlist, &p) && team_reserve(w->team, shortlist_scratch(w->shortlist, &p, w->threads)))
         w->shortlisted = node;
 }
 
@@ -136,22 +150,25 @@ static bool learn_params(op_params params, ggml_custom_op_t function, workspace 
     tensor *node = ggml_custom_4d(context, GGML_TYPE_F32, 1, 1, 1, 1, NULL, 0, function, GGML_N_TASKS_MAX, w);
     memcpy(params, node->op_params, sizeof(op_params));
     ggml_free(context);
-    static const op_params UNUSED;
-    return !memcmp(params + NOTES_AT, UNUSED, sizeof(notes));
+    static const op_params ZEROS;
+    return !memcmp(params + NOTES_AT, ZEROS, sizeof(notes));
 }
 
 EXPORT void dl_close(workspace *w) {
     team_free(w->team);
+    copies_free(w->copies);
     shortlist_free(w->shortlist);
     free(w);
 }
 
-EXPORT workspace *dl_open(int threads) {
+// Up to `copy_bytes` of memory go to copies of the weights.
+EXPORT workspace *dl_open(int threads, size_t copy_bytes) {
     workspace *w = calloc(1, sizeof *w);
     if (!w) return NULL;
     w->threads = threads;
     w->team = team_new(threads);
-    if (w->team && learn_params(w->as_product, run_product, w) && learn_params(w->as_attention, run_attention, w))
+    w->copies = copies_new(copy_bytes);
+    if (w->team && w->copies && learn_params(w->as_product, run_product, w) && learn_params(w->as_attention, run_attention, w))
         return w;
     dl_close(w);
     return NULL;

@@ -24,18 +24,29 @@ typedef struct {
     size_t token_stride, choice_stride;
 } by_token;
 
+// Told of weights that have been copied, and so will not be read again.
+typedef void release_function(const uint8_t *weights, size_t bytes);
+
 // out[token][choice][row] = the sum over columns of weights[expert][row][column] * input[token][choice][column],
 // where the expert is chosen[token][choice]. An ordinary product has one expert, one choice and no `chosen`.
 typedef struct {
     const format *format;
     const uint8_t *weights;
     size_t row_bytes, expert_bytes;
+    const int32_t *listed_rows; // if not NULL, the matrix is only these `rows` rows of the weights
+    uint8_t *copy;              // if not NULL, product_copy_bytes that began as zeros and last as long as the weights
+    release_function *release;  // may be NULL
     by_token input;  // float
     by_token chosen; // int32; a negative number chooses none, and gives zeros
     float *out;
     int64_t rows, columns, tokens, experts, choices;
     bool same_input; // and format as the previous call, so the scratch memory still holds it prepared
 } product;
+
+// The kernels read quantized weights fastest in an order of their own, and fill a copy as they go. 0 for floats.
+size_t product_copy_bytes(const product *p);
+// After the rows from `first` on have changed.
+void product_forget_rows(const product *p, int64_t first);
 
 size_t product_scratch(const product *p, int threads);
 void product_run(const product *p, team *t, int thread, int threads);
@@ -49,8 +60,8 @@ typedef struct shortlist shortlist;
 shortlist *shortlist_new(int64_t all_rows, int64_t capacity);
 void shortlist_free(shortlist *s);
 void shortlist_set(shortlist *s, const int32_t *rows, int64_t count);
-// Brings the list's own copy of the rows up to date. Not while a kernel runs. Returns false if memory ran out.
-bool shortlist_copy(shortlist *s, const product *p);
+// Before each run, and not while a kernel runs. Returns whether the list can stand in for this product.
+bool shortlist_fits(shortlist *s, const product *p);
 size_t shortlist_scratch(const shortlist *s, const product *p, int threads);
 // As product_run, but rows that are not listed get a score far below any other.
 void shortlist_run(const shortlist *s, const product *p, team *t, int thread, int threads);

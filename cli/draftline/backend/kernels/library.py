@@ -12,7 +12,7 @@ from draftline.backend import library
 
 # For each function, its result and then its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "dl_open": (c_void_p, c_int),
+    "dl_open": (c_void_p, c_int, c_size_t),
     "dl_close": (None, c_void_p),
     "dl_begin_pass": (None, c_void_p),
     "dl_taken": (c_int64, c_void_p),
@@ -54,10 +54,11 @@ class Kernels:
 class Workspace:
     """The hook's argument. Each context needs its own, for as long as it lives."""
 
-    def __init__(self, kernels: Kernels, most_threads: int) -> None:
+    def __init__(self, kernels: Kernels, most_threads: int, copy_bytes: int = 0) -> None:
+        """Up to `copy_bytes` of memory go to packed weights, which are faster: see packing.h."""
         self._functions = kernels.functions
         self.hook = kernels.hook
-        self.pointer: int = self._functions.dl_open(most_threads)
+        self.pointer: int = self._functions.dl_open(most_threads, copy_bytes)
         if not self.pointer:
             raise MemoryError
 

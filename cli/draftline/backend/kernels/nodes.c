@@ -1,6 +1,7 @@
 #include "nodes.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "ggml-backend.h"
 
@@ -118,3 +119,5 @@ void describe(const tensor *node, char *out, size_t room) {
     else
         snprintf(out, room, "the %s node %s", ggml_op_name(node->op), node->name);
 }
+
+bool is_mapped(const tensor *weights) { return !strcmp(ggml_backend_buffer_name(weights->buffer), "CPU_Mapped"); }

@@ -25,3 +25,6 @@ bool is_repeatable_in_ggml(const tensor *node);
 
 // Names a node for a person, to complete "llama.cpp runs ...".
 void describe(const tensor *node, char *out, size_t room);
+
+// Whether weights are a read-only mapping of their file, which therefore never change and can be read again.
+bool is_mapped(const tensor *weights);

@@ -17,7 +17,19 @@ typedef struct {
 } plan;
 
 static matrix matrix_of(const product *p) {
-    return (matrix){p->format, p->weights, p->rows, p->columns, p->tokens * p->choices, p->row_bytes, NULL, NULL, NULL};
+    return (matrix){.format = p->format, .weights = p->weights, .listed_rows = p->listed_rows, .copy = p->copy,
+                    .release = p->release, .rows = p->rows, .columns = p->columns, .row_bytes = p->row_bytes,
+                    .row_pieces = (uint32_t)p->columns / (uint32_t)p->format->columns, .tokens = p->tokens * p->choices};
+}
+
+size_t product_copy_bytes(const product *p) {
+    const matrix m = matrix_of(p);
+    return p->format->method->copy_bytes ? p->experts * p->format->method->copy_bytes(&m) : 0;
+}
+
+void product_forget_rows(const product *p, int64_t first) {
+    const matrix m = matrix_of(p);
+    if (p->copy) p->format->method->forget_rows(&m, first);
 }
 
 static void *take(uintptr_t *at, size_t bytes) {
@@ -77,6 +89,7 @@ static void sort_choices(const product *p, plan *n, bool clears) {
         matrix *m = n->matrices + n->count++;
         *m = matrix_of(p);
         m->weights += e * p->expert_bytes, m->tokens = tokens;
+        if (m->copy) m->copy += e * p->format->method->copy_bytes(m);
         m->prepared = n->prepared + first * p->format->method->prepared_bytes(m);
         m->units = n->units + first, m->out = n->out + first;
         n->items += p->format->method->items(m);

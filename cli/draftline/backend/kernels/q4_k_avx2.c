@@ -6,15 +6,9 @@
 
 #if HAS_OWN_Q4_K
 
-#ifndef MT
-#define MT 8
-#endif
-#ifndef TG
-#define TG 4
-#endif
 enum {
-    BYTES = 144,    // of a span of one row
-    STRIP_TOKENS = MT, TILE_TOKENS = TG, // whose sums the registers have room for
+    BYTES = 144,     // of a span of one row: a chunk of scales, then two chunks of nibbles for each two blocks
+    AT_ONCE = 5,     // tokens whose sums for a tile the registers have room for
 };
 
 // A span of one token.
@@ -24,13 +18,12 @@ typedef struct {
     float scale;
 } activation_span;
 
-// A span of LANES rows, turned as load_columns does it.
+// All of a span of LANES rows but its nibbles.
 typedef struct {
-    vu nibbles[4 * BLOCKS]; // each eight hold two blocks, low then high
-    vu scales[BLOCKS];      // in both halves of a lane
-    vu mins[BLOCKS / 2];    // two to a lane
+    vu scales[BLOCKS];   // in both halves of a lane
+    vu mins[BLOCKS / 2]; // two to a lane
     vf units[2];
-} weight_span;
+} span_scales;
 
 static void quantize_span(const float *x, activation_span *out) {
     vf peaks[4] = {splat(1e-25f)};
@@ -53,8 +46,8 @@ static void prepare(const matrix *m, int64_t token, const float *x) {
     m->units[token] = 1;
 }
 
-// Multiplies the two halves of each lane by those of `factors`, and adds them.
-INLINE vi widen(vi pairs, vi factors) { return (vi)_mm256_madd_epi16((__m256i)pairs, (__m256i)factors); }
+// Multiplies the two halves of each lane by those of `by`, and adds them.
+INLINE vi widen(vi pairs, vi by) { return (vi)_mm256_madd_epi16((__m256i)pairs, (__m256i)by); }
 
 // Byte `which` of each lane, in both of its halves.
 INLINE vu twice(vu x, int which) {
@@ -62,113 +55,100 @@ INLINE vu twice(vu x, int which) {
     return (vu)_mm256_shuffle_epi8((__m256i)x, (__m256i)picks);
 }
 
-INLINE void turn_scales(const uint8_t *at, size_t stride, weight_span *out) {
-    vu words[4];
-    load_columns(at, stride, words);
-    split_f16(words[0], out->units);
-    UNROLL for (int i = 0; i < BLOCKS; i++) out->scales[i] = twice(six_bits(words, SCALES, i / 4), i % 4);
-    UNROLL for (int i = 0; i < BLOCKS / 2; i++) out->mins[i] = six_bits(words, MINIMUMS, i / 2) >> 8 * (i % 2) & 0x00FF00FF;
+INLINE block block_of(place at, int vector, int number) {
+    return (block){after_rows(at, vector * LANES, BYTES), number / 4, number % 4};
 }
 
-// An eighth of the nibbles.
-INLINE void turn_nibbles(const uint8_t *at, size_t stride, int eighth, weight_span *out) {
-    load_columns(at + 16 + 16 * eighth, stride, out->nibbles + 4 * eighth);
+INLINE void unpack_scales(place at, int vector, span_scales *out) {
+    split_f16(word_of(block_of(at, vector, 0), 0, 0), out->units);
+    UNROLL for (int i = 0; i < BLOCKS; i++) {
+        const block b = block_of(at, vector, i);
+        out->scales[i] = twice(six_bits(b, SCALES), b.quarter);
+        if (b.quarter < 2) out->mins[2 * b.half + b.quarter] = six_bits(b, MINIMUMS) >> 8 * b.quarter & 0x00FF00FF;
+    }
+}
+
+// A span of a tile. With many tokens its nibbles are split once for all of them, and with few as they are used.
+typedef struct {
+    place at;
+    span_scales scales[VECTORS];
+    vu bytes[BLOCKS][8][VECTORS];
+} span;
+
+INLINE vu nibbles_of(place at, int even, const int high, int k, int vector) {
+    return nibbles(word_of(block_of(at, vector, 0), 1 + even, k), high);
 }
 
 // Sixteen products of at most 15 and 127 fit in 16 bits, and those of a span, times 63, in 32.
-INLINE void add_block(const weight_span *w, const activation_span *x, int even, const int high, vi sums[][VECTORS],
-                      const int vectors, const int tokens) {
-    vi dots[STRIP_TOKENS][VECTORS] = {0};
+INLINE void add_block(const span *w, const activation_span *x, int even, const int high, vi sums[][VECTORS],
+                      const bool split, const int tokens) {
+    const int number = even + high;
+    vi dots[AT_ONCE][VECTORS] = {0};
     UNROLL for (int k = 0; k < 8; k++) {
-        vu bytes[VECTORS] = {0};
-        UP_TO(v, vectors, VECTORS) bytes[v] = w[v].nibbles[4 * even + k] >> 4 * high & EACH_BYTE(15);
-        UP_TO(t, tokens, STRIP_TOKENS) UP_TO(v, vectors, VECTORS)
-            dots[t][v] = dot_step(dots[t][v], bytes[v], x[t].values + (even + high) * BLOCK, k);
+        vu bytes[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            bytes[v] = split ? w->bytes[number][k][v] : nibbles_of(w->at, even, high, k, v);
+            KEEP_IN_REGISTER(bytes[v]);
+        }
+        UP_TO(t, tokens, AT_ONCE) EACH(v, VECTORS)
+            dots[t][v] = dot_step(dots[t][v], bytes[v], x[t].values + number * BLOCK, k);
     }
-    UP_TO(t, tokens, STRIP_TOKENS) UP_TO(v, vectors, VECTORS) sums[t][v] += widen(dots[t][v], (vi)w[v].scales[even + high]);
+    UP_TO(t, tokens, AT_ONCE) EACH(v, VECTORS) sums[t][v] += widen(dots[t][v], (vi)w->scales[v].scales[number]);
 }
 
-INLINE vf add_span(const weight_span *w, const activation_span *x, vi sum, vf total) {
+INLINE vf add_span(const span_scales *w, const activation_span *x, vi sum, vf total) {
     vi lowered = {0};
     UNROLL for (int i = 0; i < BLOCKS / 2; i++) lowered += widen((vi)w->mins[i], broadcast32(x->sums + 2 * i));
     vf unscaled = _mm256_fnmadd_ps(to_float(lowered), w->units[MINIMUMS], to_float(sum) * w->units[SCALES]);
     return multiply_add(unscaled, splat(x->scale), total);
 }
 
-// Keeps the compiler from holding in registers what should go through L1, or it runs out of them.
-#define THROUGH_MEMORY() __asm__("" ::: "memory")
-
-// Each span is multiplied while the next is turned, as the two use different parts of the core.
-INLINE void multiply_strip_by(strip w, const activation_span *x, vf *totals, const int tokens) {
-    weight_span both[2], *now = both, *next = both + 1;
-    turn_scales(w.at, w.stride, now);
-    for (int i = 0; i < BLOCKS; i++) turn_nibbles(w.at, w.stride, i, now);
-    UP_TO(t, tokens, STRIP_TOKENS) totals[t] = (vf){0};
-    for (; w.columns > 0; w.columns -= SPAN, x += tokens) {
-        streams ahead = {(uintptr_t)w.at + BYTES, w.stride, 0};
-        const bool more = w.columns > SPAN;
-        w.at += BYTES;
-        vi sums[STRIP_TOKENS][VECTORS] = {0};
-        DO_NOT_UNROLL for (int even = 0; even < BLOCKS; even += 2)
-            UNROLL for (int high = 0; high < 2; high++) {
-                ask_streams(&ahead, SPAN, BYTES);
-                if (more) turn_nibbles(w.at, w.stride, even + high, next);
-                THROUGH_MEMORY();
-                add_block(now, x, even, high, sums, 1, tokens);
-            }
-        if (more) turn_scales(w.at, w.stride, next);
-        UP_TO(t, tokens, STRIP_TOKENS) totals[t] = add_span(now, x + t, sums[t][0], totals[t]);
-        weight_span *done = now;
-        now = next, next = done;
-    }
-}
-
-static void multiply_strip(const matrix *m, strip w, vf *totals) {
-    UNROLL for (int n = 1; n <= STRIP_TOKENS; n++)
-        if (n == m->tokens) multiply_strip_by(w, (const activation_span *)m->prepared, totals, n);
-}
-
-INLINE void multiply_group(const weight_span w[VECTORS], const vu (*bytes)[8][VECTORS], const activation_span *x, vf (*totals)[VECTORS],
-                           lookahead *ahead, const int tokens) {
-    vi sums[STRIP_TOKENS][VECTORS] = {0};
-    DO_NOT_UNROLL for (int b = 0; b < BLOCKS; b++) {
-        if (ahead->step) look_ahead(ahead);
-        vi dots[STRIP_TOKENS][VECTORS] = {0};
-        UNROLL for (int k = 0; k < 8; k++) {
-            vu kept[VECTORS] = {bytes[b][k][0], bytes[b][k][1]};
-            KEEP_IN_REGISTER(kept[0]); KEEP_IN_REGISTER(kept[1]);
-            UP_TO(t, tokens, TILE_TOKENS) UP_TO(v, VECTORS, VECTORS) dots[t][v] = dot_step(dots[t][v], kept[v], x[t].values + b * BLOCK, k);
+// It asks memory for two of the four planes at each block, or with `all_planes` for all.
+INLINE void multiply_group(const span *w, const activation_span *x, tile_totals *totals, lookahead ahead, bool all_planes,
+                           const bool split, const int tokens) {
+    vi sums[AT_ONCE][VECTORS] = {0};
+    DO_NOT_UNROLL for (int even = 0; even < BLOCKS; even += 2)
+        UNROLL for (int high = 0; high < 2; high++) {
+            LOAD_AFRESH();
+            if (ahead.at) UP_TO(i, all_planes ? PLANES : 2, PLANES) prefetch(ahead.at + (even + high) * LINE + i * ahead.plane);
+            add_block(w, x, even, high, sums, split, tokens);
         }
-        UP_TO(t, tokens, TILE_TOKENS) UP_TO(v, VECTORS, VECTORS) sums[t][v] += widen(dots[t][v], (vi)w[v].scales[b]);
-    }
-    UP_TO(t, tokens, TILE_TOKENS) UP_TO(v, VECTORS, VECTORS) totals[t][v] = add_span(w + v, x + t, sums[t][v], totals[t][v]);
+    UP_TO(t, tokens, AT_ONCE) EACH(v, VECTORS)
+        totals[t][v] = add_span(w->scales + v, x + t, sums[t][v], totals[t][v]);
 }
 
-static void multiply_tile(const matrix *m, const uint8_t *at, vf (*totals)[VECTORS]) {
-    enum { LOOKING_GROUPS = 3 };
+// `size` is the tokens if they are one group and known when compiling, and otherwise 0.
+INLINE void multiply_tile(const matrix *m, place at, lookahead ahead, tile_totals *totals, const bool split, const int size) {
+    const int64_t tokens = size ? size : m->tokens, each = group_size(tokens, AT_ONCE);
     const activation_span *x = (const activation_span *)m->prepared;
-    lookahead ahead = {(uintptr_t)at + TILE * m->row_bytes, 0};
-    for (int64_t left = m->columns; left > 0; left -= SPAN, at += BYTES, x += m->tokens) {
-        weight_span w[VECTORS];
-        vu bytes[BLOCKS][8][VECTORS];
-        for (int v = 0; v < VECTORS; v++) {
-            const uint8_t *rows = at + v * LANES * m->row_bytes;
-            turn_scales(rows, m->row_bytes, w + v);
-            for (int b = 0; b < BLOCKS; b += 2) {
-                vu nibbles[8];
-                load_block(rows + 16 + 16 * b, m->row_bytes, nibbles);
-                UNROLL for (int k = 0; k < 16; k++) bytes[b + k / 8][k % 8][v] = nibbles[k % 8] >> k / 8 * 4 & EACH_BYTE(15);
-            }
-        }
-        for (int64_t t = 0; t < m->tokens; t += TILE_TOKENS) {
-            ahead.step = t < LOOKING_GROUPS * TILE_TOKENS ? TILE * BYTES / (BLOCKS * LOOKING_GROUPS) : 0;
-            UNROLL for (int n = TILE_TOKENS; n > 0; n--)
-                if (n == smaller(TILE_TOKENS, m->tokens - t)) multiply_group(w, bytes, x + t, totals + t, &ahead, n);
+    for (int64_t left = m->row_pieces; left; left--, x += tokens, at = after_pieces(at, 1, BYTES), ahead.at += BLOCKS * LINE) {
+        span w;
+        w.at = at;
+        look_ahead(&ahead, 1);
+        UNROLL for (int v = 0; v < VECTORS; v++) unpack_scales(at, v, w.scales + v);
+        for (int even = 0; even < BLOCKS && split; even += 2)
+            UNROLL for (int k = 0; k < 8; k++)
+                EACH(v, VECTORS) EACH(high, 2) w.bytes[even + high][k][v] = nibbles_of(at, even, high, k, v);
+        if (size) multiply_group(&w, x, totals, ahead, true, split, size);
+        for (int64_t t = 0; t < tokens && !size; t += each) {
+            const lookahead half = {t > each ? 0 : ahead.at + (t ? 2 * ahead.plane : 0), ahead.plane};
+            UNROLL for (int n = AT_ONCE; n > 0; n--)
+                if (n == smaller(each, tokens - t)) multiply_group(&w, x + t, totals + t, half, false, split, n);
         }
     }
 }
 
-static const arithmetic ARITHMETIC = {STRIP_TOKENS, sizeof(activation_span), prepare, multiply_strip, multiply_tile, NULL};
+static void multiply_few(const matrix *m, place tile, lookahead ahead, tile_totals *totals) {
+    UNROLL for (int n = 1; n <= AT_ONCE; n++)
+        if (n == m->tokens) multiply_tile(m, tile, ahead, totals, false, n);
+    if (m->tokens > AT_ONCE) multiply_tile(m, tile, ahead, totals, false, 0);
+}
+
+static void multiply_many(const matrix *m, place tile, lookahead ahead, tile_totals *totals) {
+    multiply_tile(m, tile, ahead, totals, true, 0);
+}
+
+static const arithmetic ARITHMETIC = {2 * AT_ONCE, sizeof(activation_span), prepare, multiply_few, multiply_many, NULL, NULL};
 const format q4_K_format = {"q4_K", &quantized_method, SPAN, BYTES, .arithmetic = &ARITHMETIC};
 
 #endif

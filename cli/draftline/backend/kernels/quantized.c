@@ -1,70 +1,54 @@
-// The product with quantized weights: the order in which rows are read, and where their results go.
+// The product with quantized weights, a tile of rows at a time.
+//
+// A tile is packed when it is first used. If the matrix has a lasting copy, the tile is kept there. If memory is
+// too short for that, it is packed again in every pass, into scratch memory. The bits are the same.
 #include "quantized.h"
 
-enum { STEPS = 16 }; // rows of a stretch whose results are stored together
-
-static bool is_narrow(const matrix *m) { return m->tokens <= m->format->arithmetic->narrow; }
-static size_t spare_bytes(const matrix *m) { return whole_lines(TILE * m->row_bytes); }
-
-static size_t prepared_bytes(const matrix *m) { return pieces(m->columns, SPAN) * m->format->arithmetic->span_bytes; }
+static int64_t items(const matrix *m) { return pieces(m->rows, TILE); }
+static size_t prepared_bytes(const matrix *m) { return pieces(m->columns, SPAN) * m->format->arithmetic->prepared_bytes; }
 static void prepare(const matrix *m, int64_t token, const float *x) { m->format->arithmetic->prepare(m, token, x); }
 
-// Room for the rows at the end of the matrix, and then for a tile's totals.
-static size_t own_bytes(const matrix *m) { return spare_bytes(m) + m->tokens * TILE * sizeof(float); }
+// A copy begins with a byte for each tile, which says whether it is there yet.
+static size_t copy_bytes(const matrix *m) { return whole_lines(items(m)) + packed_bytes(m, items(m)); }
+static void forget_rows(const matrix *m, int64_t first) { memset(m->copy + first / TILE, 0, items(m) - first / TILE); }
+static place in_copy(const matrix *m, int64_t tile) { return tile_in(m, m->copy + whole_lines(items(m)), items(m), tile); }
 
-static int64_t items(const matrix *m) { return pieces(m->rows, is_narrow(m) ? LANES : TILE); }
+// Room for a tile's totals, for the tile as the file has it, and for it packed.
+static size_t totals_bytes(const matrix *m) { return whole_lines(m->tokens * sizeof(tile_totals)); }
+static size_t spare_bytes(const matrix *m) { return whole_lines(TILE * m->row_bytes); }
+static size_t own_bytes(const matrix *m) { return totals_bytes(m) + spare_bytes(m) + packed_bytes(m, 1); }
 
-// Few tokens: memory sets the pace. A core reads several long streams faster than one, so each lane walks
-// through its own stretch of the matrix. Stretches have an odd length, to fall in different cache sets.
-static int64_t stretch_of(const matrix *m) { return m->rows < LANES ? 0 : (m->rows / LANES - 1) | 1; }
-
-// Results are kept for some steps, as a store to each lane's own cache line at every step would stall them.
-static void run_stretches(const matrix *m, int64_t first, int steps) {
-    const int64_t stretch = stretch_of(m);
-    vf totals[STEPS][NARROW];
-    for (int i = 0; i < steps; i++) {
-        strip rows = {m->weights + (first + i) * m->row_bytes, stretch * m->row_bytes, m->columns};
-        m->format->arithmetic->multiply_strip(m, rows, totals[i]);
-        for (int64_t t = 0; t < m->tokens; t++) totals[i][t] *= m->units[t];
-    }
-    for (int64_t t = 0; t < m->tokens; t++)
-        for (int r = 0; r < LANES; r++) {
-            float *out = m->out[t] + r * stretch + first;
-            for (int i = 0; i < steps; i++) out[i] = totals[i][t][r];
+static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
+    const arithmetic *how = m->format->arithmetic;
+    const bool few = m->tokens <= how->few;
+    tile_totals *totals = own;
+    uint8_t *spare = (uint8_t *)own + totals_bytes(m);
+    place tile = m->copy ? in_copy(m, first) : tile_in(m, spare + spare_bytes(m), 1, 0);
+    bool packed_some = false;
+    for (int64_t row = first * TILE; row < (first + count) * TILE; row += TILE) {
+        const place next = after_pieces(tile, TILE / BAND * m->row_pieces, m->format->bytes);
+        lookahead ahead = {few ? (uintptr_t)tile.body + DISTANCE : (uintptr_t)next.body, tile.plane};
+        if (!m->copy || !m->copy[row / TILE]) {
+            pack_tile(m, rows_from(m, row, TILE, spare), tile);
+            if (m->copy) m->copy[row / TILE] = packed_some = true;
+            ahead = (lookahead){(uintptr_t)m->weights + (row + TILE * 3 / 2) * m->row_bytes, TILE / 2 / PLANES * m->row_bytes};
         }
-}
-
-// The rows that the stretches leave over.
-static void run_rest(const matrix *m, int64_t row, uint8_t *spare) {
-    vf totals[NARROW];
-    m->format->arithmetic->multiply_strip(m, (strip){rows_from(m, row, LANES, spare), m->row_bytes, m->columns}, totals);
-    for (int64_t t = 0; t < m->tokens; t++) store_some(m->out[t] + row, totals[t] * m->units[t], m->rows - row);
-}
-
-// Many tokens: arithmetic sets the pace.
-static void run_tile(const matrix *m, int64_t row, uint8_t *own) {
-    vf(*totals)[VECTORS] = memset(own + spare_bytes(m), 0, m->tokens * sizeof *totals);
-    m->format->arithmetic->multiply_tile(m, rows_from(m, row, TILE, own), totals);
-    for (int64_t t = 0; t < m->tokens; t++)
-        for (int64_t r = row; r < smaller(row + TILE, m->rows); r += LANES)
-            store_some(m->out[t] + r, totals[t][(r - row) / LANES] * m->units[t], m->rows - r);
-}
-
-static void multiply(const matrix *m, int64_t item, int64_t count, void *own) {
-    for (const int64_t end = item + count; item < end; item += count) {
-        count = 1;
-        if (!is_narrow(m))
-            run_tile(m, item * TILE, own);
-        else if (item >= stretch_of(m))
-            run_rest(m, item * LANES, own);
-        else
-            run_stretches(m, item, count = smaller(STEPS, smaller(end, stretch_of(m)) - item));
+        memset(totals, 0, m->tokens * sizeof *totals);
+        (few ? how->multiply_few : how->multiply_many)(m, tile, ahead, totals);
+        for (int64_t t = 0; t < m->tokens; t++)
+            UNROLL for (int r = 0; r < TILE; r += LANES)
+                store_some(m->out[t] + row + r, totals[t][r / LANES] * m->units[t], m->rows - row - r);
+        if (m->copy) tile = next;
     }
+    if (packed_some && m->release)
+        m->release(m->weights + first * TILE * m->row_bytes, smaller(count * TILE, m->rows - first * TILE) * m->row_bytes);
 }
 
 static void start_reading(const matrix *m, int64_t item) {
-    for (int r = 0; r < LANES && is_narrow(m); r++)
-        prefetch_bytes((uintptr_t)m->weights + (r * stretch_of(m) + item) * m->row_bytes, DISTANCE);
+    if (!m->copy) return;
+    const place tile = in_copy(m, item);
+    look_ahead(&(lookahead){(uintptr_t)tile.body, tile.plane}, DISTANCE / 2 / LINE);
+    if (extras_of(m->format->bytes)) prefetch_bytes((uintptr_t)tile.extra, DISTANCE / 2);
 }
 
-const method quantized_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading};
+const method quantized_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading, copy_bytes, forget_rows};

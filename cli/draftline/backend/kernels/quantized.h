@@ -1,60 +1,64 @@
-// The arithmetic on quantized weights, as quantized.c sees it. Each lane of a vector holds one row of weights.
+// The arithmetic on packed weights, as quantized.c sees it. Each lane of a vector holds one row.
 #pragma once
 
-#include "formats.h"
+#include "packing.h"
 
-enum {
-    TILE = VECTORS * LANES, // rows
-    DISTANCE = 512, // how many bytes ahead in each row of a strip are asked for
-};
+typedef vf tile_totals[TILE / LANES];
 
-// LANES rows of weights, `stride` bytes apart.
-typedef struct {
-    const uint8_t *at;
-    size_t stride;
-    int64_t columns;
-} strip;
+// The totals of some of a tile's vectors go to registers, where there are 32. With 16 they are used where they lie.
+enum { TOTALS_IN_REGISTERS = LANES != 8 };
+typedef vf vector_totals[VECTORS];
 
-// Asks memory for what lies ahead in the rows of a strip, a few of them at each block. That keeps memory busy all
-// the time, where a burst of requests at each piece would stall the core.
-typedef struct {
-    uintptr_t at; // the piece that is being read in the first row
-    size_t stride;
-    unsigned row;
-} streams;
-
-INLINE void ask_streams(streams *s, const int piece_columns, const int piece_bytes) {
-    // A piece of one block is at most about half a cache line, so each asks for half of the rows.
-    const int rows = piece_columns == BLOCK ? LANES / 2 : pieces(LANES, BLOCKS);
-    UP_TO(r, rows, LANES / 2) prefetch_bytes(s->at + (s->row + r) * s->stride + DISTANCE, piece_bytes);
-    s->row = (s->row + rows) % LANES;
+INLINE vector_totals *take_totals(vector_totals *kept, tile_totals *totals, int first, const int vectors, const int tokens) {
+    if (!TOTALS_IN_REGISTERS) return (vector_totals *)totals;
+    UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) kept[t][v] = totals[t][first + v];
+    return kept;
 }
 
-// Asks for the next tile's weights while this one is multiplied, a little at each block.
+INLINE void give_totals(vector_totals *kept, tile_totals *totals, int first, const int vectors, const int tokens) {
+    UP_TO(t, TOTALS_IN_REGISTERS ? tokens : 0, NARROW) UP_TO(v, vectors, VECTORS) totals[t][first + v] = kept[t][v];
+}
+
+// What to ask memory for while a tile is multiplied. It has four planes, like the tile, and moves along with it.
 typedef struct {
-    uintptr_t next;
-    size_t step;
+    uintptr_t at;
+    size_t plane;
 } lookahead;
 
-// A step grows with the vectors, and not every CPU fetches a cache line's neighbour unasked.
-INLINE void look_ahead(lookahead *l) {
-    enum { LINES = LANES > 8 ? 5 : 2 };
-    UNROLL for (int i = 0; i < LINES; i++) prefetch(l->next + l->step * i / LINES);
-    l->next += l->step;
+enum { DISTANCE = 1024 }; // bytes, by which it leads in each stream where there are few tokens
+
+// A few requests at every block keep memory busy all the time, where a burst of them would stall the core.
+INLINE void look_ahead(lookahead *l, int lines) {
+    DO_NOT_UNROLL for (; lines > 0; lines--, l->at += LINE)
+        UNROLL for (int i = 0; i < PLANES; i++) prefetch(l->at + i * l->plane);
 }
 
+// Groups of tokens are of nearly equal size, as a small one shares its loads badly.
+INLINE int group_size(int tokens, int most) { return tokens <= most ? tokens : pieces(tokens, pieces(tokens, most)); }
+
+// Up to a span of FEW_VECTORS x LANES rows, and up to NARROW tokens.
+typedef struct {
+    place at;
+    int64_t columns;
+    lookahead ahead;
+    const activation_block *x;
+    int tokens, vector;
+    tile_totals *totals;
+} part;
+
 struct arithmetic {
-    int narrow;        // tokens, up to which `multiply_strip` is used
-    size_t span_bytes; // that a span of one token takes once it is prepared. They lie [span][token].
+    int few;               // tokens
+    size_t prepared_bytes; // that a span of one token takes once it is prepared. They lie [span][token].
     void (*prepare)(const matrix *m, int64_t token, const float *x);
-    // Gives each token's totals.
-    void (*multiply_strip)(const matrix *m, strip weights, vf *totals);
-    // Adds the products of TILE adjacent rows to each token's totals.
-    void (*multiply_tile)(const matrix *m, const uint8_t *at, vf (*totals)[VECTORS]);
-    // For tiles.c: unpacks up to a span, for many tokens to share.
-    void (*unpack)(strip weights, lookahead *ahead, weight_block *out);
+    // Each adds the products of a tile to each token's totals: of up to `few` tokens, and of more.
+    void (*multiply_few)(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
+    void (*multiply_many)(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
+    // For blocks.c: multiplies a part, and unpacks some blocks of LANES rows for many tokens to share.
+    void (*multiply_part)(const part *p);
+    void (*unpack)(place from, int blocks, weight_block *out);
 };
 
-// What all formats that unpack to a weight_block share. See tiles.c.
+// What all formats that unpack to a weight_block share. See blocks.c.
 void prepare_blocks(const matrix *m, int64_t token, const float *x);
-void multiply_panels(const matrix *m, const uint8_t *at, vf (*totals)[VECTORS]);
+void multiply_spans(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
+void multiply_panels(const matrix *m, place tile, lookahead ahead, tile_totals *totals);

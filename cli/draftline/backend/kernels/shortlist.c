@@ -1,7 +1,7 @@
 // A draft model's output matrix, cut down to the tokens that are likely to come.
 //
-// That matrix is a fifth or more of a small model. The listed rows are copied side by side, so that they are an
-// ordinary matrix, and their results are then put where the whole product would have them.
+// That matrix is a fifth or more of a small model. The listed rows are multiplied as a matrix of their own, and
+// their results are then put where the whole product would have them.
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,11 +10,15 @@
 // Finite, so that penalties and a grammar that allows only such tokens still see numbers.
 static const float UNLISTED = -1e30f;
 
+enum { STEP = 1024 };
+
 struct shortlist {
-    int64_t all_rows, capacity, count, copied;
+    int64_t all_rows, capacity, count;
+    int64_t copied; // rows that the copy has as they are listed now
     int32_t *rows;   // in the order that they were added
     int32_t *places; // for each row of the whole matrix, 1 + its place in `rows`, or 0
     uint8_t *copy;
+    int64_t copy_rows;
 };
 
 shortlist *shortlist_new(int64_t all_rows, int64_t capacity) {
@@ -43,26 +47,41 @@ void shortlist_set(shortlist *s, const int32_t *rows, int64_t count) {
         }
 }
 
-bool shortlist_copy(shortlist *s, const product *p) {
+// The list is padded with row 0 to a length that changes seldom, because the copy's layout depends on that.
+static int64_t padded_count(const shortlist *s) { return smaller(pieces(s->count, STEP) * STEP, s->capacity); }
+
+static product listed_part(const shortlist *s, const product *p) {
+    product part = *p;
+    part.listed_rows = s->rows, part.rows = padded_count(s), part.copy = s->copy, part.release = NULL;
+    return part;
+}
+
+bool shortlist_fits(shortlist *s, const product *p) {
     if (p->rows != s->all_rows || !s->count) return false;
-    if (!s->copy && !(s->copy = malloc(s->capacity * p->row_bytes))) return false;
-    for (; s->copied < s->count; s->copied++)
-        memcpy(s->copy + s->copied * p->row_bytes, p->weights + s->rows[s->copied] * p->row_bytes, p->row_bytes);
+    if (s->copy_rows != padded_count(s)) {
+        const product part = listed_part(s, p);
+        const size_t bytes = product_copy_bytes(&part);
+        free(s->copy);
+        s->copy = bytes ? aligned_alloc(CACHE_LINE, bytes) : NULL;
+        s->copy_rows = part.rows, s->copied = 0;
+    }
+    const product part = listed_part(s, p);
+    if (s->copied < s->count) product_forget_rows(&part, s->copied);
+    s->copied = s->count;
     return true;
 }
 
 size_t shortlist_scratch(const shortlist *s, const product *p, int threads) {
-    return product_scratch(p, threads) + p->tokens * s->count * sizeof(float);
+    return product_scratch(p, threads) + p->tokens * padded_count(s) * sizeof(float);
 }
 
 void shortlist_run(const shortlist *s, const product *p, team *t, int thread, int threads) {
-    product listed = *p;
-    listed.weights = s->copy, listed.rows = s->count;
-    listed.out = (float *)((uint8_t *)team_scratch(t) + product_scratch(p, threads));
-    product_run(&listed, t, thread, threads);
+    product part = listed_part(s, p);
+    part.out = (float *)((uint8_t *)team_scratch(t) + product_scratch(p, threads));
+    product_run(&part, t, thread, threads);
     team_barrier(t, threads);
     for (int64_t token = 0; token < p->tokens; token++) {
-        const float *scores = listed.out + token * s->count;
+        const float *scores = part.out + token * part.rows;
         float *out = p->out + token * p->rows;
         for (int64_t row = p->rows * thread / threads, end = p->rows * (thread + 1) / threads; row < end; row++)
             out[row] = s->places[row] ? scores[s->places[row] - 1] : UNLISTED;

@@ -8,14 +8,18 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNUSED __attribute__((unused))
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 // An unrolled loop whose count is known only once its function is inlined. gcc may unroll before that, so it is
 // given the most that the count can be.
 #define UP_TO(i, count, most) UNROLL for (int i = 0; i < (most); i++) if (i < (count))
+// Makes the compiler load from L1 again what it would otherwise keep until it runs out of registers.
+#define LOAD_AFRESH() __asm__("" ::: "memory")
 #define DO_NOT_UNROLL _Pragma("GCC unroll 1")
 
 // The compiler's flags choose the instruction set: see instruction_sets.py. The tests define EMULATED_AVX512
@@ -65,12 +69,6 @@ INLINE vf load(const void *from) {
     return x;
 }
 
-INLINE int16_t load16(const void *from) {
-    int16_t x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
-
 INLINE int32_t load32(const void *from) {
     int32_t x;
     memcpy(&x, from, sizeof x);
@@ -91,18 +89,11 @@ INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
     UP_TO(line, (bytes + 63) / 64, 16) prefetch(address + 64 * line);
 }
 
-INLINE const void *row_at(const uint8_t *at, size_t stride, int row) { return at + row * stride; }
-
 #include SIMD_HEADER
 
-// An instruction set may have a faster way to do these.
-#ifndef HAS_LOAD_BLOCK
-// Thirty-two bytes of each row.
-INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
-    load_columns(at, stride, out);
-    load_columns(at + 16, stride, out + 4);
-}
-#endif
+INLINE vf load_bf16(const void *from) { return (vf)(load_halves(from) << 16); }
+
+// An instruction set may have a faster way to do this.
 #ifndef HAS_LONE_DOT_STEP
 #define lone_dot_step dot_step
 #endif

@@ -7,9 +7,9 @@
 
 // What the registers have room for.
 enum {
-    NARROW = 8,        // tokens, up to which a block is multiplied as it is unpacked
-    MOST_UNROLLED = 1, // of those, whose totals stay in registers
-    GROUP = 3,         // tokens that share one load of an unpacked block, beyond NARROW
+    NARROW = 4,      // tokens that are multiplied together as weights are unpacked
+    FEW_VECTORS = 2, // of rows, that then share one load of activations
+    GROUP = 4,       // tokens that share one load of a block that was unpacked before
 };
 
 // Stops the compiler from loading a value again for each use, or from reordering a sum until it spills.
@@ -19,7 +19,9 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vi round_to_int(vf x) { return (vi)_mm256_cvtps_epi32(x); }
 INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
+// LANES numbers of 16 bits, and of 8, each widened to its lane.
+INLINE vu load_halves(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE vu load_bytes(const void *from) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 
 INLINE float highest_lane(vf x) {
     x = maximum(x, _mm256_permute2f128_ps(x, x, 1));
@@ -44,22 +46,13 @@ INLINE quad sum_each(const vf x[4]) {
 // Sixteen bytes of each of LANES rows, turned so that lane r of out[k] holds bytes 4k to 4k+3 of row r.
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     __m256i rows[4];
-    UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm256_loadu2_m128i(row_at(at, stride, r + 4), row_at(at, stride, r));
+    UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm256_loadu2_m128i((const void *)(at + (r + 4) * stride), (const void *)(at + r * stride));
     __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
     __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
     out[0] = (vu)_mm256_unpacklo_epi64(a, b);
     out[1] = (vu)_mm256_unpackhi_epi64(a, b);
     out[2] = (vu)_mm256_unpacklo_epi64(c, d);
     out[3] = (vu)_mm256_unpackhi_epi64(c, d);
-}
-
-// One F16 from each of LANES rows.
-INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
-    __m128i halves = _mm_cvtsi32_si128(load16(at));
-#define INSERT(r) halves = _mm_insert_epi16(halves, load16(row_at(at, stride, r)), r)
-    INSERT(1), INSERT(2), INSERT(3), INSERT(4), INSERT(5), INSERT(6), INSERT(7);
-#undef INSERT
-    return _mm256_cvtph_ps(halves);
 }
 
 // The two F16s of each lane.

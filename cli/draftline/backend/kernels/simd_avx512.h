@@ -5,7 +5,7 @@
 
 #define INSTRUCTION_SET (HAS_VNNI ? "avx512-vnni" : "avx512")
 
-enum { NARROW = 8, MOST_UNROLLED = NARROW, GROUP = HAS_VNNI ? 6 : 5 };
+enum { NARROW = 8, FEW_VECTORS = 1, GROUP = HAS_VNNI ? 6 : 5 };
 
 #if HAS_VNNI || defined(EMULATED_AVX512)
 #define KEEP_IN_REGISTER(x) (void)(x)
@@ -17,7 +17,8 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a,
 INLINE vf maximum(vf a, vf b) { return (vf)_mm512_max_ps((__m512)a, (__m512)b); }
 INLINE vi round_to_int(vf x) { return (vi)_mm512_cvtps_epi32((__m512)x); }
 INLINE vf load_f16(const void *from) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE vu load_halves(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE vu load_bytes(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE float highest_lane(vf x) { return _mm512_reduce_max_ps((__m512)x); }
 INLINE int32_t sum_lanes(vi x) { return _mm512_reduce_add_epi32((__m512i)x); }
 
@@ -43,37 +44,12 @@ INLINE void transpose(const __m512i rows[4], vu out[4]) {
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     __m512i rows[4];
     UNROLL for (int r = 0; r < 4; r++) {
-#define QUARTER(q) _mm_loadu_si128(row_at(at, stride, r + 4 * q))
+#define QUARTER(q) _mm_loadu_si128((const void *)(at + (r + 4 * q) * stride))
         rows[r] = _mm512_inserti32x4(_mm512_castsi128_si512(QUARTER(0)), QUARTER(1), 1);
         rows[r] = _mm512_inserti32x4(_mm512_inserti32x4(rows[r], QUARTER(2), 2), QUARTER(3), 3);
 #undef QUARTER
     }
     transpose(rows, out);
-}
-
-#define HAS_LOAD_BLOCK
-INLINE void load_block(const uint8_t *at, size_t stride, vu out[8]) {
-    vu eights[2][4]; // of eight rows each: four rows' first 16 bytes, their last 16, and the same of the next four
-    UNROLL for (int half = 0; half < 2; half++) {
-        __m512i rows[4];
-#define ROW(r) _mm256_loadu_si256(row_at(at, stride, 8 * half + r))
-        UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm512_inserti64x4(_mm512_castsi256_si512(ROW(r)), ROW(r + 4), 1);
-#undef ROW
-        transpose(rows, eights[half]);
-    }
-    UNROLL for (int k = 0; k < 4; k++) {
-        out[k] = (vu)_mm512_shuffle_i32x4((__m512i)eights[0][k], (__m512i)eights[1][k], 0x88);
-        out[k + 4] = (vu)_mm512_shuffle_i32x4((__m512i)eights[0][k], (__m512i)eights[1][k], 0xDD);
-    }
-}
-
-INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
-#define HALF(r) load16(row_at(at, stride, r))
-#define FOUR(r) HALF(r), HALF(r + 1), HALF(r + 2), HALF(r + 3)
-    typedef int16_t halves __attribute__((vector_size(32)));
-    return (vf)_mm512_cvtph_ps((__m256i)(halves){FOUR(0), FOUR(4), FOUR(8), FOUR(12)});
-#undef FOUR
-#undef HALF
 }
 
 INLINE void split_f16(vu pairs, vf out[2]) {

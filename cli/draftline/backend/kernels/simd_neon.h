@@ -9,7 +9,7 @@
 #define INSTRUCTION_SET "neon"
 #endif
 
-enum { NARROW = 6, MOST_UNROLLED = NARROW, GROUP = 4 };
+enum { NARROW = 6, FEW_VECTORS = 1, GROUP = 4 };
 
 #define KEEP_IN_REGISTER(x) (void)(x)
 
@@ -17,7 +17,8 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, 
 INLINE vf maximum(vf a, vf b) { return (vf)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE vi round_to_int(vf x) { return (vi)vcvtnq_s32_f32((float32x4_t)x); }
 INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
-INLINE vf load_bf16(const void *from) { return (vf)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16); }
+INLINE vu load_halves(const void *from) { return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
+INLINE vu load_bytes(const void *from) { return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)load32(from))))); }
 INLINE float highest_lane(vf x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE int32_t sum_lanes(vi x) { return vaddvq_s32((int32x4_t)x); }
 
@@ -28,19 +29,12 @@ INLINE quad sum_each(const vf x[4]) {
 
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     uint32x4_t rows[4];
-    UNROLL for (int r = 0; r < 4; r++) rows[r] = vreinterpretq_u32_u8(vld1q_u8(row_at(at, stride, r)));
+    UNROLL for (int r = 0; r < 4; r++) rows[r] = vreinterpretq_u32_u8(vld1q_u8((const void *)(at + r * stride)));
     uint32x4x2_t even = vzipq_u32(rows[0], rows[2]), odd = vzipq_u32(rows[1], rows[3]);
     UNROLL for (int half = 0; half < 2; half++) {
         out[2 * half] = (vu)vzip1q_u32(even.val[half], odd.val[half]);
         out[2 * half + 1] = (vu)vzip2q_u32(even.val[half], odd.val[half]);
     }
-}
-
-INLINE vf load_f16_column(const uint8_t *at, size_t stride) {
-#define HALF(r) load16(row_at(at, stride, r))
-    int16x4_t halves = {HALF(0), HALF(1), HALF(2), HALF(3)};
-#undef HALF
-    return (vf)vcvt_f32_f16(vreinterpret_f16_s16(halves));
 }
 
 INLINE void split_f16(vu pairs, vf out[2]) {
@@ -66,17 +60,17 @@ INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
 // One instruction of i8mm multiplies eight columns of two tokens by those of two rows. These sums are whole
 // numbers, so they equal dot_step's, and a token's bits do not depend on whether it had a partner.
 #define HAS_PAIRED_DOT
-INLINE void paired_dot(vi *first, vi *second, const vu *weights, const int8_t *one, const int8_t *other,
-                       const int steps) {
-    int32x4_t rows_01 = {0}, rows_23 = {0};
-    UNROLL for (int k = 0; k < steps; k += 2) {
-        int8x16_t tokens = vcombine_s8(vld1_s8(one + 4 * k), vld1_s8(other + 4 * k));
-        uint32x4x2_t rows = vzipq_u32((uint32x4_t)weights[k], (uint32x4_t)weights[k + 1]);
-        rows_01 = vmmlaq_s32(rows_01, tokens, (int8x16_t)rows.val[0]);
-        rows_23 = vmmlaq_s32(rows_23, tokens, (int8x16_t)rows.val[1]);
-    }
-    *first += (vi)vzip1q_s64((int64x2_t)rows_01, (int64x2_t)rows_23);
-    *second += (vi)vzip2q_s64((int64x2_t)rows_01, (int64x2_t)rows_23);
+INLINE void paired_dot(vi *rows_01, vi *rows_23, const vu weights[2], const int8_t *one, const int8_t *other) {
+    const int8x16_t tokens = vcombine_s8(vld1_s8(one), vld1_s8(other));
+    const uint32x4x2_t rows = vzipq_u32((uint32x4_t)weights[0], (uint32x4_t)weights[1]);
+    *rows_01 = (vi)vmmlaq_s32((int32x4_t)*rows_01, tokens, (int8x16_t)rows.val[0]);
+    *rows_23 = (vi)vmmlaq_s32((int32x4_t)*rows_23, tokens, (int8x16_t)rows.val[1]);
+}
+
+// The four rows' sums for the first token, or for the second.
+INLINE vi one_of_pair(vi rows_01, vi rows_23, int second) {
+    const int64x2_t low = (int64x2_t)rows_01, high = (int64x2_t)rows_23;
+    return (vi)(second ? vzip2q_s64(low, high) : vzip1q_s64(low, high));
 }
 #endif
 

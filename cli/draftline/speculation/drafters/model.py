@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from draftline.speculation.drafters.drafter import SHORTLIST, Drafter, Guess, Node, guesses_from
+from draftline.speculation.drafters.likely_tokens import LikelyTokens
 from draftline.speculation.model import MAX_WIDTH, CachedModel, Logits
 from draftline.speculation.sampling import Sampler, Shortlist, likeliest
 
@@ -15,9 +16,15 @@ class DraftModel(Drafter):
     name = "model"
 
     def __init__(
-        self, model: CachedModel, sampler: Sampler, main_vocab_size: int, min_probability: float = 0.0
+        self,
+        model: CachedModel,
+        sampler: Sampler,
+        main_vocab_size: int,
+        min_probability: float = 0.0,
+        likely: LikelyTokens | None = None,
     ) -> None:
         self._model = model
+        self._likely = likely
         self._sampler = sampler
         self._main_vocab_size = main_vocab_size
         self._min_probability = min_probability
@@ -44,7 +51,9 @@ class DraftModel(Drafter):
         return True
 
     def follow(self, history: Sequence[int]) -> None:
-        self._history += self._known(history[len(self._history) :])
+        self._history += (new := self._known(history[len(self._history) :]))
+        if self._likely:
+            self._likely.follow(new)
         self._rows.clear()
         self._guesses.clear()
 

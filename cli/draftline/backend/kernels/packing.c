@@ -1,0 +1,42 @@
+#include "packing.h"
+
+// Planes begin in different cache sets.
+static size_t plane_bytes(const matrix *m, int64_t tiles) {
+    const size_t bytes = tiles * TILE / BAND * m->row_pieces * chunks_of(m->format->bytes) * LINE;
+    return pieces(bytes, 4096) * 4096 + 13 * LINE;
+}
+
+size_t packed_bytes(const matrix *m, int64_t tiles) {
+    return whole_lines(PLANES * plane_bytes(m, tiles) + tiles * TILE * m->row_pieces * extras_of(m->format->bytes));
+}
+
+place tile_in(const matrix *m, const uint8_t *packed, int64_t tiles, int64_t tile) {
+    const size_t plane = plane_bytes(m, tiles);
+    return after_pieces((place){packed, packed + PLANES * plane, plane}, tile * TILE / BAND * m->row_pieces, m->format->bytes);
+}
+
+INLINE void pack_extras(const uint8_t *from, size_t stride, int count, uint8_t *to) {
+    if (count == 1)
+        UNROLL for (int r = 0; r < BAND; r++) to[r] = from[r * stride];
+    for (int at = 0; at + 2 <= count; at += 2)
+        UNROLL for (int r = 0; r < BAND; r++) memcpy(to + at * BAND + 2 * r, from + r * stride + at, 2);
+}
+
+void pack_tile(const matrix *m, const uint8_t *rows, place to) {
+    const int bytes = m->format->bytes, chunks = chunks_of(bytes), extras = extras_of(bytes);
+    const int body_at = m->format->extras_first ? extras : 0, extras_at = m->format->extras_first ? 0 : 16 * chunks;
+    const size_t stride = m->row_bytes;
+    uint8_t *body = (uint8_t *)to.body, *extra = (uint8_t *)to.extra;
+    for (int band = 0; band < TILE / BAND; band++, rows += BAND * stride)
+        for (const uint8_t *piece = rows; piece < rows + stride; piece += bytes, extra += extras * BAND) {
+            // Half of the next tile. The other half is asked for while this one is multiplied.
+            for (int r = 0; r < BAND / 2; r++) prefetch_bytes((uintptr_t)piece + (TILE - band * BAND / 2 + r) * stride, bytes);
+            pack_extras(piece + extras_at, stride, extras, extra);
+            for (int chunk = 0; chunk < chunks; chunk++, body += LINE)
+                UNROLL for (int r = 0; r < BAND; r += LANES) {
+                    vu words[PLANES];
+                    load_columns(piece + r * stride + body_at + 16 * chunk, stride, words);
+                    UNROLL for (int i = 0; i < PLANES; i++) store(body + i * to.plane + 4 * r, (vf)words[i]);
+                }
+        }
+}

@@ -1,0 +1,44 @@
+// The order in which the kernels keep quantized weights. The bytes are the file's; only their places differ.
+//
+// A file stores a row after a row. The kernels want sixteen rows side by side, so that a vector holds four bytes
+// of each. Each piece of a format is a body, in chunks of 16 bytes, and up to 14 extra bytes before or after it.
+// One chunk of sixteen rows becomes four cache lines, one for each of its words. Those go to four planes that lie
+// far apart, because a core reads several streams faster than one. The extra bytes are a fifth stream, with two
+// bytes of each row side by side.
+#pragma once
+
+#include "formats.h"
+
+enum {
+    BAND = 16, // rows that lie side by side
+    LINE = 4 * BAND,
+    PLANES = 4,
+    TILE = BAND > VECTORS * LANES ? BAND : VECTORS * LANES, // rows that are packed, and multiplied, together
+};
+
+// A place in packed weights: a piece of LANES rows.
+typedef struct {
+    const uint8_t *body, *extra;
+    size_t plane; // bytes from one to the next
+} place;
+
+INLINE int chunks_of(int piece_bytes) { return piece_bytes / 16; }
+INLINE int extras_of(int piece_bytes) { return piece_bytes % 16; }
+
+INLINE place after_pieces(place p, int64_t count, int piece_bytes) {
+    return (place){p.body + count * chunks_of(piece_bytes) * LINE, p.extra + count * extras_of(piece_bytes) * BAND, p.plane};
+}
+
+// From the first LANES rows of a band to others of them.
+INLINE place after_rows(place p, int rows, int piece_bytes) {
+    return (place){p.body + 4 * rows, p.extra + (extras_of(piece_bytes) == 1 ? rows : 2 * rows), p.plane};
+}
+
+// The bytes that `tiles` tiles of a matrix take.
+size_t packed_bytes(const matrix *m, int64_t tiles);
+
+// Where one of those begins.
+place tile_in(const matrix *m, const uint8_t *packed, int64_t tiles, int64_t tile);
+
+// `rows` is TILE rows as the file has them.
+void pack_tile(const matrix *m, const uint8_t *rows, place to);

@@ -1,0 +1,55 @@
+"""Which tokens the draft model scores. Its output matrix is a fifth or more of it, and most rows never win.
+
+A tokenizer numbers its tokens roughly from the commonest down, so the first ids stand in for the frequency table of
+FR-Spec (arXiv 2502.14856). Every token of the text so far is added to them. Text in another language keeps bringing
+tokens that are not listed, and while it does, the whole vocabulary is scored.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MOST_COMMON, _ROOM_FOR_OTHERS = 2**15, 2**13
+# The list is used while less than this share of about the last so many tokens were not on it.
+_MOST_MISSED, _MEMORY = 0.06, 50
+
+Limit = Callable[[int, NDArray[np.int32]], None]
+"""Takes the most rows that there will ever be, and the rows to score from now on. No rows means all."""
+
+
+class LikelyTokens:
+    """`always` are tokens that may come at any time whatever their ids, such as the end of a turn."""
+
+    def __init__(self, vocab_size: int, always: Iterable[int], limit: Limit) -> None:
+        self._limit = limit
+        common = min(_MOST_COMMON, vocab_size // 2)
+        others = sorted({token for token in always if common <= token < vocab_size})
+        self._start = np.array([*range(common), *others], np.int32)
+        self._rows = np.empty(len(self._start) + _ROOM_FOR_OTHERS, np.int32)
+        self._listed = np.zeros(vocab_size, np.bool_)
+        self.forget()
+
+    def forget(self) -> None:
+        self._count, self._missed = len(self._start), 0.0
+        self._rows[: self._count] = self._start
+        self._listed.fill(False)
+        self._listed[self._start] = True
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """The text has grown by these."""
+        for token in tokens:
+            missed = not self._listed[token]
+            self._missed += (missed - self._missed) / _MEMORY
+            if missed and self._count == len(self._rows):
+                rate = self._missed
+                self.forget()
+                self._missed = rate
+            if missed:
+                self._rows[self._count], self._listed[token] = token, True
+                self._count += 1
+        self._limit(len(self._rows), self._rows[: self._count if self._missed < _MOST_MISSED else 0])
+
+    def score_all(self) -> None:
+        """Until the next `follow`."""
+        self._limit(len(self._rows), self._rows[:0])
