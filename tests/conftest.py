@@ -1,10 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from draftline import Engine, Reporter
+from draftline import Engine, Reporter, folders
 from draftline.lab.hub import LoopbackHub
 from tests.rigs import tiny
 
@@ -29,6 +30,12 @@ def _own_user_state(tmp_path_factory):
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("DRAFTLINE_PROFILE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered():
+    """What `auto` learnt in one test, perhaps on a made-up clock, must not reach the next."""
+    shutil.rmtree(folders.cache("planner"), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,13 @@
 """SmolLM2 360M and 135M, downloaded from Hugging Face and converted as a user's would be."""
 
+from dataclasses import replace
+
 import pytest
 
 from draftline import Engine, Reporter
 from draftline.lab.accuracy import divergences
 from draftline.settings.resolve import resolve
+from draftline.speculation.planning.experience import Knowledge
 from tests.rigs.process import draftline
 
 MAIN, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
@@ -46,7 +49,44 @@ def test_drafting_gives_the_tokens_of_off(pair, prompt, temperature):
         pair.generate(prompt, strategy=name, **options) for name in ("auto", "fixed", "off")
     )
     assert auto.tokens == fixed.tokens == plain.tokens
+    assert auto.repeatable
     assert fixed.accepted > fixed.drafted / 5
+    assert auto.accepted > 0
+
+
+def test_auto_drafts_with_the_model_when_its_steps_are_cheap(pair, monkeypatch):
+    """The 135M is over a third of the 360M, so on a real clock `auto` may rightly leave it out."""
+    spent, main_pass = [0.0], pair._model.extend
+
+    def counted(tokens, *rest):
+        spent[0] += 1 + len(tokens) / 10
+        return main_pass(tokens, *rest)
+
+    monkeypatch.setattr(pair._model, "extend", counted)
+    monkeypatch.setattr(pair, "_memory", None)
+    monkeypatch.setattr(pair, "_drafting", replace(pair._drafting, clock=lambda: spent[0], known=Knowledge()))
+    reply = pair.generate(PROMPTS[0], temperature=0, max_tokens=64)
+    assert reply.drafters["model"]["accepted"] > 20
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        PROMPTS[0],
+        "Erkläre auf Deutsch, warum die Blätter im Herbst gelb werden.",
+        "请用中文介绍一下长城的历史。",
+    ],
+    ids=["English", "German", "Chinese"],
+)
+def test_the_short_list_of_output_rows_keeps_the_text_and_the_tokens_a_pass(pair, monkeypatch, prompt):
+    options = {"temperature": 0, "max_tokens": 128, "draft_max": 3}
+    pair.reset()
+    short = pair.generate(prompt, **options)
+    pair._drafting.likely.score_all()
+    monkeypatch.setattr(pair._drafting, "likely", None)
+    whole = pair.generate(prompt, **options)
+    assert short.tokens == whole.tokens
+    assert whole.rounds / short.rounds >= 0.95
 
 
 def test_the_kernels_are_as_close_to_f16_as_stock(pair):

@@ -1,10 +1,16 @@
 """Where the `draftline` command starts."""
 
+import gc
 import sys
+from types import ModuleType
 from typing import NoReturn
 
 
 def main() -> NoReturn:
+    # Starting makes many objects and frees few, so frequent collections would only delay the first token.
+    gc.set_threshold(50_000)
+    # llama-cpp-python's own high-level API, which we never use, takes a tenth of a second to import.
+    sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
     try:  # Even the imports can be interrupted.
         from draftline.commands.app import app
         from draftline.commands.failures import exit_status

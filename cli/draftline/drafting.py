@@ -18,8 +18,8 @@ from draftline.speculation.drafters.repeats import Repeats
 from draftline.speculation.loop import Loop
 from draftline.speculation.model import CachedModel
 from draftline.speculation.planning.costs import GENTLE
-from draftline.speculation.planning.experience import Experience
-from draftline.speculation.planning.planner import Limits, Planner
+from draftline.speculation.planning.experience import Experience, Knowledge
+from draftline.speculation.planning.planner import Limits
 from draftline.speculation.planning.reader import Reader
 from draftline.speculation.sampling import Sampler
 from draftline.speculation.strategies.auto import Auto
@@ -36,12 +36,17 @@ class Drafting:
     draft: CachedModel | None = None
     clock: Callable[[], float] = time.perf_counter
     slope: float = GENTLE
+    known: Knowledge = field(default_factory=Knowledge)
+    """What `auto` starts from, and goes back to when it forgets."""
     likely: LikelyTokens | None = None
     """For the draft model."""
     experience: Experience = field(init=False)
 
     def __post_init__(self) -> None:
-        self.experience = Experience(Planner(self.slope))
+        self.start_from(self.known)
+
+    def start_from(self, known: Knowledge) -> None:
+        self.known, self.experience = known, Experience.starting_from(known, self.slope)
 
     def loop(self, settings: Settings, constraint: Constraint | None = None) -> Loop:
         sampler = _sampler(settings, constraint)
@@ -49,7 +54,7 @@ class Drafting:
         return Loop(self.main, self._strategy(settings, sampler), sampler, rule, self.end_tokens, self.clock)
 
     def forget(self) -> None:
-        self.experience = Experience(Planner(self.slope))
+        self.start_from(self.known)
         for model in filter(None, (self.main, self.draft)):
             model.clear()
         if self.likely:

@@ -10,6 +10,7 @@ from typing import Self
 from draftline.backend.grammar import Grammars, State
 from draftline.drafting import Drafting
 from draftline.errors import InputError, RunError
+from draftline.models.knowledge import PairMemory
 from draftline.models.loader import Loader
 from draftline.models.pair import Pair, fetch_pair
 from draftline.reply import Reply
@@ -53,6 +54,7 @@ class Engine:
         self._noted: set[str] = set()
         self._active: Stream | None = None
         self._closed = False
+        self._memory: PairMemory | None = None
         self._draft_sought = settings.drafts_with("model")
         self._models = ExitStack()
         try:
@@ -73,6 +75,7 @@ class Engine:
             self._encoder = PromptEncoder(self._model.vocabulary, self._model.context_size, sandbox)
             self._grammar_start(settings)
             self._load_draft(pair)
+            self._recall(pair)
         except BaseException:
             self.close()
             raise
@@ -128,6 +131,8 @@ class Engine:
 
     def close(self) -> None:
         self._end_request()
+        if not self._closed:
+            self._keep_knowledge()
         self._closed = True
         self._models.close()
 
@@ -174,12 +179,22 @@ class Engine:
             always = self._model.vocabulary.basic_tokens()
             self._drafting.likely = LikelyTokens(model.vocab_size, always, model.limit_outputs)
 
+    def _recall(self, pair: Pair) -> None:
+        self._memory = PairMemory(pair, self._loader, self._model)
+        self._drafting.start_from(self._memory.recall())
+
+    def _keep_knowledge(self) -> None:
+        if self._memory and self._drafting.experience.planner.main.timed:
+            self._memory.keep(self._drafting.experience.knowledge())
+
     def _feasible(self, settings: Settings, prompt_length: int) -> Settings:
         """The settings that will really be used. Whatever keeps a drafter from its work is said once."""
         if settings.longest_draft == 0:
             return replace(settings, strategy="off")
         if settings.drafts_with("model") and settings.draft and not self._draft_sought:
-            self._load_draft(fetch_pair(settings, self._reporter, with_draft=True))
+            self._load_draft(pair := fetch_pair(settings, self._reporter, with_draft=True))
+            self._keep_knowledge()
+            self._recall(pair)
             self._draft_sought = True
         draft = self._drafting.draft if settings.drafts_with("model") else None
         if settings.strategy == "auto" and settings.draft_p_min and not draft:

@@ -175,7 +175,9 @@ def test_the_variants_of_attention(runner, variant, value_size):
     assert reference.error(whole, reference.attention(queries, cache, mask, variant)) < ATTENTION_TOLERANCE
     assert reference.error(whole, reference.attention(queries, cache, mask)) > 0.1
     for width in (1, 5):
-        assert np.array_equal(runner.attention(queries[-width:], cache, mask[-width:], 3, variant), whole[-width:])
+        assert np.array_equal(
+            runner.attention(queries[-width:], cache, mask[-width:], 3, variant), whole[-width:]
+        )
 
 
 @pytest.mark.parametrize(("heads", "cache_heads", "size"), [(14, 2, 64), (4, 1, 256), (2, 2, 80)])
@@ -183,7 +185,9 @@ def test_attention_has_the_same_bits_on_more_threads_than_heads(runner, heads, c
     queries, cache, mask = attention_inputs(cells=1024, heads=heads, cache_heads=cache_heads, size=size)
     whole = runner.attention(queries, cache, mask, 1)
     for width, threads in [(1, 16), (1, 23), (3, 16), (50, 16)]:
-        assert np.array_equal(runner.attention(queries[-width:], cache, mask[-width:], threads), whole[-width:])
+        assert np.array_equal(
+            runner.attention(queries[-width:], cache, mask[-width:], threads), whole[-width:]
+        )
 
 
 def test_attention_does_not_depend_on_where_its_cells_lie(runner):

@@ -1,12 +1,17 @@
+import json
 import sys
 
 import numpy as np
 import pytest
 
+from draftline.backend.kernels.instruction_sets import SETS, available
 from draftline.backend.model import LlamaModel
+from draftline.lab.fit import maximum_likelihood
 from draftline.lab.random_model import SHAPES, write_random
 from draftline.models import synthetic
 from draftline.models.header import read_model
+from draftline.settings.values import choices
+from draftline.speculation.planning.calibration import Option
 from tests.rigs.process import assert_refused, draftline, json_of
 
 BENCH = (sys.executable, "-m", "draftline.lab")
@@ -40,3 +45,46 @@ def test_a_random_model_runs_and_its_numbers_stay_in_range(tmp_path, quant, form
 )
 def test_a_shape_has_its_published_number_of_weights(name, count):
     assert sum(np.prod(size) for _, size in synthetic._tensors(SHAPES[name])) == count
+
+
+def test_each_width_is_a_share_of_the_limit_on_the_instruction_set_that_was_asked_for(kernels, main_gguf):
+    lowest, *_ = here = available()
+    arguments = ("cost", "-m", main_gguf, "--widths", "200", "--contexts", "10", "--repeats", 1)
+    result = json_of(*arguments, "--instruction-set", lowest, program=BENCH)
+    (costs,) = result["contexts"]
+    limit = max(
+        result["weight_bytes"] / costs["read_bytes_per_second"],
+        200 * result["weights"] / costs["multiply_adds_per_second"],
+    )
+    assert (result["instruction_set"], result["weights"]) == (lowest, (2 * 9 * 256 + 260) * 256)
+    share = costs["share_of_limit"]["kernels"]["200"]
+    assert share == pytest.approx(1e3 * limit / costs["milliseconds"]["kernels"]["200"])
+    absent = next(name for name in SETS if name not in here)
+    assert_refused(draftline("bench", "-m", main_gguf, "--instruction-set", absent), absent, lowest)
+    assert_refused(draftline("run", "Hi", "--instruction-set", lowest, "--kernels", "off"), "drop one")
+
+
+def test_every_instruction_set_can_be_named():
+    assert choices("instruction_set") == ("auto", *SETS)
+
+
+def test_one_shot_commands_their_start_and_a_draft_step_are_timed(kernels, main_gguf, draft_gguf, tmp_path):
+    (tmp_path / "p.txt").write_text("Hi\n")
+    pair = ("-m", main_gguf, "-md", draft_gguf)
+    report = json_of("fresh", tmp_path / "p.txt", *pair, "-n", 8, "--by-hand", 1, "--busy", 1, program=BENCH)
+    assert [(row["name"], row["same_text"]) for row in report["systems"]] == [
+        (name, 1) for name in ("plain", "auto", "auto, -t 1")
+    ]
+    assert json.loads(draftline("start", *pair, "--repeats", 1, program=BENCH).stdout)["draftline"] > 0
+    steps = json.loads(draftline("draft-step", draft_gguf, "--repeats", 1, program=BENCH).stdout)
+    assert list(steps) == ["draft.gguf, whole", "draft.gguf, short list"]
+
+
+def test_the_fit_finds_the_weights_that_made_its_data():
+    rng, truth = np.random.default_rng(0), np.array([-1.0, 2.0])
+    outcomes = []
+    for evidence in rng.standard_normal((4000, 2)):
+        options = [Option(0, token, [1.0, value]) for token, value in enumerate(evidence)]
+        odds = np.exp([*(truth[0] + truth[1] * evidence), 0])
+        outcomes.append((options, rng.choice(3, p=odds / odds.sum())))
+    assert maximum_likelihood(outcomes) == pytest.approx(truth, abs=0.1)

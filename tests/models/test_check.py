@@ -30,7 +30,7 @@ def test_a_remote_pair_is_judged_without_its_weights(hub, tmp_path, kernels):
     hub.add("o/st", {path.name: path for path in tiny.write_folder(tmp_path / "st").iterdir()})
     found = findings("-m", "o/m", "-md", "o/st", "-c", 1000)
     assert {name: status for name, (status, _) in found.items()} == dict.fromkeys(
-        ["vocabulary", "rollback", "memory", "disk", "device", "threads", "kernels"], "ok"
+        ["vocabulary", "rollback", "memory", "disk", "device", "threads", "kernels", "repeatable"], "ok"
     )
     weights = memory.size(read_model(tmp_path / "m-00001-of-00003.gguf").weight_bytes)
     assert f"main: {weights} of weights and 1.0 MB of cache; draft: 1.4 MB" in found["memory"][1]
@@ -40,7 +40,7 @@ def test_a_remote_pair_is_judged_without_its_weights(hub, tmp_path, kernels):
 def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
     hybrid, exact = (
         architectures.write(tmp_path / "h.gguf", "lfm2"),
-        tiny.write_gguf(tmp_path / "e.gguf", kind="F16"),
+        tiny.write_gguf(tmp_path / "e.gguf", kind="TQ2_0"),
     )
     found = findings("-m", hybrid, "-md", exact, "-ngl", 99, "-t", 500, "-c", 3000)
     words = {"vocabulary": "swapped", "rollback": "main model is recurrent", "memory": "trained for"}

@@ -5,14 +5,21 @@ from pathlib import Path
 import pytest
 
 from draftline import Engine, Reporter
-from draftline.models import format_costs, kernel_choice
-from draftline.models.format_costs import Cost, FormatCosts
+from draftline.models import draft_quant, format_costs, kernel_choice
+from draftline.models.format_costs import WIDTHS, FormatCosts
 from draftline.models.header import Header, Matrix
+from draftline.settings.schema import Settings
 
 GB = 2**30
-WINS = FormatCosts(kernels=Cost(1, 1.3), stock=Cost(1.2, 3), stock_unpacked=Cost(1.5, 6))
-LOSES = FormatCosts(kernels=Cost(1, 1.3), stock=Cost(0.9, 1), stock_unpacked=Cost(1.5, 6))
-WINS_ONLY_WIDE = WINS._replace(stock=Cost(0.8, 3))
+
+
+def cost(one, five):
+    return {width: one + (five - one) * (width - 1) / 4 for width in WIDTHS}
+
+
+WINS = FormatCosts(kernels=cost(1, 1.3), stock=cost(1.2, 3), stock_unpacked=cost(1.5, 6))
+LOSES = FormatCosts(kernels=cost(1, 1.3), stock=cost(0.9, 1), stock_unpacked=cost(1.5, 6))
+WINS_ONLY_WIDE = WINS._replace(stock=cost(0.8, 3))
 
 
 def header(*matrices, **numbers):
@@ -28,15 +35,20 @@ def header(*matrices, **numbers):
         (header(("Q4_K", GB, False)), WINS, True),
         (header(("Q4_K", GB, False)), LOSES, False),
         (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, True),
-        (header(("Q4_K", GB, False), ("Q2_K", GB // 4, False)), WINS, True),
-        (header(("Q4_K", GB, False), ("Q2_K", GB, False)), WINS, False),
+        (header(("Q4_K", GB, False), ("IQ2_S", GB // 4, False)), WINS, True),
+        (header(("Q4_K", GB, False), ("IQ2_S", GB, False)), WINS, False),
         (
-            header(("Q4_K", GB, False), ("Q4_K", 8 * GB, True), expert_count=8, expert_used_count=2),
+            header(("Q4_K", GB, False), ("IQ2_S", 8 * GB, True), expert_count=8, expert_used_count=2),
             WINS,
             False,
         ),
         (
-            header(("Q4_K", GB, False), ("Q4_K", 8 * GB, True), expert_count=64, expert_used_count=2),
+            header(("Q4_K", GB, False), ("IQ2_S", 8 * GB, True), expert_count=64, expert_used_count=2),
+            WINS,
+            True,
+        ),
+        (
+            header(("Q4_K", GB, False), ("MXFP4", 8 * GB, True), expert_count=8, expert_used_count=2),
             WINS,
             True,
         ),
@@ -52,9 +64,9 @@ def test_the_faster_side_is_chosen(monkeypatch, model, costs, pays):
 def test_embeddings_count_only_if_the_output_shares_them():
     model = header()
     model.matrices["token_embd.weight"] = Matrix("Q6_K", 5, False)
-    assert kernel_choice.pass_bytes(model) == {("Q6_K", True): 5}
+    assert kernel_choice.pass_bytes(model) == {"Q6_K": 5}
     model.matrices["output.weight"] = Matrix("F16", 7, False)
-    assert kernel_choice.pass_bytes(model) == {("F16", False): 7}
+    assert kernel_choice.pass_bytes(model) == {"F16": 7}
 
 
 def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
@@ -69,9 +81,22 @@ def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
     assert "would not make it faster" in note
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q2_K"])
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
 def test_a_format_is_measured_once(kernels, monkeypatch, name):
     first = format_costs.costs_of(name, kernels, 2, Reporter())
-    assert all(seconds > 0 for cost in first for seconds in cost)
+    assert all(seconds > 0 for side in first for seconds in side.values())
     monkeypatch.setattr(format_costs, "time_pass", lambda *_: pytest.fail("measured again"))
     assert format_costs.costs_of(name, kernels, 2, Reporter()) == first
+
+
+@pytest.mark.parametrize(("four_bit_cost", "wins"), [(1, True), (1.9, False)], ids=["memory", "unpacking"])
+def test_a_four_bit_draft_is_chosen_only_where_its_steps_are_cheaper(
+    kernels, monkeypatch, four_bit_cost, wins
+):
+    def costs_of(name, *_):
+        return WINS._replace(kernels=cost(four_bit_cost, 3)) if name == "Q4_0" else WINS
+
+    monkeypatch.setattr(format_costs, "costs_of", costs_of)
+    main, draft = header(("Q4_K", 5 * GB, False)), header(("Q8_0", GB, False))
+    assert draft_quant.four_bits_win(main, draft, Settings(), Reporter()) is wins
+    assert not draft_quant.four_bits_win(header(("Q4_K", 80 * GB, False)), draft, Settings(), Reporter())

@@ -25,6 +25,12 @@ _DIFFERENCES = {
         * LAYERS,
     ),
     "qwen3": ({}, (), [_HEAD_NORMS] * LAYERS),
+    # A low cap, so that it bites.
+    "gemma2": (
+        {"attention.sliding_window": WINDOW, "attn_logit_softcapping": 2.0},
+        ("output",),
+        [{"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}] * LAYERS,
+    ),
     "gemma3": (
         {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2},
         (),
@@ -85,9 +91,8 @@ def write(path, architecture, noise=0.0):
 
     def edit(writer):
         for key, value in metadata.items():
-            (writer.add_array if isinstance(value, list) else writer.add_uint32)(
-                f"{architecture}.{key}", value
-            )
+            add = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32}[type(value)]
+            add(f"{architecture}.{key}", value)
         for name, shape in tensors.items():
             as_floats = (
                 len(shape) == 1 or shape[-1] % 32 or "gate_inp" in name

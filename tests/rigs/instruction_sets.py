@@ -82,7 +82,9 @@ class Harness:
     def experts(self, kind, weights, x, chosen, threads):
         count, rows, row_bytes = weights.shape
         numbers = (rows, x.shape[2], row_bytes, len(x), count, chosen.shape[1], x.shape[1])
-        return self._run([threads, _in_ggml(kind), *numbers], [weights, x, chosen]).reshape(*chosen.shape, rows)
+        return self._run([threads, _in_ggml(kind), *numbers], [weights, x, chosen]).reshape(
+            *chosen.shape, rows
+        )
 
     def attention(self, queries, cache, mask, threads, variant=PLAIN):
         sinks = [] if variant.sinks is None else [variant.sinks]

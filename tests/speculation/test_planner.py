@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from draftline import Engine
+from draftline.models.format_costs import WIDTHS
 from draftline.speculation.acceptance import RULES
+from draftline.speculation.planning.experience import Knowledge
 from draftline.speculation.sampling import Sampler
 from tests.rigs.scripted import PROMPT, Rig, ScriptedModel, by_hand, chaotic, digest, nearly, reciting
 
@@ -33,6 +35,13 @@ def rig_of(draft, cost=COSTS["gentle"], draft_share=0.06, **draft_options):
     sizes = {"vocab_size": 2000, "context_size": 2048}
     draft_options = sizes | {"cost": lambda width: draft_share * COSTS["gentle"](width)} | draft_options
     return Rig(ScriptedModel(MAIN, cost=cost, **sizes), draft and ScriptedModel(draft, **draft_options))
+
+
+def measured(rig):
+    """As a new process is: it has this machine's timings, and knows nothing else of the pair."""
+    curves = ({width: model.cost(width) for width in WIDTHS} for model in (rig.main, rig.draft))
+    rig.drafting.start_from(Knowledge(*curves))
+    return rig
 
 
 def run(rig, n, strategy="auto", **options):
@@ -62,15 +71,40 @@ def close(history):
 
 @pytest.mark.parametrize("cost", ["gentle", "knee", "steep"])
 @pytest.mark.parametrize(
-    ("draft", "share"),
-    [(close, 0.97), (nearly(MAIN), 0.97), (right(lambda _: 0.5), 0.85), (right(lambda _: 0.9), 0.85)],
+    ("draft", "share", "share_untimed"),
+    [
+        (close, 0.97, 0.97),
+        (nearly(MAIN), 0.97, 0.97),
+        (right(lambda _: 0.5), 0.95, 0.95),
+        (right(lambda _: 0.9), 0.95, 0.9),
+    ],
     ids=["close", "near", "0.5", "0.9"],
 )
-def test_it_keeps_up_with_the_best_fixed_length_within_its_first_reply(draft, share, cost):
-    """It starts by trusting a draft's confidence, so one where that means nothing costs it some time."""
-    assert run(rig_of(draft, COSTS[cost]), 300)() > share * best_fixed(
-        lambda: rig_of(draft, COSTS[cost]), 300
-    )
+def test_it_keeps_up_with_the_best_fixed_length_within_its_first_reply(draft, share, share_untimed, cost):
+    """With no timings, as on a GPU, its first rounds go to finding out what a pass costs."""
+    best = best_fixed(lambda: rig_of(draft, COSTS[cost]), 300)
+    assert run(measured(rig_of(draft, COSTS[cost])), 300)() > share * best
+    assert run(rig_of(draft, COSTS[cost]), 300)() > share_untimed * best
+
+
+def test_with_timings_its_first_rounds_are_already_narrow_or_wide():
+    steep, gentle = (measured(rig_of(close, COSTS[cost])) for cost in ("steep", "gentle"))
+    for rig in (steep, gentle):
+        run(rig, 30)
+    assert max(steep.main.widths[1:4]) <= 4 < min(gentle.main.widths[1:4])
+
+
+def test_timings_that_no_longer_hold_are_unlearnt():
+    rig = measured(rig_of(close, COSTS["gentle"]))
+    rig.main.cost = lambda width: 3 * COSTS["steep"](width)
+    assert run(rig, 300)(100) > 0.95 * run(rig_of(close, rig.main.cost), 300)(100)
+
+
+def test_what_one_process_learnt_speeds_up_the_start_of_the_next():
+    first, second, unaware = (rig_of(right(lambda _: 0.9), COSTS["knee"]) for _ in range(3))
+    run(first, 300)
+    second.drafting.start_from(first.drafting.experience.knowledge())
+    assert run(second, 30)() > 1.1 * run(unaware, 30)()
 
 
 def test_a_tree_beats_any_chain_where_a_second_guess_is_often_right():

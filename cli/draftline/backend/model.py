@@ -55,6 +55,7 @@ class LlamaModel:
         self.path = path
         self.context_size = context_size
         self.uses_kernels, self.uses_gpu = kernels is not None, gpu_layers != 0
+        self.kernel_build = kernels and kernels.fingerprint
         self._batch_size = _GPU_BATCH if gpu_layers else _CPU_BATCH
         self._last_seconds = math.inf
         self._tuner = tuner
@@ -87,7 +88,7 @@ class LlamaModel:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._model)
+        return Vocabulary(self._model, self.path)
 
     @property
     def node_left(self) -> str | None:

@@ -2,16 +2,26 @@
 
 import ctypes
 import string
+from pathlib import Path
+from typing import NamedTuple
 
 import llama_cpp
 
+from draftline import records
+
 _CONTROL_OR_UNKNOWN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class _Census(NamedTuple):
+    controls: list[int]
+    ends: list[int]
+    longest_piece: int
 
 
 class Vocabulary:
     """Implements `text.prompts.Tokenizer`. Valid for as long as its model is open."""
 
-    def __init__(self, model: llama_cpp.llama_model_p) -> None:
+    def __init__(self, model: llama_cpp.llama_model_p, path: Path) -> None:
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
         self.handle = vocab
@@ -23,11 +33,10 @@ class Vocabulary:
         self.eos_text = self._text(llama_cpp.llama_vocab_eos(vocab))
         self.leading_token = bos if bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab) else None
 
-        ids = range(self.size)
-        controls = [i for i in ids if llama_cpp.llama_vocab_get_attr(vocab, i) & _CONTROL_OR_UNKNOWN]
-        self.control_tokens = {self._text(token): token for token in controls}
-        self.end_tokens = frozenset(i for i in ids if llama_cpp.llama_vocab_is_eog(vocab, i))
-        self.longest_piece = max(len(llama_cpp.llama_vocab_get_text(vocab, i)) for i in ids) or 1
+        census = self._census(path)
+        self.control_tokens = {self._text(token): token for token in census.controls}
+        self.end_tokens = frozenset(census.ends)
+        self.longest_piece = census.longest_piece
 
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
         data = text.encode()
@@ -53,6 +62,23 @@ class Vocabulary:
         buffer = ctypes.create_string_buffer(4 * self.longest_piece + 16)
         length = llama_cpp.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, False)
         return buffer.raw[:length]
+
+    def _census(self, path: Path) -> _Census:
+        """It takes three calls for each token, so it is kept for the next command."""
+        record = records.path_for("vocabularies", records.file_identity(path), llama_cpp.__version__)
+        match records.read(record):
+            case [list(controls), list(ends), int(longest)] if 0 < longest < 2**28 and all(
+                isinstance(token, int) and 0 <= token < self.size for token in (*controls, *ends)
+            ):
+                return _Census(controls, ends, longest)
+        vocab, ids = self.handle, range(self.size)
+        census = _Census(
+            [i for i in ids if llama_cpp.llama_vocab_get_attr(vocab, i) & _CONTROL_OR_UNKNOWN],
+            [i for i in ids if llama_cpp.llama_vocab_is_eog(vocab, i)],
+            max(len(llama_cpp.llama_vocab_get_text(vocab, i)) for i in ids) or 1,
+        )
+        records.write(record, census)
+        return census
 
     def _text(self, token: int) -> str:
         if not 0 <= token < self.size:

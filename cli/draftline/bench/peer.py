@@ -113,7 +113,7 @@ def _wait_until_ready(
         with suppress(httpx2.HTTPError):
             if client.get("/health", timeout=5).is_success:
                 return
-        time.sleep(0.1)
+        time.sleep(0.02)
     log.seek(0)
     last = (log.read().decode(errors="replace").strip().splitlines() or ["it printed nothing"])[-1]
     raise RunError(f"The peer {name} did not start serving ({last}): try its command line by hand.")

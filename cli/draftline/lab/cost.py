@@ -65,7 +65,8 @@ def cost(
             "stock": replace(settings, kernels="off", instruction_set="auto"),
         }
         models = {
-            side: loaded.enter_context(closing(Loader(own, reporter).main(pair))) for side, own in sides.items()
+            side: loaded.enter_context(closing(Loader(own, reporter).main(pair)))
+            for side, own in sides.items()
         }
         kernels = kernel_loader.load(reporter, settings.instruction_set)
         meter = Meter(kernels, header.path, threads)

@@ -22,7 +22,9 @@ class Limits(NamedTuple):
 
     def seconds(self, tokens: int, *, weight_bytes: int, weights: int) -> float:
         """Every weight must be read once, and multiplied once for each token."""
-        return max(weight_bytes / self.read_bytes_per_second, tokens * weights / self.multiply_adds_per_second)
+        return max(
+            weight_bytes / self.read_bytes_per_second, tokens * weights / self.multiply_adds_per_second
+        )
 
 
 class Meter:

@@ -1,10 +1,11 @@
-"""Will this pair work here? It is judged by the rules that a run applies, from headers alone."""
+"""Will this pair work here? It is judged by the rules that a run applies, and fetches no weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from draftline.backend import library
+from draftline.backend.kernels.build import FORMATS
 from draftline.backend.threads import default_threads
 from draftline.errors import DraftlineError
 from draftline.models import disk, kernel_choice, memory
@@ -68,6 +69,9 @@ def check_pair(settings: Settings, reporter: Reporter) -> Checkup:
     checkup.add("device", lambda: _device(pair, loader))
     checkup.add("threads", lambda: _threads(settings, loader))
     checkup.add("kernels", lambda: _kernels(pair, settings, loader))
+    checkup.add(
+        "repeatable", lambda: _repeatable(pair, settings, loader, on_disk=not found[0].needs(reporter))
+    )
     return checkup
 
 
@@ -121,7 +125,7 @@ def _threads(settings: Settings, loader: Loader) -> _Result:
     reason = (
         f"{loader.threads}, as set; {cores}."
         if settings.threads
-        else f"{loader.threads}, one for each core that can be used."
+        else f"{loader.threads}, one for each core that can be used, and fewer while that is faster."
     )
     return reason, loader.thread_notes()
 
@@ -139,3 +143,26 @@ def _kernels(pair: Pair, settings: Settings, loader: Loader) -> _Result:
                 f"The {role} model runs on llama.cpp's, as {cause}."
             )
     return " ".join(reasons), warnings
+
+
+def _repeatable(pair: Pair, settings: Settings, loader: Loader, *, on_disk: bool) -> _Result:
+    """The same verdict as a reply's `repeatable`."""
+    main = loader.placements(pair)[0]
+    chosen, _ = loader.choose_kernels(main)
+    can_differ = "The text can differ with drafts or with what is cached"
+    if settings.accept != "exact":
+        return f"{can_differ}, because of --accept {settings.accept}.", []
+    if not chosen:
+        return f"{can_differ}: on llama.cpp's own kernels, a near-tie between two tokens can flip.", []
+    if on_disk:
+        left = loader.node_left(main, chosen)
+    elif uncovered := sorted(kernel_choice.pass_bytes(pair.main).keys() - {*FORMATS}):
+        left = f"the weights in {' and '.join(uncovered)}"
+    else:
+        return (
+            "The kernels cover its weights. Check again after `draftline pull` to see about the rest of it.",
+            [],
+        )
+    if left:
+        return f"{can_differ}.", [f"llama.cpp runs {left}, whose bits can depend on the width of a pass."]
+    return "The kernels take every node that matters, so drafts and caches cannot change the text.", []

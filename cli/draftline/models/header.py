@@ -6,29 +6,22 @@ The `gguf` package's reader takes seconds on a large vocabulary, and trusts the 
 import math
 import mmap
 import struct
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
-
+from draftline import records
 from draftline.errors import InputError, brief
 from draftline.models.choose import shards
+from draftline.models.formats import stored_size
 
-_SCALARS = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+# By GGUF's number for each type of value.
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MANY_STRINGS = 10_000
 _MAX_COUNT = 2**24
 _LENGTH = struct.Struct("<Q")
 _AGAIN = "delete it and download it again"
@@ -40,6 +33,31 @@ class Matrix(NamedTuple):
     stacked: bool
     """Several matrices in one tensor: the experts of a mixture."""
     weights: int = 0
+
+
+class Strings(Sequence[bytes]):
+    """An array of strings as the file stores it. A vocabulary is split only if someone looks into it."""
+
+    def __init__(self, stored: bytes, count: int) -> None:
+        self.stored, self._count = stored, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._items)
+
+    @cached_property
+    def _items(self) -> list[bytes]:
+        items, at = [], 0
+        for _ in range(self._count):
+            start = at + 8
+            at = start + _LENGTH.unpack_from(self.stored, at)[0]
+            items.append(self.stored[start:at])
+        return items
 
 
 @dataclass
@@ -82,9 +100,9 @@ class Header:
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) and value > 0 else 0
 
-    def array(self, key: str) -> list[Any]:
+    def array(self, key: str) -> Sequence[Any]:
         value = self.metadata.get(key)
-        return value if isinstance(value, list) else []
+        return value if isinstance(value, list | Strings) else []
 
 
 def read_model(path: Path) -> Header:
@@ -110,7 +128,13 @@ def read_header(path: Path) -> Header:
         with path.open("rb") as file:
             _check_magic(path, file.read(512))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return parse_header(path, data, len(data))
+                record = records.path_for("headers", records.file_identity(path))
+                ends = kept if isinstance(kept := records.read(record), dict) else {}
+                known = dict(ends)
+                header = parse_header(path, data, len(data), ends)
+                if ends != known:
+                    records.write(record, ends)
+                return header
     except OSError as error:
         raise InputError(f"The model file {path} cannot be read ({brief(error)}): check its path.") from None
 
@@ -119,11 +143,13 @@ class CutShortError(InputError):
     """The bytes end inside the header."""
 
 
-def parse_header(path: Path, start: bytes | mmap.mmap, file_size: int | None) -> Header:
-    """From the first bytes of a file."""
+def parse_header(
+    path: Path, start: bytes | mmap.mmap, file_size: int | None, ends: dict[str, Any] | None = None
+) -> Header:
+    """From the first bytes of a file. `ends` is filled with where its long arrays end, which spares a second walk."""
     _check_magic(path, start[:512])
     try:
-        return _Parser(path, start).parse(file_size)
+        return _Parser(path, start, {} if ends is None else ends).parse(file_size)
     except struct.error:
         raise CutShortError(f"{path} is cut short or damaged inside its header: {_AGAIN}.") from None
     except (ValueError, KeyError, OverflowError):
@@ -163,8 +189,8 @@ def _other_kind(header: Header) -> str | None:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: bytes | mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+    def __init__(self, path: Path, data: bytes | mmap.mmap, ends: dict[str, Any]) -> None:
+        self._path, self._data, self._at, self._ends = path, data, 4, ends
 
     def parse(self, file_size: int | None) -> Header:
         version, tensor_count, key_count = self._unpack("IQQ")
@@ -180,7 +206,7 @@ class _Parser:
             name = self._string().decode(errors="replace")
             shape = self._unpack(f"{self._bounded(self._unpack('I')[0], limit=4)}Q")
             type_id, offset = self._unpack("IQ")
-            kind, size = _stored_size(type_id, math.prod(shape))
+            kind, size = stored_size(type_id, math.prod(shape))
             data_end = max(data_end, offset + size)
             if len(shape) > 1:
                 header.matrices[name] = Matrix(kind, size, math.prod(shape[2:]) > 1, math.prod(shape))
@@ -194,15 +220,27 @@ class _Parser:
         return header
 
     def _value(self, type_id: int) -> Any:
-        kind = GGUFValueType(type_id)
-        if kind == GGUFValueType.STRING:
+        if type_id == _STRING:
             return self._string()
-        if kind != GGUFValueType.ARRAY:
-            return self._unpack(_SCALARS[kind])[0]
+        if type_id != _ARRAY:
+            return self._unpack(_SCALARS[type_id])[0]
         item_type, count = self._unpack("IQ")
-        if item_type == GGUFValueType.STRING:
-            return [self._string() for _ in range(self._bounded(count))]
+        if item_type == _STRING:
+            return self._strings(self._bounded(count))
         return list(self._unpack(f"{self._bounded(count)}{_SCALARS[item_type]}"))
+
+    def _strings(self, count: int) -> Strings:
+        start = at = self._at
+        match self._ends.get(str(start)):
+            case [int(end), int(checksum)] if zlib.crc32(self._data[start:end]) == checksum:
+                at = end
+            case _:
+                for _ in range(count):
+                    at += 8 + self._bounded(_LENGTH.unpack_from(self._data, at)[0], limit=2**28)
+                if count > _MANY_STRINGS:
+                    self._ends[str(start)] = [at, zlib.crc32(self._data[start:at])]
+        self._at = at
+        return Strings(self._data[start:at], count)
 
     def _string(self) -> bytes:
         (length,) = _LENGTH.unpack_from(self._data, self._at)
@@ -219,12 +257,3 @@ class _Parser:
         if count > limit:
             raise ValueError("count")
         return count
-
-
-def _stored_size(type_id: int, elements: int) -> tuple[str, int]:
-    if type_id not in GGML_QUANT_SIZES:
-        # llama.cpp may know a newer format than the gguf package does. None is below a bit a weight.
-        return f"type {type_id}", elements // 8
-    kind = GGMLQuantizationType(type_id)
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    return kind.name, elements // block * block_bytes

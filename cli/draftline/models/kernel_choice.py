@@ -1,14 +1,13 @@
-"""`--kernels auto`: whether one model is faster on draftline's kernels or on llama.cpp's."""
+"""What one model's passes should cost on draftline's kernels and on llama.cpp's, which decides `--kernels auto`."""
 
 from collections import Counter
 from collections.abc import Iterator
-
-from gguf import GGMLQuantizationType
 
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.library import Kernels
 from draftline.errors import DraftlineError
 from draftline.models import format_costs
+from draftline.models.formats import SIZES
 from draftline.models.header import Header, Matrix
 from draftline.reporting import Reporter
 
@@ -18,6 +17,7 @@ _SMALL_MODEL, _SMALL_SHARE = 32 * 2**20, 0.02
 # A tie, within the noise of a short measurement, goes to the kernels. They keep the text the same, and
 # gain more at longer contexts than the measurement sees.
 _TIE = 1.05
+_JUDGED_WIDTHS = (1, 5)
 
 
 def pass_bytes(header: Header) -> Counter[str]:
@@ -47,21 +47,38 @@ def covered_share(header: Header) -> float:
     return sum(size for name, size in sizes.items() if name in FORMATS) / (sizes.total() or 1)
 
 
+def is_worth_timing(sizes: Counter[str]) -> bool:
+    return sizes.total() >= _SMALL_MODEL and sizes.keys() <= SIZES.keys()
+
+
+def foreseen_seconds(
+    sizes: Counter[str], kernels: Kernels, threads: int, reporter: Reporter
+) -> tuple[dict[int, float], dict[int, float]]:
+    """A pass over `pass_bytes`, by width: on our kernels, and on llama.cpp's. Empty if that was not measured."""
+    if not is_worth_timing(sizes):
+        return {}, {}
+    large = Counter({name: size for name, size in sizes.items() if size >= _SMALL_SHARE * sizes.total()})
+    ours, stock = dict.fromkeys(format_costs.WIDTHS, 0.0), dict.fromkeys(format_costs.WIDTHS, 0.0)
+    for name, size in large.items():
+        try:
+            costs = format_costs.costs_of(name, kernels, threads, reporter)
+        except (OSError, DraftlineError):  # No room for the stand-in, or llama.cpp will not run it.
+            return {}, {}
+        for total, cost in (
+            (ours, costs.kernels if name in FORMATS else costs.stock_unpacked),
+            (stock, costs.stock),
+        ):
+            for width in total:
+                total[width] += cost[width] * size * sizes.total() / large.total()
+    return ours, stock
+
+
 def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter) -> bool:
     """Judged on a pass of one token and on one of several, as a draft model reads trees too.
 
     The strategy has no say, or changing it could change the kernels, and with them the text.
     """
-    sizes = pass_bytes(header)
-    measurable = all(name in GGMLQuantizationType.__members__ for name in sizes)
-    ours = stock = 0.0
-    try:
-        for name, size in sizes.items():
-            if measurable and sizes.total() >= _SMALL_MODEL and size >= _SMALL_SHARE * sizes.total():
-                costs = format_costs.costs_of(name, kernels, threads, reporter)
-                with_ours = costs.kernels if name in FORMATS else costs.stock_unpacked
-                ours += size * sum(with_ours)
-                stock += size * sum(costs.stock)
-    except (OSError, DraftlineError):  # No room for the stand-in, or llama.cpp will not run it.
-        stock = 0
-    return ours <= _TIE * stock if stock else covered_share(header) > 0.5
+    ours, stock = foreseen_seconds(pass_bytes(header), kernels, threads, reporter)
+    if not stock:
+        return covered_share(header) > 0.5
+    return sum(ours[width] - _TIE * stock[width] for width in _JUDGED_WIDTHS) <= 0

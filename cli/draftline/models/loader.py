@@ -1,6 +1,7 @@
 """Decide how each model runs on this machine (context, device, threads, kernels), and load it."""
 
 import os
+from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple
 
@@ -33,6 +34,10 @@ class Placement(NamedTuple):
     @property
     def cache_bytes(self) -> int:
         return memory.cache_bytes(self.header, self.context)
+
+    def fits_in(self, room: int) -> bool:
+        """Only then may its weights be copied out of their file, as a copy cannot be dropped and read again."""
+        return self.header.weight_bytes + self.cache_bytes + memory.RESERVE < room
 
 
 class Loader:
@@ -114,6 +119,24 @@ class Loader:
             raise InputError(f"{asked} cannot be met, as {cause}: {fix}.")
         return None, f"{cause}: {fix}" if not placement.gpu_layers else cause
 
+    def foreseen_seconds(self, placement: Placement) -> dict[int, float]:
+        """Of a pass, by width, from this machine's timings. Empty where those do not apply."""
+        on_cpu = not placement.gpu_layers and self._settings.kernels != "off"
+        if not (on_cpu and placement.fits_in(memory.total())) or isinstance(self._kernels, UnavailableError):
+            return {}
+        sizes = kernel_choice.pass_bytes(placement.header)
+        ours, stock = kernel_choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
+        return ours if self.choose_kernels(placement)[0] else stock
+
+    def node_left(self, placement: Placement, chosen: Kernels) -> str | None:
+        """As `LlamaModel.node_left`, from the model's real graph. Its file must be on disk."""
+        model = LlamaModel(
+            placement.header.path, context_size=256, threads=1, gpu_layers=0, kernels=chosen, repack=False
+        )
+        with closing(model):
+            model.survey()
+            return model.node_left
+
     def _load(self, placement: Placement) -> LlamaModel:
         header, settings = placement.header, self._settings
         chosen, cause = self.choose_kernels(placement)
@@ -135,8 +158,8 @@ class Loader:
                 gpu_layers=placement.gpu_layers,
                 kernels=chosen,
                 tuner=tuner,
-                # Repacking copies the weights out of their file, after which they must all fit.
-                repack=header.weight_bytes + placement.cache_bytes + memory.RESERVE < memory.total(),
+                # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the moment.
+                repack=placement.fits_in(memory.available() if chosen else memory.total()),
             )
 
     @cached_property

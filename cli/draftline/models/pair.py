@@ -21,7 +21,7 @@ def find_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> li
         return [main]
     if settings.draft.strip().lower() != "auto":
         return [main, sources.find(settings.draft, sources.DRAFT_QUANTS, offline=settings.offline)]
-    draft = siblings.choose_draft(main.header(reporter), reporter, offline=settings.offline)
+    draft = siblings.choose_draft(main.header(reporter), settings, reporter)
     return [main, draft] if draft else [main]
 
 

@@ -1,22 +1,30 @@
 """`--draft auto`: a known small model of the main model's family."""
 
-import hashlib
 import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from draftline import folders
+from draftline import records
+from draftline.backend.kernels.instruction_sets import cpu
 from draftline.errors import DraftlineError, InputError
 from draftline.models import sources
+from draftline.models.draft_quant import four_bits_win
 from draftline.models.header import Header
 from draftline.models.vocabularies import compare
 from draftline.reporting import Reporter
+from draftline.settings.schema import Settings
 
 _FALLBACK = "Drafts will come from repeated text alone"
 
 
-def known_draft(main: Header) -> str | None:
+class Sibling(NamedTuple):
+    eight_bits: str
+    four_bits: str
+
+
+def known_draft(main: Header) -> Sibling | None:
     facts = {
         "architecture": main.architecture,
         "tokenizer": main.text("tokenizer.ggml.pre"),
@@ -24,35 +32,57 @@ def known_draft(main: Header) -> str | None:
     }
     for family in tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["family"]:
         if all(re.search(family.get(fact, ""), value) for fact, value in facts.items()):
-            return str(family["draft"])
+            return Sibling(family["draft"], family["four-bits"])
     return None
 
 
-def choose_draft(main: Header, reporter: Reporter, *, offline: bool) -> sources.Source | None:
+def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> sources.Source | None:
     """It is checked by its header, so one that will not do is never downloaded."""
-    if (name := known_draft(main)) is None:
+    if (sibling := known_draft(main)) is None:
         reporter.note(
             f"{_FALLBACK}, as no small sibling of {main.path.name} is known: name one with --draft."
         )
         return None
-    # So that a second run makes no request either, a sibling that does not suit is remembered.
-    identity = repr((name, main.path.name, main.weight_bytes, len(main.array("tokenizer.ggml.tokens"))))
-    record = folders.cache("listings") / "declined" / hashlib.sha256(identity.encode()).hexdigest()[:24]
-    with suppress(OSError, ValueError):
-        reporter.note(record.read_text(encoding="utf-8"))
-        return None
+    # So that a second run makes no request either, the verdict is remembered.
+    model = main.path.name, main.weight_bytes, len(main.array("tokenizer.ggml.tokens"))
+    machine = cpu(), settings.threads, settings.instruction_set, settings.kernels, settings.gpu_layers
+    record = records.path_for("siblings", sibling, model, machine)
+    match records.read(record):
+        case {"declined": str(note)}:
+            reporter.note(note)
+            return None
+        case {"chosen": str(name)} if name in sibling:
+            with suppress(DraftlineError):
+                return _chosen(name, _find(name, settings), reporter)
+
+    name = sibling.eight_bits
     try:
-        source = sources.find(name, sources.DRAFT_QUANTS, offline=offline)
+        source = _find(name, settings)
         draft = source.header(reporter)
     except DraftlineError as error:
         reporter.note(f"{_FALLBACK}, as {name} cannot be had. {error}")
         return None
     if objection := _objection(main, draft):
         reporter.note(note := f"{_FALLBACK}, as {name} does not suit. {objection}")
-        with suppress(OSError, ValueError):
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(note, encoding="utf-8")
+        records.write(record, {"declined": note})
         return None
+    if four_bits_win(main, draft, settings, reporter):
+        try:
+            smaller = _find(sibling.four_bits, settings)
+            compare(main, smaller.header(reporter))
+            name, source = sibling.four_bits, smaller
+        except DraftlineError:
+            if settings.offline:  # It may be had another time.
+                return _chosen(name, source, reporter)
+    records.write(record, {"chosen": name})
+    return _chosen(name, source, reporter)
+
+
+def _find(name: str, settings: Settings) -> sources.Source:
+    return sources.find(name, sources.DRAFT_QUANTS, offline=settings.offline)
+
+
+def _chosen(name: str, source: sources.Source, reporter: Reporter) -> sources.Source:
     reporter.note(f"--draft auto chose {name}.")
     return source
 

@@ -1,5 +1,6 @@
 """Llama-shaped GGUFs whose weights mean nothing, for measuring what a pass costs."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ class Shape:
     vocabulary: int
     tied: bool = False
     """Whether the output shares the embeddings."""
+    head_size: int = 0
+    """0 is the width over the heads."""
+    experts: int = 0
+    experts_used: int = 0
+    """In a mixture, `hidden` is each expert's."""
 
 
 def zeros(kind: GGMLQuantizationType, rows: int, columns: int) -> NDArray[np.uint8]:
@@ -44,8 +50,9 @@ def write(path: Path, shape: Shape, format_of: Callable[[str], GGMLQuantizationT
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, size in tensors.items():
+            rows, columns = math.prod(size[:-1]), size[-1]
             writer.write_tensor_data(
-                fill(format_of(name), *size) if len(size) > 1 else np.ones(size, np.float32)
+                fill(format_of(name), rows, columns) if rows > 1 else np.ones(size, np.float32)
             )
     finally:
         writer.close()
@@ -59,6 +66,12 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_feed_forward_length(shape.hidden)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
+    if shape.head_size:
+        writer.add_key_length(shape.head_size)
+        writer.add_value_length(shape.head_size)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_used)
     writer.add_layer_norm_rms_eps(1e-5)
     tokens = dict.fromkeys(("<unk>", "<s>", "</s>"), TokenType.CONTROL)
     tokens |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
@@ -70,17 +83,20 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
-    width, cached = shape.width, shape.width // shape.heads * shape.kv_heads
+    width, head = shape.width, shape.head_size or shape.width // shape.heads
+    stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
     yield from dict.fromkeys(
         ["token_embd"] + ["output"] * (not shape.tied), (shape.vocabulary, width)
     ).items()
     yield "output_norm", (width,)
     layer = {
         **dict.fromkeys(("attn_norm", "ffn_norm"), (width,)),
-        **dict.fromkeys(("attn_q", "attn_output"), (width, width)),
-        **dict.fromkeys(("attn_k", "attn_v"), (cached, width)),
-        **dict.fromkeys(("ffn_gate", "ffn_up"), (shape.hidden, width)),
-        "ffn_down": (width, shape.hidden),
+        "attn_q": (head * shape.heads, width),
+        "attn_output": (width, head * shape.heads),
+        **dict.fromkeys(("attn_k", "attn_v"), (head * shape.kv_heads, width)),
+        **dict.fromkeys((f"ffn_gate{suffix}", f"ffn_up{suffix}"), (*stack, shape.hidden, width)),
+        f"ffn_down{suffix}": (*stack, width, shape.hidden),
+        **({"ffn_gate_inp": (shape.experts, width)} if shape.experts else {}),
     }
     for index in range(shape.layers):
         yield from ((f"blk.{index}.{name}", size) for name, size in layer.items())

@@ -1,23 +1,26 @@
 """Whether two models speak the same tokens."""
 
-from gguf import TokenType
+from collections.abc import Sequence
+from typing import Any
 
 from draftline.errors import InputError
-from draftline.models.header import Header
+from draftline.models.header import Header, Strings
+
+_NORMAL, _UNUSED = 1, 5  # GGUF's numbers for these types of token.
 
 
 def compare(main: Header, draft: Header) -> str | None:
     """Ordinary tokens must match. Padding and special tokens may differ, which is worth at most a note."""
     ours, theirs = (header.array("tokenizer.ggml.tokens") for header in (main, draft))
-    differing = [token for token, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+    differing = _differing(ours, theirs)
     kinds = [(_kind(main, token), _kind(draft, token)) for token in differing]
-    if (TokenType.NORMAL, TokenType.NORMAL) in kinds:
+    if (_NORMAL, _NORMAL) in kinds:
         raise InputError(
             f"{draft.path.name} cannot draft for {main.path.name}, because token {differing[0]} is "
             f"{_shown(theirs[differing[0]])} in one and {_shown(ours[differing[0]])} in the other: "
             "choose a draft from the main model's family, or --draft none."
         )
-    renamed = sum(TokenType.UNUSED not in pair for pair in kinds)
+    renamed = sum(_UNUSED not in pair for pair in kinds)
     differences = [f"name {renamed} special tokens differently"] if renamed else []
     for role in ("bos", "eos"):
         one, other = (header.metadata.get(f"tokenizer.ggml.{role}_token_id") for header in (main, draft))
@@ -26,9 +29,18 @@ def compare(main: Header, draft: Header) -> str | None:
     return f"The two models {' and '.join(differences)}; the answer is unaffected." if differences else None
 
 
+def _differing(ours: Sequence[Any], theirs: Sequence[Any]) -> list[int]:
+    if isinstance(ours, Strings) and isinstance(theirs, Strings):
+        # Usually one is the other with some padding, which shows without splitting either.
+        shorter, longer = sorted((ours.stored, theirs.stored), key=len)
+        if longer.startswith(shorter):
+            return []
+    return [token for token, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+
+
 def _kind(header: Header, token: int) -> object:
     kinds = header.array("tokenizer.ggml.token_type")
-    return kinds[token] if token < len(kinds) else TokenType.NORMAL
+    return kinds[token] if token < len(kinds) else _NORMAL
 
 
 def _shown(piece: object) -> str:

@@ -127,7 +127,7 @@ class Settings:
     gpu_layers_draft: int | None = _option(
         None, _MACHINE, "engine", "The same for the draft model.", "N", ("-ngld",), low=0, high=2**31 - 1)
     threads: int | None = _option(
-        None, _MACHINE, "engine", 
+        None, _MACHINE, "engine",
         "A fixed number of threads. Unset or -1: one for each core, and fewer while that is faster.",
         "N", ("-t",), low=1, high=512)
     kernels: Literal["auto", "on", "off"] = _option(

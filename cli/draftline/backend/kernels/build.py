@@ -31,7 +31,9 @@ _SECONDS = 300
 def fingerprint(instruction_set: str = "auto") -> str:
     """Changes with anything that a build depends on, except the compiler: one that has gone is no loss."""
     ggml = sorted((path.name, path.stat().st_size) for path in library.folder().glob("*ggml*"))
-    digest = hashlib.sha256(repr((FLAGS, flags_for(instruction_set), llama_cpp.__version__, ggml, cpu())).encode())
+    digest = hashlib.sha256(
+        repr((FLAGS, flags_for(instruction_set), llama_cpp.__version__, ggml, cpu())).encode()
+    )
     for path in sorted(SOURCES.glob("*.[ch]")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:20]

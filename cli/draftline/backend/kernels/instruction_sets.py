@@ -29,7 +29,9 @@ SETS = {
     "avx512": _x86("avx512f", "avx512bw"),
     "avx512-vnni": _x86("avx512f", "avx512bw", "avx512_vnni"),
     "neon": InstructionSet("aarch64", frozenset({"asimddp"}), ("-march=armv8.2-a+dotprod",)),
-    "neon-i8mm": InstructionSet("aarch64", frozenset({"asimddp", "i8mm"}), ("-march=armv8.2-a+dotprod+i8mm",)),
+    "neon-i8mm": InstructionSet(
+        "aarch64", frozenset({"asimddp", "i8mm"}), ("-march=armv8.2-a+dotprod+i8mm",)
+    ),
 }
 """For each kind of machine, the fastest is the last."""
 

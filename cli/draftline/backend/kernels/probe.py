@@ -71,7 +71,7 @@ def attention(
             _call("flash_attn_ext_add_sinks", node, tensors[4])
         return node
 
-    arrays = [queries, *cache, mask, *([] if variant.sinks is None else [variant.sinks])]
+    arrays: list[NDArray[Any]] = [queries, *cache, mask, *([] if variant.sinks is None else [variant.sinks])]
     inputs = [(GGMLQuantizationType[f"F{8 * array.itemsize}"], array) for array in arrays]
     return _run(kernels, inputs, make, (*queries.shape[:2], cache[1].shape[-1]), threads)
 

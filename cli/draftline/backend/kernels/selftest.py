@@ -27,13 +27,17 @@ def check(kernels: Kernels) -> None:
     _check_attention(kernels, 80, reference.Variant(soft_cap=2, sinks=rng.random(6, np.float32)), rng)
 
 
-def _check_attention(kernels: Kernels, size: int, variant: reference.Variant, rng: np.random.Generator) -> None:
+def _check_attention(
+    kernels: Kernels, size: int, variant: reference.Variant, rng: np.random.Generator
+) -> None:
     queries = rng.standard_normal((_TOKENS, 6, size), np.float32)
     cache = list(rng.standard_normal((2, 256, 3, size)).astype(np.float16))
     mask = np.where(np.tri(_TOKENS, 256, 200), 0, -np.inf).astype(np.float16)
     _compare(
         "attention",
-        lambda count, threads: probe.attention(kernels, queries[:count], cache, mask[:count], threads, variant),
+        lambda count, threads: probe.attention(
+            kernels, queries[:count], cache, mask[:count], threads, variant
+        ),
         reference.attention(queries, cache, mask, variant),
         ATTENTION_TOLERANCE,
     )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from draftline.errors import InputError
-from draftline.models.convert import llama, store
+from draftline.models.convert import store
 from draftline.models.disk import Need
 from draftline.models.header import Header, read_model
 from draftline.models.hub import Repo, fetched_mark
@@ -37,7 +37,7 @@ class FolderConversion:
     def header(self, reporter: Reporter) -> Header:
         if self._target.exists():
             return read_model(self._target)
-        return llama.foresee(self._folder, str(self._folder), self._quant, self._target)
+        return _foreseen(self._folder, str(self._folder), self._quant, self._target)
 
     def needs(self, reporter: Reporter) -> list[Need]:
         if self._target.exists():
@@ -66,7 +66,7 @@ class RepoConversion:
         if self._target.exists():
             return read_model(self._target)
         folder = self._repo.download(self._description, reporter)[0].parent
-        return llama.foresee(folder, self._repo.name, self._quant, self._target)
+        return _foreseen(folder, self._repo.name, self._quant, self._target)
 
     def needs(self, reporter: Reporter) -> list[Need]:
         if self._target.exists():
@@ -85,6 +85,12 @@ class RepoConversion:
             folder = self._repo.download([*self._description, *self._weights], reporter)[0].parent
             store.convert(folder, self._weights, self._repo.name, self._quant, self._target, reporter)
         return self._target
+
+
+def _foreseen(folder: Path, name: str, quant: str, target: Path) -> Header:
+    from draftline.models.convert import llama  # Slow to import, and of no use once a model is converted.
+
+    return llama.foresee(folder, name, quant, target)
 
 
 def _weights(files: Collection[str]) -> list[str]:

@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from draftline import folders
 from draftline.backend.quantize import FORMATS, quantize
 from draftline.errors import InputError, RunError, brief
-from draftline.models.convert.llama import write_gguf
 from draftline.models.disk import Need
 from draftline.models.header import Header
 from draftline.reporting import Reporter
@@ -49,6 +46,11 @@ def need(source_bytes: int, result: Header) -> Need:
 def convert(
     folder: Path, weights: Sequence[str], name: str, quant: str, target: Path, reporter: Reporter
 ) -> None:
+    # Slow to import, and of no use once a model is converted.
+    from filelock import FileLock, Timeout
+
+    from draftline.models.convert.llama import write_gguf
+
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as cleanup:

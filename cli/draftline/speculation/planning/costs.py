@@ -3,9 +3,13 @@
 A Kalman filter follows the logarithm of the seconds at a few dozen widths. Its covariance says how a pass of
 one width bears on the others: the machine and the context slow them all alike, the curve may be flatter or
 steeper than assumed, neighbours are similar, and any one width may be odd.
+
+It starts from a curve that was measured on this machine, if there is one, and otherwise from a straight line. The
+variances below are judgements of how far real curves differ, not fits.
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,28 +26,33 @@ GENTLE, STEEP = 0.05, 0.3
 
 _ASSUMED = np.log1p((_KNOTS - 1) * GENTLE)
 _OCTAVES = np.log2(_KNOTS)
-_SHAPE_DOUBT = (
+_SHAPE_COVARIANCE = (
     0.6**2 * np.outer(_ASSUMED, _ASSUMED)
     + 0.1**2 * np.outer(_OCTAVES, _OCTAVES)
     + 0.1**2 * np.minimum.outer(_OCTAVES, _OCTAVES)
     + np.diag(np.where(_KNOTS == 1, 0.2, 0.05) ** 2)
 )
-_DRIFT = 0.04**2 + _SHAPE_DOUBT / 1500
+_PROCESS_NOISE = 0.04**2 + _SHAPE_COVARIANCE / 1500
 """How much may change from one pass to the next."""
 _NOISE, _PROMPT_NOISE = 0.12, 0.25
 
+_MEASURED_COVARIANCE = _SHAPE_COVARIANCE / 4 + 0.3**2
+"""Of a measured curve: its shape is nearly right, but the machine may be busier now, and the context longer."""
+
 _SURPRISE = math.log(1.6)
-_CONTAGION = 0.1
-_HOPE = 0.2
+_ROUGHNESS = 0.1
+"""The share of a surprise at a new width that is added to the variance of every other."""
+_OPTIMISM = 0.2
 """Standard deviations by which an unsure cost is understated, so that it is tried some day."""
 
 
 class Costs:
-    _doubt: NDArray[np.float64]
+    _covariance: NDArray[np.float64]
 
-    def __init__(self, slope: float = GENTLE) -> None:
+    def __init__(self, slope: float = GENTLE, measured: Mapping[int, float] | None = None) -> None:
+        """`measured` is seconds by width, 1 among them. Without it, each token is taken to add `slope`."""
         self._slope = slope
-        """Only a first belief."""
+        self.measured = dict(measured or {})
         self.seconds: NDArray[np.float64] = np.ones(MAX_WIDTH + 1)
         """By width."""
         self.timed: set[int] = set()
@@ -52,10 +61,20 @@ class Costs:
         self._suspects: set[int] = set()
         self._last = 0
         self._start_afresh()
+        if self.measured:
+            self._logs, self._covariance = np.log(_at_knots(self.measured, slope)), _MEASURED_COVARIANCE
+            self.seconds = _BETWEEN @ np.exp(self._logs)
 
     @property
     def widest(self) -> int:
-        return max([*self.timed, self._prompt[0] if self._prompt else 0])
+        return max([*self.timed, *self.measured, self._prompt[0] if self._prompt else 0])
+
+    def curve(self) -> dict[int, float]:
+        """What it believes now of the widths that it knows, for another to start from as `measured`."""
+        known = max([*self.timed, *self.measured, 0])
+        return {
+            int(knot): math.exp(log) for knot, log in zip(_KNOTS, self._logs, strict=True) if knot <= known
+        }
 
     def record_prompt(self, tokens: int, seconds: float) -> None:
         """A first rough figure."""
@@ -84,8 +103,8 @@ class Costs:
                 return
         if abs(surprise) > _SURPRISE and self.timed:
             # Either the machine has changed its pace, or the curve is rough, and not only here.
-            rough = np.diag(_BETWEEN[width] + _CONTAGION)
-            self._doubt = self._doubt + surprise**2 * (1.0 if width in self.timed else rough)
+            rough = np.diag(_BETWEEN[width] + _ROUGHNESS)
+            self._covariance = self._covariance + surprise**2 * (1.0 if width in self.timed else rough)
         self.timed.add(width)
         self._update(width, seconds, _NOISE)
 
@@ -99,20 +118,30 @@ class Costs:
         )
 
     def _start_afresh(self) -> None:
-        self._logs, self._doubt = np.log1p((_KNOTS - 1) * self._slope), _SHAPE_DOUBT + 100.0
+        self._logs, self._covariance = np.log1p((_KNOTS - 1) * self._slope), _SHAPE_COVARIANCE + 100.0
 
     def _update(self, width: int, seconds: float, noise: float) -> None:
-        at, doubt = _BETWEEN[width], self._doubt + _DRIFT
-        shared = doubt @ at
+        at, covariance = _BETWEEN[width], self._covariance + _PROCESS_NOISE
+        shared = covariance @ at
         gain = shared / (shared @ at + noise**2)
         self._logs += gain * (_log(seconds) - at @ self._logs)
-        self._doubt = doubt = doubt - np.outer(gain, shared)
+        self._covariance = covariance = covariance - np.outer(gain, shared)
 
-        shared = doubt @ at
-        unsure = np.sqrt(np.maximum(doubt.diagonal() - 2 * shared + shared @ at, 0))
-        self.seconds = _BETWEEN @ np.exp(self._logs - _HOPE * unsure)
+        shared = covariance @ at
+        unsure = np.sqrt(np.maximum(covariance.diagonal() - 2 * shared + shared @ at, 0))
+        self.seconds = _BETWEEN @ np.exp(self._logs - _OPTIMISM * unsure)
         self.seconds[0] = self.seconds[1]
 
 
 def _log(seconds: float) -> float:
     return math.log(max(seconds, 1e-7))
+
+
+def _at_knots(measured: Mapping[int, float], slope: float) -> NDArray[np.float64]:
+    """Past the widest, the line goes on as steeply as it did over the wider half, or else by `slope`."""
+    widths, seconds = np.array(sorted(measured.items())).T
+    halfway = widths[-1] / 2
+    rise = (
+        (seconds[-1] - np.interp(halfway, widths, seconds)) / halfway if halfway >= 2 else slope * seconds[0]
+    )
+    return np.asarray(np.interp(_KNOTS, widths, seconds) + max(rise, 0) * np.maximum(_KNOTS - widths[-1], 0))

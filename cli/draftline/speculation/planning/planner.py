@@ -1,4 +1,8 @@
-"""What lasts from round to round: pass costs, the draft model's record, and whether to pause it."""
+"""What lasts from round to round: pass costs, the draft model's record, and whether to pause it.
+
+The objective is expected tokens a second: (1 + the sum of the drafted nodes' chances) / (the draft model's
+seconds + the main model's seconds at that width). round.py maximises it for one round.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftline.speculation.model import MAX_WIDTH
-from draftline.speculation.planning.costs import GENTLE, Costs
+from draftline.speculation.planning.costs import Costs
 from draftline.speculation.planning.round import Round
 
-_RANKS = 10
-_ASSUMED_HITS = 0.62 / np.arange(1, _RANKS + 1) ** 2.3
+_ASSUMED_HITS = np.array([0.71, 0.113, 0.044, 0.015, 0.015, 0.009, 0.005, 0.007, 0.005, 0.004])
+"""What `scripts/bench fit` prints for the SmolLM2 pair."""
 _ASSUMED_ROWS, _ROWS_REMEMBERED = 6, 40
 
 _LONGEST_CHAIN = 32
@@ -35,16 +39,16 @@ class Limits:
 class Planner:
     """It lives as long as the two models do."""
 
-    def __init__(self, slope: float = GENTLE) -> None:
-        self.main, self.draft = Costs(slope), Costs(slope)
-        self._hits = _ASSUMED_HITS.copy()
+    def __init__(self, main: Costs | None = None, draft: Costs | None = None) -> None:
+        self.main, self.draft = main or Costs(), draft or Costs()
+        self.hits = _ASSUMED_HITS.copy()
         """How often the draft model's first, second, ... guess is right."""
         self._rows = float(_ASSUMED_ROWS)
         self._credit = _MOST_CREDIT / 2
         """The time that the draft model may lose, in plain passes."""
         self._patience = 0.0
         """The time that a probe of it may take, in plain passes."""
-        self._curiosity = _FIRST_CURIOSITY
+        self._curiosity = 0.0 if self.main.measured else _FIRST_CURIOSITY
         """The time that it is worth losing to see what a plain pass costs, in plain passes."""
 
     def record_pass(self, width: int, seconds: float) -> None:
@@ -67,18 +71,18 @@ class Planner:
     def record_ranks(self, ranks: Sequence[int | None]) -> None:
         """Where the main model's pick stood among the draft model's guesses, at some nodes."""
         if ranks:
-            hits = np.bincount([rank for rank in ranks if rank is not None], minlength=_RANKS)
+            hits = np.bincount([rank for rank in ranks if rank is not None], minlength=len(self.hits))
             # The rows of one round are alike, so a wide one does not outweigh all before it.
             weight = min(len(ranks), _ROWS_REMEMBERED / 3)
             self._rows = min(self._rows + weight, _ROWS_REMEMBERED)
-            self._hits += (hits / len(ranks) - self._hits) * weight / self._rows
+            self.hits += (hits / len(ranks) - self.hits) * weight / self._rows
 
     def best_chain(self, limits: Limits) -> tuple[int, float]:
         """The best length for a chain from the draft model, and its tokens a second. 0 pauses that model."""
         longest = min(limits.most, self._widest(limits) - 1, max(_LONGEST_CHAIN, limits.fewest))
         lengths = np.arange(longest + 1 if self._credit > 0 else 1)
         seconds = lengths * self.draft.seconds[1] + self.main.seconds[lengths + 1]
-        rates = (self._hits[0] ** lengths).cumsum() / seconds
+        rates = (self.hits[0] ** lengths).cumsum() / seconds
         rates[1 : limits.fewest] = 0
         return int(rates.argmax()), float(rates.max())
 
@@ -88,7 +92,9 @@ class Planner:
 
     def should_probe(self, missed: int) -> bool:
         """Whether a paused draft model should catch up, and show how well it would have done."""
-        return not self.draft.timed or self._patience * self.main.of(1) >= self.draft.of(missed)
+        return not (self.draft.timed or self.draft.measured) or self._patience * self.main.of(
+            1
+        ) >= self.draft.of(missed)
 
     def round(self, limits: Limits, missed: int, typical_rate: float) -> Round:
         """`missed` tokens go through the main model before the root."""
@@ -96,7 +102,7 @@ class Planner:
         extra = np.maximum(self.main.cheapest_extra()[np.minimum(widths[:-1], MAX_WIDTH - 1)], 0)
         seconds = self.main.seconds[widths]
         seconds[1 : limits.fewest] = np.inf
-        return Round(seconds, extra, self.draft.seconds, self._hits, typical_rate)
+        return Round(seconds, extra, self.draft.seconds, self.hits, typical_rate)
 
     def _widest(self, limits: Limits) -> int:
         return min(_BOLDNESS * max(self.main.widest, 4, limits.fewest), MAX_WIDTH)
