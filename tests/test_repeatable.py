@@ -39,9 +39,7 @@ MODELS = {
 
 
 def finding(path, *flags):
-    (found,) = (
-        one for one in json_of("check", "-m", path, *flags)["findings"] if one["name"] == "repeatable"
-    )
+    (found,) = (one for one in json_of("check", "-m", path, *flags)["checks"] if one["name"] == "repeatable")
     return found["status"], found["reason"]
 
 
@@ -73,7 +71,8 @@ def test_attention_that_is_not_covered_is_enough_too(kernels, tmp_path):
     assert "attention with heads of 1056" in finding(path)[1]
 
 
-@pytest.mark.parametrize("flags", [("--kernels", "off"), ("--accept", "rejection"), ("--accept", "lenient")])
-def test_other_kernels_and_other_rules_are_not(kernels, main_gguf, flags):
-    assert json_of("run", "Hi", "-m", main_gguf, "-n", 3, *flags)["repeatable"] is False
-    assert "can differ" in finding(main_gguf, *flags)[1]
+@pytest.mark.parametrize("setting", ['kernels = "off"', 'accept = "rejection"', 'accept = "lenient"'])
+def test_other_kernels_and_other_rules_are_not(kernels, main_gguf, tmp_path, setting):
+    (profile := tmp_path / "p.toml").write_text(setting)
+    assert json_of("run", "Hi", "-m", main_gguf, "-n", 3, "-P", profile)["repeatable"] is False
+    assert "can differ" in finding(main_gguf, "-P", profile)[1]

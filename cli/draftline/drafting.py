@@ -66,7 +66,8 @@ class Drafting:
         longest, shortest = settings.longest_draft, settings.draft_min
         model = None
         if self.draft and settings.drafts_with("model"):
-            # Under the other rules the text depends on the drafts, so those must not depend on earlier requests.
+            # Under the other rules the text depends on the drafts, so those must not depend on earlier
+            # requests.
             likely = self.likely if settings.accept == "exact" and not sampler.constraint else None
             if self.likely and not likely:
                 self.likely.score_all()

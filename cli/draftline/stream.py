@@ -24,7 +24,7 @@ class Stream:
         kernels: bool,
         width_matters: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`width_matters` is asked at the end: whether a pass's width may have changed the main model's bits."""
+        """`width_matters` is asked at the end: whether a pass's width may have changed its bits."""
         self._width_matters = width_matters
         self.tally = Tally()
         self._reply: Reply | None = None

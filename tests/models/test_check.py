@@ -40,7 +40,9 @@ def test_a_remote_pair_is_judged_without_its_weights(hub, tmp_path, kernels):
 def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
     hybrid, exact = (
         architectures.write(tmp_path / "h.gguf", "lfm2"),
-        tiny.write_gguf(tmp_path / "e.gguf", kind="TQ2_0"),
+        tiny.write_gguf(
+            tmp_path / "e.gguf", kind="TQ2_0", vocabulary=tiny.tokens() + [f"[PAD{n}]" for n in range(9000)]
+        ),
     )
     found = findings("-m", hybrid, "-md", exact, "-ngl", 99, "-t", 500, "-c", 3000)
     words = {"vocabulary": "swapped", "rollback": "main model is recurrent", "memory": "trained for"}
@@ -99,7 +101,7 @@ def test_each_family_gets_the_draft_of_its_profile(profile, architecture, tokeni
     header = Header(
         Path(f"{profile}.gguf"), {"general.architecture": architecture, "tokenizer.ggml.pre": tokenizer}
     )
-    assert siblings.known_draft(header) == resolve(profile, {}).draft
+    assert siblings.known_draft(header).eight_bits == resolve(profile, {}).draft
 
 
 def test_draft_auto_chooses_checks_and_says(hub, tmp_path, main_gguf, draft_gguf, kernels):

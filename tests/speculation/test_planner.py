@@ -76,7 +76,7 @@ def close(history):
         (close, 0.97, 0.97),
         (nearly(MAIN), 0.97, 0.97),
         (right(lambda _: 0.5), 0.95, 0.95),
-        (right(lambda _: 0.9), 0.95, 0.9),
+        (right(lambda _: 0.9), 0.95, 0.85),
     ],
     ids=["close", "near", "0.5", "0.9"],
 )
@@ -91,7 +91,7 @@ def test_with_timings_its_first_rounds_are_already_narrow_or_wide():
     steep, gentle = (measured(rig_of(close, COSTS[cost])) for cost in ("steep", "gentle"))
     for rig in (steep, gentle):
         run(rig, 30)
-    assert max(steep.main.widths[1:4]) <= 4 < min(gentle.main.widths[1:4])
+    assert 1.5 * sum(steep.main.widths[1:5]) < sum(gentle.main.widths[1:5])
 
 
 def test_timings_that_no_longer_hold_are_unlearnt():
@@ -164,8 +164,8 @@ def test_the_plan_recovers_from_a_stalled_pass(model, stalled):
     calm, rig = rig_of(right(lambda _: 0.8)), rig_of(right(lambda _: 0.8))
     cost, passes = getattr(rig, model).cost, itertools.count()
     getattr(rig, model).cost = lambda width: cost(width) + 20 * (next(passes) == stalled)
-    start = 20 + 4 * stalled
-    assert run(rig, 200)(start, start + 80) > 0.9 * run(calm, 200)(start, start + 80)
+    start = 20 + 5 * stalled  # After the stall, even if the rounds before it went well.
+    assert run(rig, 220)(start, start + 80) > 0.9 * run(calm, 220)(start, start + 80)
 
 
 def test_noise_and_a_machine_that_slows_down_do_not_mislead_it():
@@ -185,7 +185,7 @@ def test_expecting_steep_costs_spares_the_first_rounds_a_wide_tree(main_gguf):
     told.drafting = replace(told.drafting, slope=slope)
     for rig in (told, untold):
         run(rig, 30)
-    assert sum(told.main.widths[1:4]) < sum(untold.main.widths[1:4])
+    assert max(told.main.widths[1:6]) < max(untold.main.widths[1:6])
 
 
 def test_a_draft_model_whose_context_is_full_costs_nothing():

@@ -92,7 +92,7 @@ class LlamaModel:
 
     @property
     def node_left(self) -> str | None:
-        """What llama.cpp has run in the passes so far, whose bits may depend on their width. None if nothing."""
+        """A node so far that llama.cpp ran and whose bits may depend on a pass's width, or None."""
         return (self._workspace.node_left or None) if self._workspace else "every node"
 
     def survey(self) -> None:

@@ -1,8 +1,8 @@
 """How many threads one model uses, pass by pass, when `--threads` does not say.
 
-ggml's threads wait for each other hundreds of times a pass, so a thread that has no core stalls all of them. The
-tuner never uses more than other programs leave free. Within that, it now and then tries a pass on one thread fewer
-or one more, which finds slow cores, and models too small to share out.
+ggml's threads wait for each other hundreds of times a pass, so a thread that has no core stalls all of them.
+The tuner never uses more than other programs leave free. Within that, it now and then tries a pass on one
+thread fewer or one more, which finds slow cores, and models too small to share out.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 # A trial wins if its pass takes less than this share of the usual time, this many times in a row.
 _BETTER, _WINS = 0.93, 3
-# After a lost trial, passes must take this many times what it cost before the next, and at least these seconds.
+# After a lost trial, passes must take this many times what it cost before the next, and at least these
+# seconds.
 _PATIENCE, _LEAST_WAIT, _MOST_WAIT = 300, 3.0, 30.0
-# A pass has stalled if it took this many times the usual, while its threads ran for less than this share of it.
+# A pass has stalled if it took this many times the usual, while its threads ran for less than this share of
+# it.
 _STALL, _STARVED = 2.5, 0.8
 _WIDEST_COMPARED = 32
 

@@ -140,6 +140,7 @@ def _show(results: Sequence[Costs], weight_bytes: int, instruction_set: str) -> 
     reads = " and ".join(f"{result.read_bytes_per_second / 1e9:.1f}" for result in results)
     peaks = " and ".join(f"{result.multiply_adds_per_second / 1e9:.0f}" for result in results)
     print(
-        f"One token reads {weight_bytes / 1e9:.2f} GB of weights. The limits: memory is read at {reads} GB/s, "
+        f"One token reads {weight_bytes / 1e9:.2f} GB of weights. "
+        f"The limits: memory is read at {reads} GB/s, "
         f"and {instruction_set} multiplies and adds {peaks} billion bytes a second."
     )

@@ -1,4 +1,4 @@
-"""`scripts/bench draft-step`: what a step of a draft model costs, with its whole vocabulary and with the short list."""
+"""`scripts/bench draft-step`: a draft model's step, with its whole vocabulary and with the short list."""
 
 import json
 import statistics

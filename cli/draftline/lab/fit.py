@@ -1,4 +1,4 @@
-"""`scripts/bench fit`: the starting weights in planning/experience.py, and the draft's record in planner.py."""
+"""`scripts/bench fit`: the starting values in planning/experience.py and planning/planner.py."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`scripts/bench start`: from Enter to the first token, for a warm command and for a peer that has yet to start."""
+"""`scripts/bench start`: from Enter to the first token, for a warm command and for a starting peer."""
 
 import json
 import statistics

@@ -62,6 +62,9 @@ def check_pair(settings: Settings, reporter: Reporter) -> Checkup:
         needed = disk.check_room(need for source in found for need in source.needs(reporter))
         return f"There is room to fetch {memory.size(needed)}." if needed else "Nothing is left to fetch.", []
 
+    def can_load() -> bool:
+        return not checkup.exit_status and not found[0].needs(reporter)
+
     checkup.add("vocabulary", lambda: _vocabulary(pair))
     checkup.add("rollback", lambda: _rollback(pair))
     checkup.add("memory", lambda: _memory(pair, loader))
@@ -69,9 +72,7 @@ def check_pair(settings: Settings, reporter: Reporter) -> Checkup:
     checkup.add("device", lambda: _device(pair, loader))
     checkup.add("threads", lambda: _threads(settings, loader))
     checkup.add("kernels", lambda: _kernels(pair, settings, loader))
-    checkup.add(
-        "repeatable", lambda: _repeatable(pair, settings, loader, on_disk=not found[0].needs(reporter))
-    )
+    checkup.add("repeatable", lambda: _repeatable(pair, settings, loader, may_load=can_load()))
     return checkup
 
 
@@ -145,7 +146,7 @@ def _kernels(pair: Pair, settings: Settings, loader: Loader) -> _Result:
     return " ".join(reasons), warnings
 
 
-def _repeatable(pair: Pair, settings: Settings, loader: Loader, *, on_disk: bool) -> _Result:
+def _repeatable(pair: Pair, settings: Settings, loader: Loader, *, may_load: bool) -> _Result:
     """The same verdict as a reply's `repeatable`."""
     main = loader.placements(pair)[0]
     chosen, _ = loader.choose_kernels(main)
@@ -154,13 +155,13 @@ def _repeatable(pair: Pair, settings: Settings, loader: Loader, *, on_disk: bool
         return f"{can_differ}, because of --accept {settings.accept}.", []
     if not chosen:
         return f"{can_differ}: on llama.cpp's own kernels, a near-tie between two tokens can flip.", []
-    if on_disk:
+    if may_load:
         left = loader.node_left(main, chosen)
     elif uncovered := sorted(kernel_choice.pass_bytes(pair.main).keys() - {*FORMATS}):
         left = f"the weights in {' and '.join(uncovered)}"
     else:
         return (
-            "The kernels cover its weights. Check again after `draftline pull` to see about the rest of it.",
+            "The kernels cover its weights. The rest is checked once it is on disk and can run.",
             [],
         )
     if left:

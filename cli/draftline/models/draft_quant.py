@@ -13,8 +13,8 @@ from draftline.models.header import Header
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
-# How often a draft's first guess is right. The first is what `scripts/bench fit` prints for the SmolLM2 pair, and the
-# second what it prints with the draft in Q4_0.
+# How often a draft's first guess is right. The first is what `scripts/bench fit` prints for the SmolLM2 pair,
+# and the second what it prints with the draft in Q4_0.
 _ACCEPTANCE_8, _ACCEPTANCE_4 = 0.71, 0.68
 
 
@@ -40,7 +40,7 @@ def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Rep
 
 
 def best_rate(passes: Mapping[int, float], step: float, acceptance: float) -> float:
-    """Tokens a second with the best chain, by Leviathan et al., arXiv 2211.17192. `passes` is seconds by width."""
+    """Tokens a second with the best chain (Leviathan, arXiv 2211.17192). `passes` is seconds by width."""
     return max(
         (1 - acceptance**width) / (1 - acceptance) / (seconds + (width - 1) * step)
         for width, seconds in passes.items()

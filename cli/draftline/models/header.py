@@ -146,7 +146,7 @@ class CutShortError(InputError):
 def parse_header(
     path: Path, start: bytes | mmap.mmap, file_size: int | None, ends: dict[str, Any] | None = None
 ) -> Header:
-    """From the first bytes of a file. `ends` is filled with where its long arrays end, which spares a second walk."""
+    """From the first bytes of a file. `ends` keeps where its long arrays end, to spare a second walk."""
     _check_magic(path, start[:512])
     try:
         return _Parser(path, start, {} if ends is None else ends).parse(file_size)

@@ -1,4 +1,4 @@
-"""Requests to Hugging Face, and what their failures mean. A run whose files are on disk never imports this."""
+"""Requests to Hugging Face, and what their failures mean. A warm run never imports this."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

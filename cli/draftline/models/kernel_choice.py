@@ -1,4 +1,4 @@
-"""What one model's passes should cost on draftline's kernels and on llama.cpp's, which decides `--kernels auto`."""
+"""What a model's passes should cost on our kernels and on llama.cpp's, which decides `--kernels auto`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def is_worth_timing(sizes: Counter[str]) -> bool:
 def foreseen_seconds(
     sizes: Counter[str], kernels: Kernels, threads: int, reporter: Reporter
 ) -> tuple[dict[int, float], dict[int, float]]:
-    """A pass over `pass_bytes`, by width: on our kernels, and on llama.cpp's. Empty if that was not measured."""
+    """A pass over `pass_bytes`, by width: on our kernels, and on llama.cpp's. Empty if not measured."""
     if not is_worth_timing(sizes):
         return {}, {}
     large = Counter({name: size for name, size in sizes.items() if size >= _SMALL_SHARE * sizes.total()})

@@ -1,4 +1,4 @@
-"""What `auto` knows of a pair before its first round: kept from the last command, or foreseen from timings."""
+"""What `auto` knows of a pair before its first round: from the last command, or from timings."""
 
 import math
 from dataclasses import asdict, replace

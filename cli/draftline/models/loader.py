@@ -36,7 +36,7 @@ class Placement(NamedTuple):
         return memory.cache_bytes(self.header, self.context)
 
     def fits_in(self, room: int) -> bool:
-        """Only then may its weights be copied out of their file, as a copy cannot be dropped and read again."""
+        """Only then may its weights be copied, as the system cannot drop a copy and read it again."""
         return self.header.weight_bytes + self.cache_bytes + memory.RESERVE < room
 
 
@@ -148,7 +148,8 @@ class Loader:
             )
         tuner = None
         if not (settings.threads or placement.gpu_layers):
-            # llama.cpp's own attention gives other bits on other threads, so there only a busy machine moves it.
+            # llama.cpp's own attention gives other bits on other threads, so there only a busy machine moves
+            # it.
             tuner = ThreadTuner(self.threads, self._free_cpus.count, explores=chosen is not None)
         with self._reporter.progress(f"Loading {header.path.name}"):
             return LlamaModel(
@@ -158,7 +159,8 @@ class Loader:
                 gpu_layers=placement.gpu_layers,
                 kernels=chosen,
                 tuner=tuner,
-                # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the moment.
+                # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the
+                # moment.
                 repack=placement.fits_in(memory.available() if chosen else memory.total()),
             )
 

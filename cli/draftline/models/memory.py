@@ -24,13 +24,13 @@ def total(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def available(root: Path = Path("/")) -> int:
+def available() -> int:
     """What could be had now without swapping, as far as the system tells."""
     with suppress(OSError, StopIteration, ValueError):
-        lines = (root / "proc/meminfo").read_text().splitlines()
+        lines = Path("/proc/meminfo").read_text().splitlines()
         kilobytes = next(line.split()[1] for line in lines if line.startswith("MemAvailable:"))
-        return min(1024 * int(kilobytes), total(root))
-    return total(root)
+        return min(1024 * int(kilobytes), total())
+    return total()
 
 
 def cache_bytes(header: Header, context: int) -> int:

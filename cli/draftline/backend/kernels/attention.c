@@ -108,8 +108,8 @@ INLINE void score_keys(const attention *a, const block *b, range chunks, const i
             float *scores = scores_of(b, c);
             copy_chunk(a, a->keys, b->first_head + h, cell, keys, size);
             for (int64_t r = first; r < end; r += SHARERS)
-                UNROLL for (int n = SHARERS; n > 0; n--)
-                    if (n == smaller(SHARERS, end - r)) score_chunk(keys, b->vectors + r * room, scores + r * CHUNK, room, n);
+                UNROLL for (int n = SHARERS; n > 0; n--) if (n == smaller(SHARERS, end - r))
+                    score_chunk(keys, b->vectors + r * room, scores + r * CHUNK, room, n);
             for (int64_t r = first; r < end; r++) mask_chunk(b->queries + r, cell, scores + r * CHUNK, a->soft_cap);
         }
 }
@@ -144,8 +144,8 @@ INLINE void add_values(const attention *a, const block *b, range rows, int64_t s
             const int64_t first = larger(h * b->rows, rows.first), end = smaller((h + 1) * b->rows, rows.end);
             copy_chunk(a, part, b->first_head + h, b->first_cell + c * CHUNK, values, size);
             for (int64_t r = first; r < end; r += SHARERS)
-                UNROLL for (int n = SHARERS; n > 0; n--)
-                    if (n == smaller(SHARERS, end - r)) add_chunk(values, scores_of(b, c) + r * CHUNK, b->vectors + r * room, room, n);
+                UNROLL for (int n = SHARERS; n > 0; n--) if (n == smaller(SHARERS, end - r))
+                    add_chunk(values, scores_of(b, c) + r * CHUNK, b->vectors + r * room, room, n);
         }
     for (int64_t r = rows.first; r < rows.end; r++) {
         float *out = a->out + (token_of(b, r) * a->query_heads + head_of(b, r)) * a->value_size + start;
@@ -197,7 +197,8 @@ void attention_run(const attention *a, team *t, int thread, int threads) {
     const int64_t token_blocks = smaller(wanted, a->tokens), tokens = pieces(a->tokens, token_blocks);
     const int64_t heads = larger(1, smaller(OWN_ROWS / (tokens * b.sharing), a->cache_heads / threads));
     b.scores = (float *)(scores + thread * score_bytes(a, own_rows(a))), b.thread = 0, b.threads = 1;
-    share work = {.team = t, .items = token_blocks * pieces(a->cache_heads, heads), .thread = thread, .threads = threads};
+    share work = {
+        .team = t, .items = token_blocks * pieces(a->cache_heads, heads), .thread = thread, .threads = threads};
     while (next_items(&work))
         for (int64_t item = work.next; item < work.end; item++) {
             const range own = part_of(a->tokens, item % token_blocks, token_blocks);

@@ -121,6 +121,7 @@ INLINE void add_slice(const uint16_t *values, const float *weights, float *sums,
 
 INLINE void add_chunk(const uint16_t *values, const float *weights, float *sums, const int size, const int rows) {
     int d = 0;
-    DO_NOT_UNROLL for (; d + SLICE * LANES <= size; d += SLICE * LANES) add_slice(values + d, weights, sums + d, size, rows, SLICE);
+    DO_NOT_UNROLL for (; d + SLICE * LANES <= size; d += SLICE * LANES)
+        add_slice(values + d, weights, sums + d, size, rows, SLICE);
     DO_NOT_UNROLL for (; d < size; d += GRAIN) add_slice(values + d, weights, sums + d, size, rows, GRAIN / LANES);
 }

@@ -97,7 +97,8 @@ void multiply_panels(const matrix *m, place tile, lookahead ahead, tile_totals *
             }
             UNROLL for (int kind = 0; kind < 4; kind++) {
                 const int runs = 1 + kind / 2, mins = kind % 2;
-                if (runs == f->coding.runs && mins == f->coding.mins) multiply_panel(&w, x, m->tokens, totals, runs, mins);
+                if (runs == f->coding.runs && mins == f->coding.mins)
+                    multiply_panel(&w, x, m->tokens, totals, runs, mins);
             }
         }
         tile = after_pieces(tile, span_pieces, f->bytes);

@@ -68,7 +68,8 @@ INLINE void add_step(vi dots[][VECTORS], vu bytes[][STEP_WORDS], const activatio
         const int8_t *values = x[t * BLOCKS].values;
 #ifdef HAS_PAIRED_DOT
         if (is_paired(t, tokens)) {
-            if (t % 2 == 0) paired_dot(&dots[t][v], &dots[t + 1][v], bytes[v], values + 4 * k, x[(t + 1) * BLOCKS].values + 4 * k);
+            if (t % 2 == 0)
+                paired_dot(&dots[t][v], &dots[t + 1][v], bytes[v], values + 4 * k, x[(t + 1) * BLOCKS].values + 4 * k);
             continue;
         }
 #endif
@@ -87,7 +88,8 @@ INLINE void finish_run(vi dots[][VECTORS], factors f, const activation_block *x,
         if (is_paired(t, tokens)) dot = one_of_pair(dots[t / 2 * 2][v], dots[t | 1][v], t % 2);
         if (is_paired(t, tokens) && !mins) dot += broadcast32(&x[t * BLOCKS].runs[run].start);
 #endif
-        totals[t][v] = multiply_add(dot_finish(dot, broadcast32(&x[t * BLOCKS].runs[run].scale)), f.scale, totals[t][v]);
+        totals[t][v] =
+            multiply_add(dot_finish(dot, broadcast32(&x[t * BLOCKS].runs[run].scale)), f.scale, totals[t][v]);
     }
 }
 

@@ -14,7 +14,9 @@ typedef enum { F32, F16, BF16 } kind;
 
 extern const format f32_format, f16_format, bf16_format;
 
-INLINE vf load_weights(const uint8_t *at, const kind k) { return k == F32 ? load(at) : k == F16 ? load_f16(at) : load_bf16(at); }
+INLINE vf load_weights(const uint8_t *at, const kind k) {
+    return k == F32 ? load(at) : k == F16 ? load_f16(at) : load_bf16(at);
+}
 
 // An odd number of cache lines, so that tokens fall in different cache sets. Zeros follow the last column.
 static size_t prepared_bytes(const matrix *m) { return (pieces(m->columns * sizeof(float), 64) | 1) * 64; }

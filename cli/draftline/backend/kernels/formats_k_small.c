@@ -1,7 +1,9 @@
 // Q3_K and Q2_K. Each half of their 256 weights has 32 bytes, of which its block i has bits 2i and 2i+1.
 #include "unpack.h"
 
-INLINE vu two_bits(block b, int chunk, int k) { return word_of(b, chunk + 2 * b.half, k) >> 2 * b.quarter & EACH_BYTE(3); }
+INLINE vu two_bits(block b, int chunk, int k) {
+    return word_of(b, chunk + 2 * b.half, k) >> 2 * b.quarter & EACH_BYTE(3);
+}
 
 // 32 bytes in which bit i is the third bit of block i, the two halves, three words of scales, and their unit.
 INLINE vu q3_K_bytes(block b, int k) {
@@ -11,7 +13,8 @@ INLINE vu q3_K_bytes(block b, int k) {
 // A scale has six bits, less 32. The first eight have the low nibbles of the first two words and the others the
 // high ones. Each four in turn have two bits of every byte of the third word.
 INLINE factors q3_K_factors(block b, int run) {
-    const vu lows = extra_half(b, 2 * b.quarter) >> 4 * b.half, tops = extra_half(b, 8 + b.quarter % 2 * 2) >> 4 * b.half;
+    const vu lows = extra_half(b, 2 * b.quarter) >> 4 * b.half,
+             tops = extra_half(b, 8 + b.quarter % 2 * 2) >> 4 * b.half;
     const vu scales = (lows & EACH_BYTE(15)) | (move_bits(tops, b.quarter / 2 * 2, 4) & EACH_BYTE(48));
     return (factors){.scale = (unsigned_byte(scales, run) - 32) * extra_f16(b, 12)};
 }

@@ -168,7 +168,8 @@ EXPORT workspace *dl_open(int threads, size_t copy_bytes) {
     w->threads = threads;
     w->team = team_new(threads);
     w->copies = copies_new(copy_bytes);
-    if (w->team && w->copies && learn_params(w->as_product, run_product, w) && learn_params(w->as_attention, run_attention, w))
+    if (w->team && w->copies && learn_params(w->as_product, run_product, w) &&
+        learn_params(w->as_attention, run_attention, w))
         return w;
     dl_close(w);
     return NULL;

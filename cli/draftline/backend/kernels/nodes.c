@@ -65,7 +65,9 @@ bool is_attention(const tensor *node) { return node->op == GGML_OP_FLASH_ATTN_EX
 static bool in_host_memory(const tensor *t) { return t->buffer && ggml_backend_buffer_is_host(t->buffer); }
 
 // A product of two activations, or with the cache, may have cells or tokens among the terms of its sums.
-static bool is_weights(const tensor *t) { return (t->view_src ? t->view_src : t)->op == GGML_OP_NONE && t->op != GGML_OP_PERMUTE; }
+static bool is_weights(const tensor *t) {
+    return (t->view_src ? t->view_src : t)->op == GGML_OP_NONE && t->op != GGML_OP_PERMUTE;
+}
 
 static bool covers_product(const tensor *node) {
     const tensor *weights = node->src[0], *input = node->src[1], *chosen = node->src[2];
@@ -113,7 +115,8 @@ bool is_repeatable_in_ggml(const tensor *node) {
 void describe(const tensor *node, char *out, size_t room) {
     const tensor *first = node->src[0];
     if (is_attention(node))
-        snprintf(out, room, "attention with heads of %d and a cache in %s", (int)first->ne[0], ggml_type_name(node->src[1]->type));
+        snprintf(out, room, "attention with heads of %d and a cache in %s", (int)first->ne[0],
+                 ggml_type_name(node->src[1]->type));
     else if (is_product(node) && is_weights(first))
         snprintf(out, room, "the product with %s (%s)", first->name, ggml_type_name(first->type));
     else

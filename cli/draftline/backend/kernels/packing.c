@@ -12,7 +12,8 @@ size_t packed_bytes(const matrix *m, int64_t tiles) {
 
 place tile_in(const matrix *m, const uint8_t *packed, int64_t tiles, int64_t tile) {
     const size_t plane = plane_bytes(m, tiles);
-    return after_pieces((place){packed, packed + PLANES * plane, plane}, tile * TILE / BAND * m->row_pieces, m->format->bytes);
+    return after_pieces((place){packed, packed + PLANES * plane, plane}, tile * TILE / BAND * m->row_pieces,
+                        m->format->bytes);
 }
 
 INLINE void pack_extras(const uint8_t *from, size_t stride, int count, uint8_t *to) {
@@ -30,7 +31,8 @@ void pack_tile(const matrix *m, const uint8_t *rows, place to) {
     for (int band = 0; band < TILE / BAND; band++, rows += BAND * stride)
         for (const uint8_t *piece = rows; piece < rows + stride; piece += bytes, extra += extras * BAND) {
             // Half of the next tile. The other half is asked for while this one is multiplied.
-            for (int r = 0; r < BAND / 2; r++) prefetch_bytes((uintptr_t)piece + (TILE - band * BAND / 2 + r) * stride, bytes);
+            for (int r = 0; r < BAND / 2; r++)
+                prefetch_bytes((uintptr_t)piece + (TILE - band * BAND / 2 + r) * stride, bytes);
             pack_extras(piece + extras_at, stride, extras, extra);
             for (int chunk = 0; chunk < chunks; chunk++, body += LINE)
                 UNROLL for (int r = 0; r < BAND; r += LANES) {

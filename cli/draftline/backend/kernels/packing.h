@@ -26,7 +26,8 @@ INLINE int chunks_of(int piece_bytes) { return piece_bytes / 16; }
 INLINE int extras_of(int piece_bytes) { return piece_bytes % 16; }
 
 INLINE place after_pieces(place p, int64_t count, int piece_bytes) {
-    return (place){p.body + count * chunks_of(piece_bytes) * LINE, p.extra + count * extras_of(piece_bytes) * BAND, p.plane};
+    return (place){p.body + count * chunks_of(piece_bytes) * LINE, p.extra + count * extras_of(piece_bytes) * BAND,
+                   p.plane};
 }
 
 // From the first LANES rows of a band to others of them.

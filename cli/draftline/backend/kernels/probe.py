@@ -47,7 +47,7 @@ def experts(
     chosen: NDArray[np.int32],
     threads: int,
 ) -> Result:
-    """`weights` is [expert, row, stored bytes], `x` is [token, choice or 1, column], `chosen` [token, choice]."""
+    """`weights` is [expert, row, bytes], `x` [token, choice or 1, column], and `chosen` [token, choice]."""
     inputs = [(kind, weights), (GGMLQuantizationType.F32, x), (GGMLQuantizationType.I32, chosen)]
     shape = (*chosen.shape, weights.shape[1])
     return _run(kernels, inputs, partial(_call, "mul_mat_id"), shape, threads)

@@ -17,9 +17,16 @@ typedef struct {
 } plan;
 
 static matrix matrix_of(const product *p) {
-    return (matrix){.format = p->format, .weights = p->weights, .listed_rows = p->listed_rows, .copy = p->copy,
-                    .release = p->release, .rows = p->rows, .columns = p->columns, .row_bytes = p->row_bytes,
-                    .row_pieces = (uint32_t)p->columns / (uint32_t)p->format->columns, .tokens = p->tokens * p->choices};
+    return (matrix){.format = p->format,
+                    .weights = p->weights,
+                    .listed_rows = p->listed_rows,
+                    .copy = p->copy,
+                    .release = p->release,
+                    .rows = p->rows,
+                    .columns = p->columns,
+                    .row_bytes = p->row_bytes,
+                    .row_pieces = (uint32_t)p->columns / (uint32_t)p->format->columns,
+                    .tokens = p->tokens * p->choices};
 }
 
 size_t product_copy_bytes(const product *p) {

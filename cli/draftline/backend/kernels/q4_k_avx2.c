@@ -34,9 +34,12 @@ static void quantize_span(const float *x, activation_span *out) {
     for (int b = 0; b < BLOCKS; b++, x += BLOCK) {
         __m256i whole[4];
         UNROLL for (int v = 0; v < 4; v++) whole[v] = (__m256i)round_to_int(load(x + v * LANES) * per_scale);
-        __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
-        store(out->values + b * BLOCK, (vf)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
-        out->sums[(b & 4) + (b & 1) * 2 + (b & 2) / 2] = sum_lanes((vi)whole[0] + (vi)whole[1] + (vi)whole[2] + (vi)whole[3]);
+        __m256i bytes =
+            _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
+        store(out->values + b * BLOCK,
+              (vf)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        out->sums[(b & 4) + (b & 1) * 2 + (b & 2) / 2] =
+            sum_lanes((vi)whole[0] + (vi)whole[1] + (vi)whole[2] + (vi)whole[3]);
     }
 }
 
@@ -104,8 +107,8 @@ INLINE vf add_span(const span_scales *w, const activation_span *x, vi sum, vf to
 }
 
 // It asks memory for two of the four planes at each block, or with `all_planes` for all.
-INLINE void multiply_group(const span *w, const activation_span *x, tile_totals *totals, lookahead ahead, bool all_planes,
-                           const bool split, const int tokens) {
+INLINE void multiply_group(const span *w, const activation_span *x, tile_totals *totals, lookahead ahead,
+                           bool all_planes, const bool split, const int tokens) {
     vi sums[AT_ONCE][VECTORS] = {0};
     DO_NOT_UNROLL for (int even = 0; even < BLOCKS; even += 2)
         UNROLL for (int high = 0; high < 2; high++) {
@@ -118,10 +121,12 @@ INLINE void multiply_group(const span *w, const activation_span *x, tile_totals 
 }
 
 // `size` is the tokens if they are one group and known when compiling, and otherwise 0.
-INLINE void multiply_tile(const matrix *m, place at, lookahead ahead, tile_totals *totals, const bool split, const int size) {
+INLINE void multiply_tile(const matrix *m, place at, lookahead ahead, tile_totals *totals, const bool split,
+                          const int size) {
     const int64_t tokens = size ? size : m->tokens, each = group_size(tokens, AT_ONCE);
     const activation_span *x = (const activation_span *)m->prepared;
-    for (int64_t left = m->row_pieces; left; left--, x += tokens, at = after_pieces(at, 1, BYTES), ahead.at += BLOCKS * LINE) {
+    for (int64_t left = m->row_pieces; left;
+         left--, x += tokens, at = after_pieces(at, 1, BYTES), ahead.at += BLOCKS * LINE) {
         span w;
         w.at = at;
         look_ahead(&ahead, 1);
@@ -148,7 +153,8 @@ static void multiply_many(const matrix *m, place tile, lookahead ahead, tile_tot
     multiply_tile(m, tile, ahead, totals, true, 0);
 }
 
-static const arithmetic ARITHMETIC = {2 * AT_ONCE, sizeof(activation_span), prepare, multiply_few, multiply_many, NULL, NULL};
+static const arithmetic ARITHMETIC = {2 * AT_ONCE, sizeof(activation_span), prepare, multiply_few, multiply_many, NULL,
+                                      NULL};
 const format q4_K_format = {"q4_K", &quantized_method, SPAN, BYTES, .arithmetic = &ARITHMETIC};
 
 #endif

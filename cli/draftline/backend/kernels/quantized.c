@@ -5,13 +5,17 @@
 #include "quantized.h"
 
 static int64_t items(const matrix *m) { return pieces(m->rows, TILE); }
-static size_t prepared_bytes(const matrix *m) { return pieces(m->columns, SPAN) * m->format->arithmetic->prepared_bytes; }
+static size_t prepared_bytes(const matrix *m) {
+    return pieces(m->columns, SPAN) * m->format->arithmetic->prepared_bytes;
+}
 static void prepare(const matrix *m, int64_t token, const float *x) { m->format->arithmetic->prepare(m, token, x); }
 
 // A copy begins with a byte for each tile, which says whether it is there yet.
 static size_t copy_bytes(const matrix *m) { return whole_lines(items(m)) + packed_bytes(m, items(m)); }
 static void forget_rows(const matrix *m, int64_t first) { memset(m->copy + first / TILE, 0, items(m) - first / TILE); }
-static place in_copy(const matrix *m, int64_t tile) { return tile_in(m, m->copy + whole_lines(items(m)), items(m), tile); }
+static place in_copy(const matrix *m, int64_t tile) {
+    return tile_in(m, m->copy + whole_lines(items(m)), items(m), tile);
+}
 
 // Room for a tile's totals, for the tile as the file has it, and for it packed.
 static size_t totals_bytes(const matrix *m) { return whole_lines(m->tokens * sizeof(tile_totals)); }
@@ -31,7 +35,8 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
         if (!m->copy || !m->copy[row / TILE]) {
             pack_tile(m, rows_from(m, row, TILE, spare), tile);
             if (m->copy) m->copy[row / TILE] = packed_some = true;
-            ahead = (lookahead){(uintptr_t)m->weights + (row + TILE * 3 / 2) * m->row_bytes, TILE / 2 / PLANES * m->row_bytes};
+            ahead = (lookahead){(uintptr_t)m->weights + (row + TILE * 3 / 2) * m->row_bytes,
+                                TILE / 2 / PLANES * m->row_bytes};
         }
         memset(totals, 0, m->tokens * sizeof *totals);
         (few ? how->multiply_few : how->multiply_many)(m, tile, ahead, totals);
@@ -41,7 +46,8 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
         if (m->copy) tile = next;
     }
     if (packed_some && m->release)
-        m->release(m->weights + first * TILE * m->row_bytes, smaller(count * TILE, m->rows - first * TILE) * m->row_bytes);
+        m->release(m->weights + first * TILE * m->row_bytes,
+                   smaller(count * TILE, m->rows - first * TILE) * m->row_bytes);
 }
 
 static void start_reading(const matrix *m, int64_t item) {
@@ -51,4 +57,5 @@ static void start_reading(const matrix *m, int64_t item) {
     if (extras_of(m->format->bytes)) prefetch_bytes((uintptr_t)tile.extra, DISTANCE / 2);
 }
 
-const method quantized_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading, copy_bytes, forget_rows};
+const method quantized_method = {prepared_bytes, own_bytes,     prepare,    items,
+                                 multiply,       start_reading, copy_bytes, forget_rows};

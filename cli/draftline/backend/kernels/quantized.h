@@ -9,7 +9,8 @@ typedef vf tile_totals[TILE / LANES];
 enum { TOTALS_IN_REGISTERS = LANES != 8 };
 typedef vf vector_totals[VECTORS];
 
-INLINE vector_totals *take_totals(vector_totals *kept, tile_totals *totals, int first, const int vectors, const int tokens) {
+INLINE vector_totals *take_totals(vector_totals *kept, tile_totals *totals, int first, const int vectors,
+                                  const int tokens) {
     if (!TOTALS_IN_REGISTERS) return (vector_totals *)totals;
     UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) kept[t][v] = totals[t][first + v];
     return kept;

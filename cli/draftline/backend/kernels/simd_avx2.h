@@ -46,7 +46,8 @@ INLINE quad sum_each(const vf x[4]) {
 // Sixteen bytes of each of LANES rows, turned so that lane r of out[k] holds bytes 4k to 4k+3 of row r.
 INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     __m256i rows[4];
-    UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm256_loadu2_m128i((const void *)(at + (r + 4) * stride), (const void *)(at + r * stride));
+    UNROLL for (int r = 0; r < 4; r++)
+        rows[r] = _mm256_loadu2_m128i((const void *)(at + (r + 4) * stride), (const void *)(at + r * stride));
     __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
     __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
     out[0] = (vu)_mm256_unpacklo_epi64(a, b);
@@ -57,7 +58,8 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
 
 // The two F16s of each lane.
 INLINE void split_f16(vu pairs, vf out[2]) {
-    const __m256i evens_first = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i evens_first =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)pairs, evens_first), 0xD8);
     out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));

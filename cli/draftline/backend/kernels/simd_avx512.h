@@ -54,7 +54,8 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
 
 INLINE void split_f16(vu pairs, vf out[2]) {
     typedef uint16_t halves __attribute__((vector_size(32)));
-    UNROLL for (int i = 0; i < 2; i++) out[i] = (vf)_mm512_cvtph_ps((__m256i)__builtin_convertvector(pairs >> 16 * i, halves));
+    UNROLL for (int i = 0; i < 2; i++)
+        out[i] = (vf)_mm512_cvtph_ps((__m256i)__builtin_convertvector(pairs >> 16 * i, halves));
 }
 
 INLINE vu look_up(const uint8_t table[16], vu indexes) {

@@ -18,7 +18,9 @@ INLINE vf maximum(vf a, vf b) { return (vf)vmaxnmq_f32((float32x4_t)a, (float32x
 INLINE vi round_to_int(vf x) { return (vi)vcvtnq_s32_f32((float32x4_t)x); }
 INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE vu load_halves(const void *from) { return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
-INLINE vu load_bytes(const void *from) { return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)load32(from))))); }
+INLINE vu load_bytes(const void *from) {
+    return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)load32(from)))));
+}
 INLINE float highest_lane(vf x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE int32_t sum_lanes(vi x) { return vaddvq_s32((int32x4_t)x); }
 
@@ -38,7 +40,8 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
 }
 
 INLINE void split_f16(vu pairs, vf out[2]) {
-    UNROLL for (int i = 0; i < 2; i++) out[i] = (vf)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)(pairs >> 16 * i))));
+    UNROLL for (int i = 0; i < 2; i++)
+        out[i] = (vf)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)(pairs >> 16 * i))));
 }
 
 INLINE vu look_up(const uint8_t table[16], vu indexes) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes); }

@@ -22,10 +22,14 @@ typedef struct {
 } unpacker;
 
 // Lane r gets bytes 4k to 4k+3 of the body of row r, counted from a chunk of it. k may reach into the next chunk.
-INLINE vu word_of(block b, int chunk, int k) { return (vu)load(b.at.body + k % 4 * b.at.plane + (chunk + k / 4) * LINE); }
+INLINE vu word_of(block b, int chunk, int k) {
+    return (vu)load(b.at.body + k % 4 * b.at.plane + (chunk + k / 4) * LINE);
+}
 
 // Of a chunk that has a byte for each run of a span, the word with this block's two.
-INLINE vu run_bytes(block b, int chunk) { return (vu)load(b.at.body + (2 * b.half + b.quarter / 2) * b.at.plane + chunk * LINE); }
+INLINE vu run_bytes(block b, int chunk) {
+    return (vu)load(b.at.body + (2 * b.half + b.quarter / 2) * b.at.plane + chunk * LINE);
+}
 
 // What lies `offset` bytes into the extra bytes.
 INLINE vf extra_f16(block b, int offset) { return load_f16(b.at.extra + offset * BAND); }
@@ -86,7 +90,8 @@ INLINE void multiply_packed(const unpacker f, block b, void *state) {
     progress *p = state;
     const int bytes_ahead = chunks_of(f.bytes) * LINE * BLOCK / f.columns;
     if (!b.half && !b.quarter) prefetch_bytes((uintptr_t)b.at.extra + DISTANCE, extras_of(f.bytes) * BAND);
-    UNROLL for (int i = 0; i < PLANES * FEW_VECTORS * LANES / BAND; i++) prefetch_bytes(p->ahead.at + i * p->ahead.plane, bytes_ahead);
+    UNROLL for (int i = 0; i < PLANES * FEW_VECTORS * LANES / BAND; i++)
+        prefetch_bytes(p->ahead.at + i * p->ahead.plane, bytes_ahead);
     p->ahead.at += bytes_ahead;
 
     const block rows[VECTORS] = {b, {after_rows(b.at, LANES, f.bytes), b.half, b.quarter}};
@@ -99,7 +104,8 @@ INLINE void multiply_packed(const unpacker f, block b, void *state) {
             EACH(v, FEW_VECTORS) EACH(i, STEP_WORDS) bytes[v][i] = f.bytes_of(rows[v], k + i);
             add_step(dots, bytes, p->x, k, FEW_VECTORS, p->tokens);
         }
-        EACH(v, FEW_VECTORS) finish_run(dots, f.factors_of(rows[v], run), p->x, p->totals, run, f.coding.mins, v, p->tokens);
+        EACH(v, FEW_VECTORS)
+            finish_run(dots, f.factors_of(rows[v], run), p->x, p->totals, run, f.coding.mins, v, p->tokens);
         if (!TOTALS_IN_REGISTERS) LOAD_AFRESH();
     }
     p->x++;

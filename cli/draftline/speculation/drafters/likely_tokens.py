@@ -1,8 +1,8 @@
 """Which tokens the draft model scores. Its output matrix is a fifth or more of it, and most rows never win.
 
-A tokenizer numbers its tokens roughly from the commonest down, so the first ids stand in for the frequency table of
-FR-Spec (arXiv 2502.14856). Every token of the text so far is added to them. Text in another language keeps bringing
-tokens that are not listed, and while it does, the whole vocabulary is scored.
+A tokenizer numbers its tokens roughly from the commonest down, so the first ids stand in for the frequency
+table of FR-Spec (arXiv 2502.14856). Every token of the text so far is added to them. Text in another language
+keeps bringing tokens that are not listed, and while it does, the whole vocabulary is scored.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,8 +1,9 @@
 """From the drafters' confidences at one node to the chance that the main model picks each token.
 
-Each guess adds evidence for its token, so drafters that agree count for more than either. The tokens share the
-chance with "none of them" through a softmax: a multinomial logistic regression. Its weights are learnt from every
-row that the main model scores, by one Newton step a round, and drift back when there is nothing to learn from.
+Each guess adds evidence for its token, so drafters that agree count for more than either. The tokens share
+the chance with "none of them" through a softmax: a multinomial logistic regression. Its weights are learnt
+from every row that the main model scores, by one Newton step a round, and drift back when there is nothing to
+learn from.
 """
 
 import math
@@ -86,7 +87,8 @@ class _Regression:
 class Calibration:
     """Some draft models are no surer when they are right, and a regression is slow to unlearn that they are.
 
-    So for a `doubted` drafter, a second regression runs beside the first and sees only the order of its guesses.
+    So for a `doubted` drafter, a second regression runs beside the first and sees only the order of its
+    guesses.
     Whichever has lately foreseen the picks better is used.
     """
 

@@ -4,8 +4,8 @@ A Kalman filter follows the logarithm of the seconds at a few dozen widths. Its 
 one width bears on the others: the machine and the context slow them all alike, the curve may be flatter or
 steeper than assumed, neighbours are similar, and any one width may be odd.
 
-It starts from a curve that was measured on this machine, if there is one, and otherwise from a straight line. The
-variances below are judgements of how far real curves differ, not fits.
+It starts from a curve that was measured on this machine, if there is one, and otherwise from a straight line.
+The variances below are judgements of how far real curves differ, not fits.
 """
 
 import math
@@ -37,7 +37,7 @@ _PROCESS_NOISE = 0.04**2 + _SHAPE_COVARIANCE / 1500
 _NOISE, _PROMPT_NOISE = 0.12, 0.25
 
 _MEASURED_COVARIANCE = _SHAPE_COVARIANCE / 4 + 0.3**2
-"""Of a measured curve: its shape is nearly right, but the machine may be busier now, and the context longer."""
+"""Of a measured curve: its shape is nearly right, but the machine may be busier now."""
 
 _SURPRISE = math.log(1.6)
 _ROUGHNESS = 0.1

@@ -1,4 +1,4 @@
-"""All that `auto` has learnt, which serves the next request too, and the part of it that outlasts the process."""
+"""All that `auto` has learnt, and the part of it that outlasts the process."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -9,8 +9,8 @@ from draftline.speculation.planning.costs import GENTLE, Costs
 from draftline.speculation.planning.planner import Planner
 
 
-# The starting weights are what `scripts/bench fit` prints for the SmolLM2 pair. Another pair moves them within a
-# few rounds.
+# The starting weights are what `scripts/bench fit` prints for the SmolLM2 pair. Another pair moves them
+# within a few rounds.
 def _unread() -> Calibration:
     return Calibration(
         -0.69,

@@ -19,7 +19,8 @@ _CATCH_UP_SHARE = 0.1
 _YIELD = 1.15
 """Reading a node adds more than its children: the other drafters go on from those.
 
-It was chosen on the scripted drafts of tests/speculation/test_planner.py, as were the settings in calibration.py.
+It was chosen on the scripted drafts of tests/speculation/test_planner.py, as were the settings in
+calibration.py.
 """
 
 
@@ -68,6 +69,8 @@ class Round:
             return 0
         size = self.plan(chances).size
         price = chances[-1] if len(chances) > len(self._extra) else self.rate * self._extra[size - 1]
+        if size > 1:  # A new node need not widen the pass: it can take the place of the least likely one.
+            price = min(price, chances[size - 1])
         gains = np.maximum(np.outer(unknown, self._hits * _YIELD) - price, 0).sum(axis=1).cumsum()
         seconds = self._draft_seconds[1 : len(unknown) + 1]
         catching_up = self._draft_seconds[min(missed + 1, MAX_WIDTH)] - seconds[0]
