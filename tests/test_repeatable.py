@@ -34,7 +34,10 @@ MODELS = {
     "BF16 and MXFP4": lambda path: with_matrices(path, {"attn_q": "BF16", "attn_k": "MXFP4"}),
     "heads of 80": lambda path: with_matrices(path, {}, head=80),
     "heads of 96": lambda path: with_matrices(path, {}, head=96),
-    **{name: lambda path, name=name: architectures.write(path, name) for name in architectures.NAMES},
+    **{
+        name: lambda path, name=name: architectures.write(path, name)
+        for name in (*architectures.NAMES, "gemma2")
+    },
 }
 
 

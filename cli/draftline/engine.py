@@ -193,9 +193,9 @@ class Engine:
             return replace(settings, strategy="off")
         if settings.drafts_with("model") and settings.draft and not self._draft_sought:
             self._load_draft(pair := fetch_pair(settings, self._reporter, with_draft=True))
+            self._draft_sought = True
             self._keep_knowledge()
             self._recall(pair)
-            self._draft_sought = True
         draft = self._drafting.draft if settings.drafts_with("model") else None
         if settings.strategy == "auto" and settings.draft_p_min and not draft:
             self._note_once("Under auto, --draft-p-min limits only a draft model, and none is in use.")

@@ -12,7 +12,7 @@ from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, js
 
 FIELDS = (
     *("text", "tokens", "finish_reason", "seed", "strategy", "accept", "kernels", "prompt_tokens"),
-    *("cached_tokens", "generated_tokens", "rounds", "drafted", "accepted", "prompt_seconds"),
+    *("cached_tokens", "generated_tokens", "repeatable", "rounds", "drafted", "accepted", "prompt_seconds"),
     *("decode_seconds", "tokens_per_second", "drafters", "changed", "thinking"),
 )
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from draftline import Engine, InputError
-from draftline.models import memory, siblings
+from draftline.models import loader, memory, siblings
 from draftline.models.header import Header, read_model
 from draftline.settings.resolve import resolve
+from draftline.settings.schema import Settings
 from tests.rigs import architectures, tiny
 from tests.rigs.process import assert_refused, draftline, json_of
 
@@ -194,3 +195,35 @@ def test_removing_frees_a_shared_blob_and_spares_other_revisions_and_programs(
     assert [row["spec"].count("@") for row in json_of("models", "list")] == [1, 1]
     assert draftline("models", "rm", "o/m@main:Q8_0", "--yes").returncode == 0
     assert (stored != blob, stored.exists(), Path(paths["draft"]).exists()) == (True, False, True)
+
+
+def test_weights_are_copied_only_if_both_models_fit_in_what_is_free(
+    kernels, main_gguf, draft_gguf, monkeypatch
+):
+    copied, load = [], loader.LlamaModel
+    monkeypatch.setattr(loader, "LlamaModel", lambda *a, **k: (copied.append(k["repack"]), load(*a, **k))[1])
+    header = read_model(main_gguf)
+    one_model = header.weight_bytes + memory.cache_bytes(header, 512)
+    for models in (1.5, 2.5):
+        monkeypatch.setattr(memory, "available", lambda models=models: memory.RESERVE + models * one_model)
+        Engine(model=main_gguf, draft=draft_gguf, ctx_size=512).close()
+    assert copied == [False, False, True, True]
+
+
+@pytest.mark.parametrize("four_bits_exist", [True, False])
+def test_draft_auto_takes_four_bits_where_they_win_and_finds_them_offline(
+    own_cache, tmp_path, main_gguf, draft_gguf, monkeypatch, notes, four_bits_exist
+):
+    smaller = tmp_path / "four.gguf"
+    if four_bits_exist:
+        tiny.write_gguf(smaller, kind="Q4_0")
+    eight = tmp_path / "eight.gguf"
+    eight.symlink_to(draft_gguf)
+    main = read_model(tiny.write_gguf(tmp_path / "m.gguf", kind="F32"))
+    monkeypatch.setattr(siblings, "known_draft", lambda _: siblings.Sibling(str(eight), str(smaller)))
+    monkeypatch.setattr(siblings, "four_bits_win", lambda *_: True)
+    chosen = siblings.choose_draft(main, Settings(), notes)
+    assert chosen.fetch(notes) == (smaller if four_bits_exist else eight)
+    eight.unlink()
+    later = siblings.choose_draft(main, Settings(offline=True, threads=7), notes)
+    assert (later and later.fetch(notes)) == (smaller if four_bits_exist else None)

@@ -81,7 +81,8 @@ _DIFFERENCES = {
         ],
     ),
 }
-NAMES = tuple(_DIFFERENCES)
+# Gemma 2 has no output matrix of its own, so with random weights it only repeats its last token.
+NAMES = tuple(name for name in _DIFFERENCES if name != "gemma2")
 
 
 def write(path, architecture, noise=0.0):

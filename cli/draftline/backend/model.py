@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import resource
 import time
 import weakref
 from collections.abc import Sequence
@@ -164,11 +165,11 @@ class LlamaModel:
         if self._tuner and (threads := self._tuner.choose(len(tokens))) != self.threads:
             llama_cpp.llama_set_n_threads(self._context, threads, threads)
             self.threads = threads
-        began, cpu_began = time.monotonic(), time.process_time()
+        began, cpu_began, disk_reads = time.monotonic(), time.process_time(), _disk_reads()
         with library.abortable(self._context) if may_be_slow else nullcontext():
             status = llama_cpp.llama_decode(self._context, batch)
         self._last_seconds = time.monotonic() - began
-        if self._tuner:
+        if self._tuner and _disk_reads() == disk_reads:  # Waiting for the disk says nothing about the cores.
             self._tuner.record(len(tokens), self._last_seconds, time.process_time() - cpu_began)
         if status:
             cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
@@ -233,3 +234,7 @@ class LlamaModel:
             f"llama.cpp cannot fit {self.path.name} with a context of {self.context_size:,} ({reason}): "
             "lower --ctx-size or --gpu-layers."
         )
+
+
+def _disk_reads() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt

@@ -44,6 +44,8 @@ class Loader:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         self.threads = settings.threads or default_threads()
         self._free_cpus = FreeCpus()
+        self._available = memory.available()
+        """Before either model: a copy of the weights takes its memory only in the first pass."""
         self._settings = settings
         self._reporter = reporter
         library.echo_log(settings.verbose)
@@ -52,11 +54,11 @@ class Loader:
         """The draft counts towards the memory, though it is not loaded yet."""
         for note in (*self.thread_notes(), *self.device_notes(), *self.memory_notes(pair)):
             self._reporter.note(note)
-        return self._load(self.placements(pair)[0])
+        return self._load(self.placements(pair)[0], self._room_for_copies(pair))
 
     def draft(self, pair: Pair) -> LlamaModel:
         self.memory_notes(pair)  # It raises if there is no room.
-        return self._load(self.placements(pair)[1])
+        return self._load(self.placements(pair)[1], self._room_for_copies(pair))
 
     def placements(self, pair: Pair) -> list[Placement]:
         settings = self._settings
@@ -137,7 +139,14 @@ class Loader:
             model.survey()
             return model.node_left
 
-    def _load(self, placement: Placement) -> LlamaModel:
+    def _room_for_copies(self, pair: Pair) -> bool:
+        on_cpu = [one for one in self.placements(pair) if not one.gpu_layers]
+        return (
+            sum(one.header.weight_bytes + one.cache_bytes for one in on_cpu) + memory.RESERVE
+            < self._available
+        )
+
+    def _load(self, placement: Placement, room_for_copies: bool) -> LlamaModel:
         header, settings = placement.header, self._settings
         chosen, cause = self.choose_kernels(placement)
         asked_for = placement.gpu_layers or settings.kernels == "off"
@@ -161,7 +170,7 @@ class Loader:
                 tuner=tuner,
                 # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the
                 # moment.
-                repack=placement.fits_in(memory.available() if chosen else memory.total()),
+                repack=room_for_copies if chosen else placement.fits_in(memory.total()),
             )
 
     @cached_property

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from draftline import records
 from draftline.backend.kernels.instruction_sets import cpu
-from draftline.errors import DraftlineError, InputError
-from draftline.models import sources
+from draftline.errors import DraftlineError, InputError, RunError
+from draftline.models import hub, sources
 from draftline.models.draft_quant import four_bits_win
 from draftline.models.header import Header
 from draftline.models.vocabularies import compare
@@ -60,6 +60,10 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
         source = _find(name, settings)
         draft = source.header(reporter)
     except DraftlineError as error:
+        with suppress(DraftlineError):  # A run with other settings may have fetched only the smaller one.
+            source = sources.find(sibling.four_bits, sources.DRAFT_QUANTS, offline=True)
+            if not _objection(main, source.header(reporter)):
+                return _chosen(sibling.four_bits, source, reporter)
         reporter.note(f"{_FALLBACK}, as {name} cannot be had. {error}")
         return None
     if objection := _objection(main, draft):
@@ -71,8 +75,9 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
             smaller = _find(sibling.four_bits, settings)
             compare(main, smaller.header(reporter))
             name, source = sibling.four_bits, smaller
-        except DraftlineError:
-            if settings.offline:  # It may be had another time.
+        except DraftlineError as error:
+            # It may be had another time.
+            if settings.offline or hub.offline_by_environment() or isinstance(error, RunError):
                 return _chosen(name, source, reporter)
     records.write(record, {"chosen": name})
     return _chosen(name, source, reporter)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MOST_COMMON, _ROOM_FOR_OTHERS = 2**15, 2**13
+_LARGEST_SHARE = 0.75  # Of a vocabulary. A longer list is not worth its misses.
 # The list is used while less than this share of about the last so many tokens were not on it.
 _MOST_MISSED, _MEMORY = 0.06, 50
 
@@ -23,11 +24,12 @@ class LikelyTokens:
 
     def __init__(self, vocab_size: int, always: Iterable[int], limit: Limit) -> None:
         self._limit = limit
-        common = min(_MOST_COMMON, vocab_size // 2)
+        common = min(_MOST_COMMON, vocab_size)
         others = sorted({token for token in always if common <= token < vocab_size})
         self._start = np.array([*range(common), *others], np.int32)
         self._rows = np.empty(len(self._start) + _ROOM_FOR_OTHERS, np.int32)
         self._listed = np.zeros(vocab_size, np.bool_)
+        self._saves_enough = len(self._start) < _LARGEST_SHARE * vocab_size
         self.forget()
 
     def forget(self) -> None:
@@ -48,7 +50,8 @@ class LikelyTokens:
             if missed:
                 self._rows[self._count], self._listed[token] = token, True
                 self._count += 1
-        self._limit(len(self._rows), self._rows[: self._count if self._missed < _MOST_MISSED else 0])
+        in_use = self._saves_enough and self._missed < _MOST_MISSED
+        self._limit(len(self._rows), self._rows[: self._count if in_use else 0])
 
     def score_all(self) -> None:
         """Until the next `follow`."""
