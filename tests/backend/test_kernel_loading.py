@@ -80,7 +80,7 @@ def test_a_format_that_is_not_covered_runs_on_stock_kernels(tmp_path, draft_gguf
     path = tiny.write_gguf(tmp_path / "m.gguf", kind="TQ2_0")
     with Engine(model=path, draft=draft_gguf, reporter=notes) as engine:
         assert engine.generate("Hi", max_tokens=2).kernels is False
-    assert "cover only F32, F16, BF16, Q8_0" in notes.all[0]
+    assert "cover only F32, F16, BF16, Q8_0" in notes.all[-1]
     with pytest.raises(InputError, match="--kernels on cannot be met"):
         Engine(model=path, kernels="on")
 

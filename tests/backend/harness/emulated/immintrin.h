@@ -55,3 +55,9 @@ static inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
 
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+#undef _mm512_cvtepu8_epi32
+static inline __m512i _mm512_cvtepu8_epi32(__m128i x) {
+    typedef uint8_t sixteen_bytes __attribute__((vector_size(16)));
+    return (__m512i)__builtin_convertvector((sixteen_bytes)x, sixteen_ints);
+}
