@@ -13,8 +13,8 @@ from draftline.models.header import Header
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
-# How often a draft's first guess is right. The first is what `scripts/bench fit` prints for the SmolLM2 pair,
-# and the second what it prints with the draft in Q4_0.
+# How often a draft's first guess is right. The first is what `scripts/bench fit` prints for the SmolLM2
+# pair. The loss in four bits is an assumption.
 _ACCEPTANCE_8, _ACCEPTANCE_4 = 0.71, 0.68
 
 

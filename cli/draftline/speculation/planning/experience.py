@@ -52,8 +52,7 @@ class Experience:
     def starting_from(cls, known: Knowledge, slope: float = GENTLE) -> Self:
         """`slope` is assumed for costs that are not known."""
         started = cls(Planner(Costs(slope, known.main_seconds), Costs(slope, known.draft_seconds)))
-        if len(known.hits) == len(started.planner.hits):
-            started.planner.hits[:] = known.hits
+        started.planner.resume(known.hits)
         started.unread.resume(known.unread)
         started.read.resume(known.read)
         return started

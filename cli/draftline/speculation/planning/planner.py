@@ -24,7 +24,8 @@ _BOLDNESS = 4
 _CHECKING_SHARE = 0.01
 """Of the time, for checking on what is believed to lose: plain decoding, or a paused draft model."""
 
-_MOST_CREDIT, _MOST_DEBT = 1.0, 0.3
+_FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 0.5, 3.0, 0.3
+"""Where drafting gains only a little, a few unlucky rounds must not pause it."""
 _FIRST_CURIOSITY, _LEAST_CURIOSITY = 0.15, 0.1
 
 
@@ -44,12 +45,17 @@ class Planner:
         self.hits = _ASSUMED_HITS.copy()
         """How often the draft model's first, second, ... guess is right."""
         self._rows = float(_ASSUMED_ROWS)
-        self._credit = _MOST_CREDIT / 2
+        self._credit = _FIRST_CREDIT
         """The time that the draft model may lose, in plain passes."""
         self._patience = 0.0
         """The time that a probe of it may take, in plain passes."""
         self._curiosity = 0.0 if self.main.measured else _FIRST_CURIOSITY
         """The time that it is worth losing to see what a plain pass costs, in plain passes."""
+
+    def resume(self, hits: Sequence[float]) -> None:
+        """Go on from the `hits` of an earlier one. They count half, being from its last few rounds."""
+        if len(hits) == len(self.hits):
+            self.hits, self._credit = (self.hits + hits) / 2, _MOST_CREDIT
 
     def record_pass(self, width: int, seconds: float) -> None:
         self.main.record(width, seconds)
