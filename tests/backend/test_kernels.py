@@ -54,7 +54,7 @@ def test_the_sources_compile_without_a_warning(kernels, tmp_path):
 def test_a_set_compiles_to_its_real_instructions_even_where_it_cannot_run(tmp_path, name, instruction):
     compiler, _ = instruction_sets.toolchain(SETS[name].machine)
     instruction_sets.compile_all([*compiler, *SETS[name].flags, *instruction_sets.WARNINGS, "-S"], tmp_path)
-    for source in ("formats_32.s", "tiles.s", "limits.s"):
+    for source in ("formats_32.s", "blocks.s", "limits.s"):
         assert re.search(instruction, (tmp_path / source).read_text())
 
 
