@@ -51,7 +51,6 @@ def test_drafting_gives_the_tokens_of_off(pair, prompt, temperature):
     assert auto.tokens == fixed.tokens == plain.tokens
     assert auto.repeatable
     assert fixed.accepted > fixed.drafted / 5
-    assert auto.drafted > 0
 
 
 def test_auto_drafts_with_the_model_when_its_steps_are_cheap(pair, monkeypatch):

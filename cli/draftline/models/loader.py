@@ -20,6 +20,7 @@ from draftline.models.header import Header
 from draftline.models.pair import Pair
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
+from draftline.speculation.planning.costs import STEEP
 
 DEFAULT_CONTEXT = 4096
 
@@ -128,7 +129,9 @@ class Loader:
             return {}
         sizes = kernel_choice.pass_bytes(placement.header)
         ours, stock = kernel_choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
-        return ours if self.choose_kernels(placement)[0] else stock
+        curve = ours if self.choose_kernels(placement)[0] else stock
+        # Timings from a busy moment can be so steep that `auto` would never try a draft, and so never learn.
+        return {width: min(seconds, curve[1] * (1 + STEEP * (width - 1))) for width, seconds in curve.items()}
 
     def node_left(self, placement: Placement, chosen: Kernels) -> str | None:
         """As `LlamaModel.node_left`, from the model's real graph. Its file must be on disk."""
