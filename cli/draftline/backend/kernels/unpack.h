@@ -34,7 +34,6 @@ INLINE vu run_bytes(block b, int chunk) {
 // What lies `offset` bytes into the extra bytes.
 INLINE vf extra_f16(block b, int offset) { return load_f16(b.at.extra + offset * BAND); }
 INLINE vu extra_half(block b, int offset) { return load_halves(b.at.extra + offset * BAND); }
-INLINE vu extra_word(block b, int offset) { return extra_half(b, offset) | extra_half(b, offset + 2) << 16; }
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
