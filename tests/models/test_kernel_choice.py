@@ -1,5 +1,8 @@
 """`--kernels auto`, on made-up costs: no test depends on how fast this machine is."""
 
+import itertools
+import math
+import time
 from pathlib import Path
 
 import pytest
@@ -53,6 +56,7 @@ def header(*matrices, **numbers):
             True,
         ),
         (header(("Q4_K", 1000, False)), None, True),
+        (header(("Q4_K", GB, False)), None, True),
         (header(("Q4_K", GB, False), ("type 99", 2 * GB, False)), None, False),
     ],
 )
@@ -83,10 +87,34 @@ def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
 
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
 def test_a_format_is_measured_once(kernels, monkeypatch, name):
+    monkeypatch.setattr(format_costs.FreeCpus, "count", lambda _: 2)
+    monkeypatch.setattr(format_costs, "_ERRATIC", math.inf)
     first = format_costs.costs_of(name, kernels, 2, Reporter())
     assert all(seconds > 0 for side in first for seconds in side.values())
     monkeypatch.setattr(format_costs, "time_pass", lambda *_: pytest.fail("measured again"))
     assert format_costs.costs_of(name, kernels, 2, Reporter()) == first
+
+
+@pytest.mark.parametrize(
+    ("name", "free", "seconds"),
+    [("Q5_0", 1, [1]), ("Q5_1", None, [1, 9, 9, 9, 9])],
+    ids=["a core is taken", "passes stall"],
+)
+def test_timings_from_a_busy_machine_are_not_used_and_are_taken_again(
+    kernels, monkeypatch, name, free, seconds
+):
+    def costs(free, seconds):
+        turns = itertools.cycle(seconds)
+        monkeypatch.setattr(format_costs.FreeCpus, "count", lambda _: free)
+        monkeypatch.setattr(format_costs, "time_pass", lambda *_: next(turns))
+        return format_costs.costs_of(name, kernels, 2, Reporter())
+
+    monkeypatch.setattr(format_costs.os, "cpu_count", lambda: 2)
+    assert costs(free, seconds) is None
+    assert costs(2, [1]) is None
+    later = time.time() + 601
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert costs(2, [1]).kernels[1] > 0
 
 
 @pytest.mark.parametrize(("four_bit_cost", "wins"), [(1, True), (1.9, False)], ids=["memory", "unpacking"])

@@ -63,6 +63,8 @@ def foreseen_seconds(
         try:
             costs = format_costs.costs_of(name, kernels, threads, reporter)
         except (OSError, DraftlineError):  # No room for the stand-in, or llama.cpp will not run it.
+            costs = None
+        if costs is None:
             return {}, {}
         for total, cost in (
             (ours, costs.kernels if name in FORMATS else costs.stock_unpacked),

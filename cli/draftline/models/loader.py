@@ -1,6 +1,7 @@
 """Decide how each model runs on this machine (context, device, threads, kernels), and load it."""
 
 import os
+from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple
@@ -36,9 +37,11 @@ class Placement(NamedTuple):
     def cache_bytes(self) -> int:
         return memory.cache_bytes(self.header, self.context)
 
-    def fits_in(self, room: int) -> bool:
-        """Only then may its weights be copied, as the system cannot drop a copy and read it again."""
-        return self.header.weight_bytes + self.cache_bytes + memory.RESERVE < room
+
+def _fit(placements: Iterable[Placement], room: int) -> bool:
+    """Only then may their weights be copied, as the system cannot drop a copy and read it again."""
+    on_cpu = (one.header.weight_bytes + one.cache_bytes for one in placements if not one.gpu_layers)
+    return sum(on_cpu) + memory.RESERVE < room
 
 
 class Loader:
@@ -55,11 +58,11 @@ class Loader:
         """The draft counts towards the memory, though it is not loaded yet."""
         for note in (*self.thread_notes(), *self.device_notes(), *self.memory_notes(pair)):
             self._reporter.note(note)
-        return self._load(self.placements(pair)[0], self._room_for_copies(pair))
+        return self._load(self.placements(pair)[0], _fit(self.placements(pair), self._available))
 
     def draft(self, pair: Pair) -> LlamaModel:
         self.memory_notes(pair)  # It raises if there is no room.
-        return self._load(self.placements(pair)[1], self._room_for_copies(pair))
+        return self._load(self.placements(pair)[1], _fit(self.placements(pair), self._available))
 
     def placements(self, pair: Pair) -> list[Placement]:
         settings = self._settings
@@ -125,12 +128,12 @@ class Loader:
     def foreseen_seconds(self, placement: Placement) -> dict[int, float]:
         """Of a pass, by width, from this machine's timings. Empty where those do not apply."""
         on_cpu = not placement.gpu_layers and self._settings.kernels != "off"
-        if not (on_cpu and placement.fits_in(memory.total())) or isinstance(self._kernels, UnavailableError):
+        if not (on_cpu and _fit([placement], memory.total())) or isinstance(self._kernels, UnavailableError):
             return {}
         sizes = kernel_choice.pass_bytes(placement.header)
         ours, stock = kernel_choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
         curve = ours if self.choose_kernels(placement)[0] else stock
-        # Timings from a busy moment can be so steep that `auto` would never try a draft, and so never learn.
+        # If it started from a very steep curve, `auto` would never try a draft, and so never learn better.
         return {width: min(seconds, curve[1] * (1 + STEEP * (width - 1))) for width, seconds in curve.items()}
 
     def node_left(self, placement: Placement, chosen: Kernels) -> str | None:
@@ -141,13 +144,6 @@ class Loader:
         with closing(model):
             model.survey()
             return model.node_left
-
-    def _room_for_copies(self, pair: Pair) -> bool:
-        on_cpu = [one for one in self.placements(pair) if not one.gpu_layers]
-        return (
-            sum(one.header.weight_bytes + one.cache_bytes for one in on_cpu) + memory.RESERVE
-            < self._available
-        )
 
     def _load(self, placement: Placement, room_for_copies: bool) -> LlamaModel:
         header, settings = placement.header, self._settings
@@ -173,7 +169,7 @@ class Loader:
                 tuner=tuner,
                 # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the
                 # moment.
-                repack=room_for_copies if chosen else placement.fits_in(memory.total()),
+                repack=room_for_copies if chosen else _fit([placement], memory.total()),
             )
 
     @cached_property

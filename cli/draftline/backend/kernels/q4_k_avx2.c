@@ -113,7 +113,8 @@ INLINE void multiply_group(const span *w, const activation_span *x, tile_totals 
     DO_NOT_UNROLL for (int even = 0; even < BLOCKS; even += 2)
         UNROLL for (int high = 0; high < 2; high++) {
             LOAD_AFRESH();
-            if (ahead.at) UP_TO(i, all_planes ? PLANES : 2, PLANES) prefetch(ahead.at + (even + high) * LINE + i * ahead.plane);
+            if (ahead.at)
+                UP_TO(i, all_planes ? PLANES : 2, PLANES) prefetch(ahead.at + (even + high) * LINE + i * ahead.plane);
             add_block(w, x, even, high, sums, split, tokens);
         }
     UP_TO(t, tokens, AT_ONCE) EACH(v, VECTORS)
