@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from draftline import Engine, folders
 from draftline.models import formats
 from draftline.models.header import read_model
+from draftline.speculation.planning.costs import roofline
 from tests.rigs import tiny
 from tests.rigs.process import draftline
 
@@ -54,7 +56,8 @@ def test_the_planner_goes_on_from_the_last_process_with_the_same_pair(own_cache,
     first_start, learnt = known(main_gguf, draft_gguf)
     assert not first_start.main_seconds
     assert learnt.main_seconds
-    assert known(main_gguf, draft_gguf)[0] == learnt
+    curves = {name: roofline(getattr(learnt, name)) for name in ("main_seconds", "draft_seconds")}
+    assert known(main_gguf, draft_gguf)[0] == replace(learnt, **curves)
     assert not known(main_gguf, None)[0].main_seconds
     assert not known(main_gguf, draft_gguf, kernels="off")[0].main_seconds
 

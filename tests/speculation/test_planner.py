@@ -10,6 +10,7 @@ import pytest
 from draftline import Engine
 from draftline.models.format_costs import WIDTHS
 from draftline.speculation.acceptance import RULES
+from draftline.speculation.planning.costs import Costs, roofline
 from draftline.speculation.planning.experience import Knowledge
 from draftline.speculation.sampling import Sampler
 from tests.rigs.scripted import PROMPT, Rig, ScriptedModel, by_hand, chaotic, digest, nearly, reciting
@@ -176,6 +177,23 @@ def test_noise_and_a_machine_that_slows_down_do_not_mislead_it():
     )
     calm = rig_of(nearly(MAIN), lambda width: 2 * COSTS["gentle"](width))
     assert run(noisy, 500)(200) > 0.9 * run(calm, 500)(200)
+
+
+def test_a_change_of_pace_is_not_blamed_on_the_width_that_met_it():
+    """The pace halves, as it does when another program takes the core's second hardware thread."""
+    costs = Costs(measured={width: COSTS["steep"](width) for width in WIDTHS})
+    for width, pace in [(2, 1)] * 5 + [(4, 2)] * 3:
+        costs.record(width, pace * COSTS["steep"](width))
+    assert [costs.of(width) for width in (2, 3, 4)] == pytest.approx([8 / 3, 10 / 3, 4], rel=0.1)
+
+
+@pytest.mark.parametrize("cost", COSTS)
+def test_noisy_timings_are_smoothed_towards_the_true_curve(cost):
+    true = np.array([COSTS[cost](width) for width in WIDTHS])
+    noisy = true * np.resize([1.2, 0.85, 0.85, 1.2], len(WIDTHS))
+    smooth = np.array([*roofline(dict(zip(WIDTHS, noisy, strict=True))).values()])
+    assert all(np.diff(smooth) >= 0)
+    assert np.std(np.log(smooth / true)) < np.std(np.log(noisy / true)) / 2
 
 
 def test_expecting_steep_costs_spares_the_first_rounds_a_wide_tree(main_gguf):

@@ -9,6 +9,7 @@ from draftline.backend.model import LlamaModel
 from draftline.models.loader import Loader
 from draftline.models.pair import Pair
 from draftline.speculation.model import MAX_WIDTH
+from draftline.speculation.planning.costs import roofline
 from draftline.speculation.planning.experience import Knowledge
 
 _LARGEST_WEIGHT = 50
@@ -18,7 +19,7 @@ class PairMemory:
     """For one pair of files, run in one way on this machine."""
 
     def __init__(self, pair: Pair, loader: Loader, main: LlamaModel) -> None:
-        self._pair, self._loader = pair, loader
+        self._pair, self._loader, self._on_kernels = pair, loader, main.uses_kernels
         placements = [
             (records.file_identity(one.header.path), one.gpu_layers) for one in loader.placements(pair)
         ]
@@ -29,13 +30,13 @@ class PairMemory:
             known = _checked(**records.read(self._path))
         except (TypeError, ValueError, AttributeError):
             known = Knowledge()
-        # A curve is foreseen only if none was kept: that may take a measurement.
         for name, placement in zip(
             ("main_seconds", "draft_seconds"), self._loader.placements(self._pair), strict=False
         ):
-            if not getattr(known, name):
-                foreseen: dict[str, Any] = {name: self._loader.foreseen_seconds(placement)}
-                known = replace(known, **foreseen)
+            # A curve is foreseen only if none was kept: that may take a measurement.
+            curve = getattr(known, name) or self._loader.foreseen_seconds(placement)
+            curves: dict[str, Any] = {name: roofline(curve) if self._on_kernels else curve}
+            known = replace(known, **curves)
         return known
 
     def keep(self, known: Knowledge) -> None:

@@ -39,7 +39,7 @@ _NOISE, _PROMPT_NOISE = 0.12, 0.25
 _MEASURED_COVARIANCE = _SHAPE_COVARIANCE / 4 + 0.3**2
 """Of a measured curve: its shape is nearly right, but the machine may be busier now."""
 
-_SURPRISE = math.log(1.6)
+_SURPRISE, _CHANGE_OF_PACE = math.log(1.6), math.log(1.2)
 _ROUGHNESS = 0.1
 """The share of a surprise at a new width that is added to the variance of every other."""
 _OPTIMISM = 0.2
@@ -101,7 +101,10 @@ class Costs:
             self._suspects.add(width)
             if not again:
                 return
-        if abs(surprise) > _SURPRISE and self.timed:
+        if self.measured and abs(surprise) > _CHANGE_OF_PACE:
+            # The shape is known, so it is the machine that has changed, and for every width alike.
+            self._covariance = self._covariance + surprise**2
+        elif abs(surprise) > _SURPRISE and self.timed:
             # Either the machine has changed its pace, or the curve is rough, and not only here.
             rough = np.diag(_BETWEEN[width] + _ROUGHNESS)
             self._covariance = self._covariance + surprise**2 * (1.0 if width in self.timed else rough)
@@ -131,6 +134,27 @@ class Costs:
         unsure = np.sqrt(np.maximum(covariance.diagonal() - 2 * shared + shared @ at, 0))
         self.seconds = _BETWEEN @ np.exp(self._logs - _OPTIMISM * unsure)
         self.seconds[0] = self.seconds[1]
+
+
+def roofline(measured: Mapping[int, float]) -> dict[int, float]:
+    """The nearest curve that is flat while memory sets the pace, and straight once arithmetic does.
+
+    draftline's kernels have that shape. Noisy timings do not, and a width that seems dear by chance would
+    never be tried again.
+    """
+    if len(measured) < 3:
+        return dict(measured)
+    widths, seconds = np.array(sorted(measured.items())).T
+    fits = [np.full(len(widths), np.median(seconds))]
+    for knee in np.geomspace(0.5, widths[-1], 24):
+        terms = np.stack([np.ones(len(widths)), (knee**4 + widths**4) ** 0.25], axis=1)
+        fixed, each = np.linalg.lstsq(terms / seconds[:, None], np.ones(len(widths)))[0]
+        if each > 0:
+            fits.append(
+                terms @ (fixed, each) if fixed > 0 else terms[:, 1] * np.median(seconds / terms[:, 1])
+            )
+    best = min(fits, key=lambda fit: np.square(np.log(fit / seconds)).sum())
+    return dict(zip(sorted(measured), best.tolist(), strict=True))
 
 
 def _log(seconds: float) -> float:
