@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from draftline import Engine, Reporter, folders
-from draftline.lab.hub import LoopbackHub
+from lab.loopback_hub import LoopbackHub
 from tests.rigs import tiny
 
 settings.register_profile(
@@ -34,8 +34,12 @@ def _own_user_state(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
-    """What `auto` learnt in one test, perhaps on a made-up clock, must not reach the next."""
+    """What `auto` learnt in one test, perhaps on a made-up clock, must not reach the next.
+
+    Nor must prompts.
+    """
     shutil.rmtree(folders.cache("planner"), ignore_errors=True)
+    shutil.rmtree(folders.cache("prompts"), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +54,7 @@ def draft_gguf(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kernels():
-    from draftline.backend.kernels import instruction_sets, loader
+    from draftline.kernels import instruction_sets, loader
 
     if not instruction_sets.available():
         pytest.skip("this CPU cannot run the kernels")

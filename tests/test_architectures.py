@@ -1,16 +1,15 @@
 """Each architecture as main model and as draft, in the real llama.cpp."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 from draftline import Engine
-from draftline.backend.model import LlamaModel
+from draftline.backend.solo import Solo
 from draftline.models.header import read_model
-from draftline.speculation.model import CachedModel
 from tests.rigs import architectures
 from tests.rigs.architectures import NAMES, RECURRENT, WINDOW
+from tests.rigs.clocks import flat_clock
+from tests.rigs.slots import Text, cache_of
 
 ASKED = {"seed": 3, "max_tokens": 4 * WINDOW}
 
@@ -42,9 +41,7 @@ def test_drafting_gives_the_tokens_of_off_over_two_turns(files, kernels, main, d
     """A draft of the same architecture is often right. Another is rejected in nearly every round."""
     with Engine(model=files[main, "main"], draft=files[draft, "draft"], ctx_size=512) as engine:
         # On this clock the main model's pass costs the same at any width, so `auto` drafts all it can.
-        ticks, extend = itertools.count(), engine._model.extend
-        engine._drafting.clock = lambda: float(next(ticks))
-        engine._model.extend = lambda *given: (next(itertools.islice(ticks, 300, None)), extend(*given))[1]
+        flat_clock(engine)
         plain = two_turns(engine, strategy="off")
         for options in ({"draft_max": 5}, {"draft_max": 20}, {"strategy": "auto", "draft_max": 30}):
             replies = two_turns(engine, **options)
@@ -58,10 +55,13 @@ def test_drafting_gives_the_tokens_of_off_over_two_turns(files, kernels, main, d
 
 @pytest.mark.parametrize("name", NAMES)
 def test_going_back_and_forth_gives_the_bits_of_reading_token_by_token(files, kernels, name):
-    options = {"context_size": 512, "threads": 2, "gpu_layers": 0, "kernels": kernels}
-    backend, linear = (LlamaModel(files[name, "main"], **options) for _ in range(2))
-    assert backend.can_branch == (name not in RECURRENT) != read_model(files[name, "main"]).is_recurrent
-    model, rng = CachedModel(backend), np.random.default_rng(0)
+    model, rng = Text(cache_of(files[name, "main"], kernels, 512)), np.random.default_rng(0)
+    linear = Solo.load(files[name, "main"], context_size=512, threads=2, kernels=kernels)
+    assert (
+        model.cache.model.can_branch
+        == (name not in RECURRENT)
+        != read_model(files[name, "main"]).is_recurrent
+    )
     history = rng.integers(0, 256, 50).tolist()
     expected = [linear.extend([token], at, 1)[0].copy() for at, token in enumerate(history)]
     widths = []

@@ -1,13 +1,21 @@
 """The public API, on tiny models in the real llama.cpp."""
 
 import itertools
+import os
+import shutil
 import signal
+import threading
+import time
+from contextlib import contextmanager
 
 import llama_cpp
+import numpy as np
 import pytest
 
 import draftline
-from draftline import Engine, InputError, RunError
+from draftline import Engine, InputError, Reporter, RunError
+from draftline.backend.solo import Solo
+from tests.rigs.clocks import flat_clock
 
 SAMPLED = {"seed": 3, "max_tokens": 40}
 
@@ -58,39 +66,51 @@ def test_no_option_is_ignored_or_outlives_its_request(engine, option):
 
 @pytest.mark.parametrize("call", ["llama_decode", "llama_memory_seq_cp", "llama_memory_seq_rm"])
 @pytest.mark.parametrize("after", [0, 1, 2, 5, 9, 14])
-def test_ctrl_c_at_any_native_call_leaves_the_next_request_right(engine, monkeypatch, call, after):
+def test_ctrl_c_at_any_native_call_leaves_the_next_request_right(engine, monkeypatch, ctrl_c, call, after):
     expected = engine.generate("Hi", strategy="off", **SAMPLED).tokens
     real, calls = getattr(llama_cpp, call), itertools.count()
 
     def interrupted(*arguments):
         if next(calls) == after:
-            raise KeyboardInterrupt
+            ctrl_c(engine)
         return real(*arguments)
 
-    # Where a pass costs the same at any width, trees are wide.
-    ticks = itertools.count()
-    engine._drafting.clock = lambda: next(ticks) + 1000.0 * len(engine._active.tally.passes)
+    flat_clock(engine)
     monkeypatch.setattr(llama_cpp, call, interrupted)
     with pytest.raises(KeyboardInterrupt):
         engine.generate("Hi", **SAMPLED)
     assert engine.generate("Hi", **SAMPLED).tokens == expected
 
 
-def test_ctrl_c_ends_a_long_pass_early_and_spares_the_cache(engine, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """For the engine's thread to call. It returns when the main thread has stopped its request."""
+
+    def press(engine):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while engine._runtime.scheduler.running and not engine._runtime._abort._text.value:
+            time.sleep(0.001)
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield press
+    signal.signal(signal.SIGINT, outer)
+
+
+def test_ctrl_c_ends_a_long_pass_early_and_spares_the_cache(engine, monkeypatch, ctrl_c):
     expected = engine.generate("long " * 40, **SAMPLED).tokens
+    engine.reset()
     engine.generate("Hi", **SAMPLED)
     real, statuses = llama_cpp.llama_decode, []
 
     def interrupted(*arguments):
-        signal.raise_signal(signal.SIGINT)
+        monkeypatch.undo()
+        ctrl_c(engine)
         statuses.append(real(*arguments))
         return statuses[-1]
 
-    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(llama_cpp, "llama_decode", interrupted)
+    monkeypatch.setattr(llama_cpp, "llama_decode", interrupted)
+    with pytest.raises(KeyboardInterrupt):
         engine.generate("long " * 40, strategy="off", **SAMPLED)
-    signal.signal(signal.SIGINT, outer)
     reply = engine.generate("long " * 40, **SAMPLED)
     assert (statuses, reply.tokens, reply.cached_tokens) == ([2], expected, 7)
 
@@ -133,7 +153,7 @@ def test_prompts_around_the_end_of_the_context(main_gguf, draft_gguf, kernels):
 
 
 @pytest.mark.parametrize("failing_call", [1, 2, 4, 7])
-@pytest.mark.parametrize("code", [1, 2, -2, -3])
+@pytest.mark.parametrize("code", [1, -1, -2, -3])
 def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
     engine, monkeypatch, code, failing_call
 ):
@@ -226,3 +246,73 @@ def test_threads_and_contexts_reach_both_models(main_gguf, draft_gguf, monkeypat
     monkeypatch.setattr(llama_cpp, "llama_init_from_model", spy)
     Engine(model=main_gguf, draft=draft_gguf, threads=3, ctx_size=0, ctx_size_draft=512).close()
     assert seen == [(3, 3, 2048), (3, 3, 512)]
+
+
+def test_log_probabilities_are_the_main_models_own_with_any_draft(engine, main_gguf, kernels):
+    replies = [
+        engine.generate("Hi", logprobs=3, strategy=name, **SAMPLED) for name in ("off", "fixed", "auto")
+    ]
+    assert replies[0].logprobs == replies[1].logprobs == replies[2].logprobs
+    prompt, reply = engine.tokenize("Hi"), replies[0]
+    model = Solo.load(main_gguf, context_size=256, threads=1, kernels=kernels)
+    logits = model.extend(prompt + reply.tokens[:-1], 0, len(reply.tokens)).astype(float)
+    for row, token, entry in zip(logits, reply.tokens, reply.logprobs, strict=True):
+        row -= np.log(np.exp(row).sum())
+        assert (entry["id"], entry["logprob"]) == (token, pytest.approx(row[token], abs=1e-5))
+        assert [rival["logprob"] for rival in entry["top"]] == pytest.approx(sorted(row)[:-4:-1], abs=1e-5)
+        assert [*entry] == ["token", "id", "logprob", "top"]
+    assert engine.generate("Hi", logprobs=0, **SAMPLED).logprobs[0]["top"] == []
+    assert "logprobs" not in engine.generate("Hi", **SAMPLED).to_dict()
+
+
+@pytest.mark.parametrize("change", ["truncated", "overwritten"])
+def test_a_model_whose_file_has_changed_is_refused_before_the_next_request(
+    main_gguf, draft_gguf, tmp_path, change
+):
+    (path := tmp_path / "draft.gguf").write_bytes(data := draft_gguf.read_bytes())
+    os.utime(path, (1, 1))
+    with Engine(model=main_gguf, draft=path) as engine:
+        engine.generate("Hi", **SAMPLED)
+        prepared = engine.stream("Hi", strategy="fixed", **SAMPLED)
+        with path.open("r+b") as file:
+            file.truncate(1000) if change == "truncated" else file.write(data[::-1])
+        for use in (lambda: list(prepared), lambda: engine.generate("Hi", **SAMPLED)):
+            with pytest.raises(RunError, match=r"draft\.gguf has been changed"):
+                use()
+
+
+def test_a_model_whose_file_was_replaced_goes_on_as_it_was(main_gguf, draft_gguf, tmp_path):
+    path = shutil.copy(main_gguf, tmp_path / "m.gguf")
+    with Engine(model=path) as engine:
+        before = engine.generate("Hi", **SAMPLED).tokens
+        shutil.copy(draft_gguf, tmp_path / "new.gguf").replace(path)
+        assert engine.generate("Hi", **SAMPLED).tokens == before
+
+
+@pytest.mark.parametrize("shape", [{"draft_max": 4}, {}], ids=["fixed", "auto"])
+def test_only_the_drafters_that_were_named_draft_even_if_there_is_no_sibling(main_gguf, notes, shape):
+    with Engine(model=main_gguf, draft="auto", drafters="model", reporter=notes, **shape) as engine:
+        assert engine.generate("ab" * 50, temperature=0, max_tokens=200).drafted == 0
+    assert "Nothing is drafted" in notes.all[-1]
+
+
+def test_a_long_prompt_shows_its_progress(main_gguf, monkeypatch):
+    shown, seen = [], threading.Event()
+
+    class Watching(Reporter):
+        @contextmanager
+        def progress(self, label, *, in_bytes=False):
+            yield lambda done, total: (shown.append((label, done, total)), seen.set())
+
+    monkeypatch.setattr("draftline.stream._PATIENCE_SECONDS", 0.01)
+    with Engine(model=main_gguf, reporter=Watching(), raw=True, ctx_size=1024) as engine:
+        extend = engine._runtime.main.extend
+        engine._runtime.main.extend = lambda reads: (
+            seen.clear(),
+            seen.wait(),
+            seen.clear(),
+            seen.wait(),
+            extend(reads),
+        )[-1]
+        engine.generate("a" * 499, max_tokens=1)
+    assert {("Reading a prompt of 500 tokens", done, 500) for done in (0, 128, 256, 384)} <= {*shown}

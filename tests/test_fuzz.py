@@ -104,7 +104,7 @@ def test_saved_chats(tmp_path, data):
 )
 def test_json_schemas(engine, schema):
     with suppress(InputError):
-        assert engine._grammars.start(to_grammar(json.dumps(schema), "It"), "It")
+        assert engine._runtime._grammars.start(to_grammar(json.dumps(schema), "It"), "It")
 
 
 @pytest.mark.parametrize("depth", [100, 100_000])

@@ -71,7 +71,7 @@ def saved(tmp_path):
 
 
 def accepts(engine, gbnf, text):
-    state = engine._grammars.start(gbnf, "The grammar")
+    state = engine._runtime._grammars.start(gbnf, "The grammar")
     for token in [*text.encode(), IM_END]:
         state = state and state.after(token)
     return state is not None
@@ -99,13 +99,13 @@ def test_the_other_rules_keep_to_the_schema_too(engine, saved, strategy, rule):
 def test_a_draft_that_ignores_the_grammar_cannot_break_it(engine, saved, monkeypatch, strategy):
     options = {"json_schema": saved(PERSON), "seed": 1}
     expected = engine.generate("Hi", strategy="off", **options)
-    monkeypatch.setattr("draftline.speculation.constraint.Constraint.allows", _only_when_committed())
+    monkeypatch.setattr("draftline.decoding.constraint.Constraint.allows", _only_when_committed())
     reply = engine.generate("Hi", strategy=strategy, **options)
     assert (reply.tokens, reply.drafted > reply.accepted) == (expected.tokens, True)
 
 
 def _only_when_committed():
-    from draftline.speculation.constraint import Constraint
+    from draftline.decoding.constraint import Constraint
 
     allows = Constraint.allows
     return lambda self, recent, position, tokens: (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from draftline.lab.reference import page
+from lab.reference import page
 from tests.rigs.process import json_of
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +32,7 @@ def test_the_wheel_runs_outside_the_checkout_with_its_profiles_and_kernels(tmp_p
     }
     asked = ("run", "+a", "-P", "commit-message", "-m", main_gguf, "-md", "auto", "-n", 9, "--kernels", "on")
     assert json_of(*asked, **installed)["tokens"] == json_of(*asked)["tokens"]
+    assert not [*packages.glob("**/lab")]
     sources = {
         path.relative_to(ROOT / "cli")
         for path in ROOT.glob("cli/**/*")

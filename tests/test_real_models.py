@@ -1,14 +1,12 @@
 """SmolLM2 360M and 135M, downloaded from Hugging Face and converted as a user's would be."""
 
-from dataclasses import replace
-
 import pytest
 
 from draftline import Engine, Reporter
-from draftline.lab.accuracy import divergences
 from draftline.settings.resolve import resolve
-from draftline.speculation.planning.experience import Knowledge
-from tests.rigs.process import draftline
+from lab.accuracy import divergences
+from tests.rigs.clocks import counted_clock
+from tests.rigs.process import draftline, json_of
 
 MAIN, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 LOG = "".join(f"Day {day}: the ferry left at {day % 12 + 1} with {day * 7} people.\n" for day in range(40))
@@ -35,6 +33,28 @@ def test_the_command_answers_a_question_from_a_pipe(pair):
     assert "tokens/s, drafted" in done.stderr
 
 
+def test_a_second_command_about_a_document_reads_only_its_question(pair):
+    def ask(question, *flags):
+        pair_flags = ("-m", f"{MAIN}:Q8_0", "-md", DRAFT, "--temp", 0, "-n", 16)
+        return json_of("run", question, *pair_flags, *flags, stdin=LOG.encode() * 2)
+
+    first, second = ask("When did it leave on day 3?"), ask("How many took it on day 5?")
+    cold = ask("How many took it on day 5?", "--no-prompt-cache")
+    assert (first["cached_tokens"], cold["cached_tokens"], second["tokens"]) == (0, 0, cold["tokens"])
+    assert second["cached_tokens"] > second["prompt_tokens"] - 64 > 1000
+
+
+def test_rows_that_share_passes_have_the_tokens_that_they_have_alone(pair):
+    asked = [
+        (prompt, {"seed": seed, "temperature": seed % 2, "max_tokens": 24})
+        for seed in range(3)
+        for prompt in PROMPTS
+    ]
+    together = [answer.result() for answer in [pair.submit(prompt, **options) for prompt, options in asked]]
+    alone = [pair.generate(prompt, strategy="off", **options) for prompt, options in asked]
+    assert [reply.tokens for reply in together] == [reply.tokens for reply in alone]
+
+
 def test_token_ids_are_those_of_the_published_tokenizer(pair):
     expected = "788 216 34 32 34 36 28 15486 46494 13223 114 119 3499 1885 33 28 34 37 32 30 8866 38063"
     tokens = pair.tokenize("In 2024, naïve 天 costs $1,250.\n\n  Done", raw=True)
@@ -53,18 +73,11 @@ def test_drafting_gives_the_tokens_of_off(pair, prompt, temperature):
     assert fixed.accepted > fixed.drafted / 5
 
 
-def test_auto_drafts_with_the_model_when_its_steps_are_cheap(pair, monkeypatch):
+def test_auto_drafts_with_the_model_when_its_steps_are_cheap(pair):
     """The 135M is over a third of the 360M, so on a real clock `auto` may rightly leave it out."""
-    spent, main_pass = [0.0], pair._model.extend
-
-    def counted(tokens, *rest):
-        spent[0] += 1 + len(tokens) / 10
-        return main_pass(tokens, *rest)
-
-    monkeypatch.setattr(pair._model, "extend", counted)
-    monkeypatch.setattr(pair, "_memory", None)
-    monkeypatch.setattr(pair, "_drafting", replace(pair._drafting, clock=lambda: spent[0], known=Knowledge()))
-    reply = pair.generate(PROMPTS[0], temperature=0, max_tokens=64)
+    with Engine(model=f"{MAIN}:Q8_0", draft=DRAFT, ctx_size=512, kernels="on") as engine:
+        counted_clock(engine, lambda width: 1 + width / 10)
+        reply = engine.generate(PROMPTS[0], temperature=0, max_tokens=64)
     assert reply.drafters["model"]["accepted"] > 20
 
 
@@ -81,8 +94,9 @@ def test_the_short_list_of_output_rows_keeps_the_text_and_the_tokens_a_pass(pair
     options = {"temperature": 0, "max_tokens": 128, "draft_max": 3}
     pair.reset()
     short = pair.generate(prompt, **options)
-    pair._drafting.likely.score_all()
-    monkeypatch.setattr(pair._drafting, "likely", None)
+    source = pair._runtime.planner.sources["model"]
+    source.likely.score_all()
+    monkeypatch.setattr(source, "likely", None)
     whole = pair.generate(prompt, **options)
     assert short.tokens == whole.tokens
     assert whole.rounds / short.rounds >= 0.95

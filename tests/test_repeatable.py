@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from draftline import Engine
-from draftline.backend.model import LlamaModel
+from draftline.backend.solo import Solo
 from tests.rigs import architectures, tiny
 from tests.rigs.process import json_of
 
@@ -49,10 +49,7 @@ def finding(path, *flags):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_covered_model_is_repeatable_and_says_so(kernels, tmp_path, name):
     path, tokens = MODELS[name](tmp_path / "m.gguf"), list(range(100))
-    wide, narrow = (
-        LlamaModel(path, context_size=256, threads=threads, gpu_layers=0, kernels=kernels)
-        for threads in (2, 1)
-    )
+    wide, narrow = (Solo.load(path, context_size=256, threads=threads, kernels=kernels) for threads in (2, 1))
     one_by_one = [narrow.extend([token], token, 1)[0].copy() for token in tokens]
     assert np.array_equal(wide.extend(tokens, 0, 8), one_by_one[-8:])
     with Engine(model=path) as engine:

@@ -8,9 +8,9 @@ import gguf
 import pytest
 
 from draftline import Engine, folders
+from draftline.drafting.costs import roofline
 from draftline.models import formats
 from draftline.models.header import read_model
-from draftline.speculation.planning.costs import roofline
 from tests.rigs import tiny
 from tests.rigs.process import draftline
 
@@ -35,6 +35,7 @@ def test_a_warm_run_imports_nothing_for_downloads_conversions_or_schemas(
     assert done.returncode == 0
     assert "numpy" in imported
     assert not imported & {
+        "asyncio",
         "httpx2",
         "gguf",
         "jinja2",
@@ -47,16 +48,19 @@ def test_a_warm_run_imports_nothing_for_downloads_conversions_or_schemas(
 
 def known(main, draft, **options):
     with Engine(model=main, draft=draft, **options) as engine:
-        start = engine._drafting.known
+        start = engine._runtime.planner.known
         engine.generate("Hi", max_tokens=40)
-        return start, engine._drafting.experience.knowledge()
+        return start, engine._runtime.planner.experience.knowledge()
 
 
 def test_the_planner_goes_on_from_the_last_process_with_the_same_pair(own_cache, main_gguf, draft_gguf):
     first_start, learnt = known(main_gguf, draft_gguf)
     assert not first_start.main_seconds
     assert learnt.main_seconds
-    curves = {name: roofline(getattr(learnt, name)) for name in ("main_seconds", "draft_seconds")}
+    curves = {
+        "main_seconds": roofline(learnt.main_seconds),
+        "draft_seconds": {"model": roofline(learnt.draft_seconds["model"])},
+    }
     assert known(main_gguf, draft_gguf)[0] == replace(learnt, **curves)
     assert not known(main_gguf, None)[0].main_seconds
     assert not known(main_gguf, draft_gguf, kernels="off")[0].main_seconds

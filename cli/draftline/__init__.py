@@ -8,9 +8,10 @@ from draftline.reply import Reply
 from draftline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from draftline.engine import Engine, Piece, Stream, pull
+    from draftline.engine import AsyncStream, Engine, Piece, Stream, pull
 
 __all__ = [
+    "AsyncStream",
     "DraftlineError",
     "Engine",
     "InputError",

@@ -1,9 +1,12 @@
 """Where the `draftline` command starts."""
 
 import gc
+import signal
 import sys
 from types import ModuleType
 from typing import NoReturn
+
+from draftline.errors import Terminated, terminate
 
 
 def main() -> NoReturn:
@@ -12,12 +15,19 @@ def main() -> NoReturn:
     # llama-cpp-python's own high-level API, which we never use, takes a tenth of a second to import.
     sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
     try:  # Even the imports can be interrupted.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # Not under nohup.
+                signal.signal(number, terminate)
         from draftline.commands.app import app
         from draftline.commands.failures import exit_status
 
         sys.exit(exit_status(app, "draftline", sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(130)
+    except Terminated as ending:  # The parent is to see that the signal ended it.
+        signal.signal(ending.args[0], signal.SIG_DFL)
+        signal.raise_signal(ending.args[0])
+        raise
 
 
 if __name__ == "__main__":

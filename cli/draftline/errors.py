@@ -1,7 +1,9 @@
 """The errors that users see. Each message is one sentence that names the cause and the fix."""
 
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import NoReturn
 
 
 class DraftlineError(Exception):
@@ -22,6 +24,16 @@ class TooLongError(InputError):
 
 class RunError(DraftlineError):
     """A failure while running: network, disk, memory or llama.cpp."""
+
+
+class Terminated(BaseException):
+    """The command got SIGTERM, or its terminal has closed. It tidies up as after Ctrl-C, and then ends."""
+
+
+def terminate(number: int, _frame: object) -> NoReturn:
+    """A signal handler."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell sends another, which must not cut a save short.
+    raise Terminated(number)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

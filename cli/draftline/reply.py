@@ -17,7 +17,7 @@ class Reply:
     accept: str
     kernels: bool
     repeatable: bool = False
-    """True only if the tokens cannot depend on drafts, on what was cached, or on the number of threads."""
+    """True only if the tokens cannot depend on drafts, other requests, caches or the number of threads."""
     prompt_tokens: int
     cached_tokens: int
     rounds: int
@@ -27,6 +27,8 @@ class Reply:
     """Each drafter's share of `drafted` and `accepted`."""
     prompt_seconds: float
     decode_seconds: float
+    logprobs: list[dict[str, Any]] | None = None
+    """If they were asked for: `token`, `id`, `logprob` and `top`, for each of `tokens`."""
 
     @property
     def generated_tokens(self) -> int:
@@ -44,4 +46,5 @@ class Reply:
 
     def to_dict(self) -> dict[str, Any]:
         derived = ("generated_tokens", "tokens_per_second", "changed")
-        return asdict(self) | {name: getattr(self, name) for name in derived}
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        return fields | {name: getattr(self, name) for name in derived}

@@ -1,35 +1,32 @@
-"""One request in flight: the loop's tokens become text, and then a `Reply`."""
+"""The reading end of an answer, for a thread and for asyncio."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
 from typing import Self
 
+from draftline.answer import Answer
+from draftline.decoding.job import Job
 from draftline.errors import RunError
-from draftline.reply import FinishReason, Reply
-from draftline.settings.schema import Settings
-from draftline.speculation.loop import Loop, Tally
-from draftline.text.streaming import THINK, Piece, TextStreamer
+from draftline.reply import Reply
+from draftline.reporting import Reporter
+from draftline.text.streaming import Piece
+from draftline.worker import Worker
+
+_PATIENCE_SECONDS = 0.5
+"""Progress is shown only for a prompt that takes longer, and is brought up to date this often."""
 
 
 class Stream:
     """Yields the answer as text, piece by piece. When that is exhausted, `reply` is the whole of it."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        prompt: Sequence[int],
-        settings: Settings,
-        *,
-        piece: Callable[[int], bytes],
-        kernels: bool,
-        width_matters: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """`width_matters` is asked at the end: whether a pass's width may have changed its bits."""
-        self._width_matters = width_matters
-        self.tally = Tally()
+    def __init__(self, answer: Answer, worker: Worker, reporter: Reporter, owner: object = None) -> None:
+        """Nothing is computed until it is read. It keeps `owner` alive."""
+        self.tally = answer.tally
+        self._answer, self._worker, self._reporter, self._owner = answer, worker, reporter, owner
         self._reply: Reply | None = None
-        self._superseded = False
-        self._pieces = self._run(loop, prompt, settings, piece, kernels)
+        self._is_started = self._is_closed = self._is_cut_off = False
+        weakref.finalize(self, _abandon, answer.job)
 
     def __iter__(self) -> Self:
         return self
@@ -39,11 +36,17 @@ class Stream:
 
     def pieces(self) -> Iterator[Piece]:
         """The same stream in more detail, thinking included."""
-        while not self._superseded:
-            if (piece := next(self._pieces, None)) is None:
+        while True:
+            try:
+                if not (piece := self._next_piece()) and not self._is_closed:
+                    self._wait()
+            except BaseException:
+                self.close()
+                raise
+            if piece:
+                yield piece
+            elif self._is_closed and not self._is_cut_off:
                 return
-            yield piece
-        raise RunError("This stream was cut off by a newer request, or by closing: read one at a time.")
 
     @property
     def reply(self) -> Reply:
@@ -53,62 +56,111 @@ class Stream:
 
     def close(self) -> None:
         """Stop early. The engine is ready for its next request with or without this."""
-        self._pieces.close()
+        self._is_closed = True
+        if not self._answer.has_ended:
+            self._worker.cancel(self._answer.job)
 
-    def _supersede(self) -> None:
-        self._superseded = self._reply is None
+    def _cut_off(self) -> None:
+        self._is_cut_off = self._reply is None
+        self.close()
+        self._answer.notify()
+
+    def _next_piece(self) -> Piece | None:
+        """None if there is none yet, or no more: it is then closed."""
+        answer = self._answer
+        if self._is_cut_off:
+            raise RunError("This stream was cut off by a newer request, or by closing: read one at a time.")
+        has_ended = answer.has_ended  # Asked first, as the last pieces come before the end.
+        if self._is_closed:
+            return None
+        if answer.unread:
+            return answer.unread.popleft()
+        if has_ended:
+            self._is_closed = True
+            self._reply = answer.result()
+        elif self._is_started:
+            self._worker.wake()
+        else:
+            self._is_started = True
+            self._worker.submit(answer.job)
+        return None
+
+    def _wait(self) -> None:
+        changed, tally = self._answer.changed, self.tally
+        if changed.wait(None if tally.passes else _PATIENCE_SECONDS):
+            return
+        with self._reporter.progress(
+            f"Reading a prompt of {self._answer.job.prompt_length:,} tokens"
+        ) as advance:
+            while True:
+                advance(tally.read, None if tally.unread is None else tally.read + tally.unread)
+                if changed.wait(_PATIENCE_SECONDS):
+                    return
+
+
+class AsyncStream:
+    """A `Stream` for `async for`. Cancelling the task that waits for it stops the request."""
+
+    def __init__(self, prepare: Callable[[], Stream]) -> None:
+        self._prepare = prepare
+        self._stream: Stream | None = None
+        self._is_closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while piece := await self._next_piece():
+            if not piece.thinking:
+                return piece.text
+        raise StopAsyncIteration
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """The same stream in more detail, thinking included."""
+        while piece := await self._next_piece():
+            yield piece
+
+    @property
+    def reply(self) -> Reply:
+        if self._stream is None:
+            raise RunError("The stream has not ended, so there is no reply: read all of it first.")
+        return self._stream.reply
+
+    def close(self) -> None:
+        """Stop early."""
+        self._is_closed = True
+        if self._stream:
+            self._stream.close()
+            self._stream._answer.notify()
+
+    async def aclose(self) -> None:
+        """The same, for `contextlib.aclosing`."""
         self.close()
 
-    def _run(
-        self,
-        loop: Loop,
-        prompt: Sequence[int],
-        settings: Settings,
-        piece: Callable[[int], bytes],
-        kernels: bool,
-    ) -> Generator[Piece, None, None]:
-        room = loop.main.context_size - len(prompt)
-        opened = b"".join(map(piece, prompt[-16:])).rstrip().endswith(THINK.encode())
-        streamer = TextStreamer(settings.stop, None if settings.raw or settings.constrained else opened)
-        tally = self.tally
-        tokens: list[int] = []
-        pieces: list[Piece] = []
-        start = first = last = loop.clock()
-        with closing(loop.run(prompt, min(room, settings.max_tokens or room), tally)) as source:
-            for token in source:
-                last = loop.clock()
-                first = first if tokens else last
-                tokens.append(token.id)
-                if token.id not in loop.end_tokens:
-                    pieces += (ready := streamer.push(piece(token.id), token.source))
-                    yield from ready
-                if streamer.stopped:
-                    break
+    async def _next_piece(self) -> Piece | None:
+        import asyncio  # Slow to import, and its users have done so already.
 
-        pieces += (ready := streamer.finish())
-        yield from ready
-        reason: FinishReason = "length" if len(tokens) == settings.max_tokens else "context"
-        if streamer.stopped or tokens[-1] in loop.end_tokens:
-            reason = "stop"
-        self._reply = Reply(
-            text="".join(one.text for one in pieces if not one.thinking),
-            thinking="".join(one.text for one in pieces if one.thinking),
-            tokens=tokens,
-            finish_reason=reason,
-            seed=loop.sampler.seed,
-            strategy=settings.strategy,
-            accept=settings.accept,
-            kernels=kernels,
-            repeatable=settings.accept == "exact" and not self._width_matters(),
-            prompt_tokens=len(prompt),
-            cached_tokens=tally.cached,
-            rounds=len(tally.passes) - 1,
-            drafted=tally.drafted.total(),
-            accepted=tally.accepted.total(),
-            drafters={
-                name: {"drafted": count, "accepted": tally.accepted[name]}
-                for name, count in sorted(tally.drafted.items())
-            },
-            prompt_seconds=first - start,
-            decode_seconds=last - first,
-        )
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        try:
+            if not (self._stream or self._is_closed):  # A template is rendered, and a draft may be loaded.
+                self._stream = await asyncio.to_thread(self._prepare)
+            while (stream := self._stream) and not self._is_closed:
+                stream._answer.notify = notify
+                changed.clear()
+                if (piece := stream._next_piece()) or stream._is_closed:
+                    return piece
+                await changed.wait()
+        except BaseException:
+            self.close()
+            raise
+        return None
+
+
+def _abandon(job: Job) -> None:
+    """The garbage collector may call it at any time, so it takes no lock."""
+    job.cancelled = True

@@ -1,5 +1,6 @@
 """Threads that tune themselves, on made-up machines."""
 
+import itertools
 import os
 
 import pytest
@@ -91,11 +92,18 @@ def test_the_text_stays_as_the_count_changes_and_a_count_that_was_set_stays(
     kernels, main_gguf, draft_gguf, monkeypatch, threads, expected
 ):
     options, free = {"seed": 1, "max_tokens": 40, "draft_max": 2}, [2]
-    monkeypatch.setattr("draftline.models.loader.default_threads", lambda: 2)
+    monkeypatch.setattr("draftline.placement.loading.default_threads", lambda: 2)
     monkeypatch.setattr(FreeCpus, "count", lambda _: free[0])
     with Engine(model=main_gguf, draft=draft_gguf, threads=threads) as engine:
         calm, used = engine.generate("Hi", **options), set()
-        for number, _ in enumerate(stream := engine.stream("Hi", **options)):
-            free[0] = 1 + number // 5 % 2
-            used.add(engine._model.threads)
-    assert (stream.reply.tokens, used) == (calm.tokens, expected)
+        main, passes = engine._runtime.main, itertools.count()
+        extend = main.extend
+
+        def crowded_at_times(reads):
+            free[0] = 1 + next(passes) // 5 % 2
+            used.add(main.threads)
+            return extend(reads)
+
+        main.extend = crowded_at_times
+        reply = engine.generate("Hi", **options)
+    assert (reply.tokens, used) == (calm.tokens, expected)

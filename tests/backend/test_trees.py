@@ -5,18 +5,15 @@ import itertools
 import numpy as np
 import pytest
 
-from draftline.backend.model import LlamaModel
-from draftline.speculation.model import CachedModel
 from tests.rigs import tiny
+from tests.rigs.slots import Text, cache_of
 
 
-def rounds(path, kernels, seed, sizes, *, can_move=True):
+def rounds(path, kernels, seed, sizes):
     """Grows random trees in random steps, and goes on down one path of each. Yields each row and its twin."""
     rng = np.random.default_rng(seed)
-    options = {"context_size": 1024, "threads": 2, "gpu_layers": 0, "kernels": kernels}
-    backend, linear = LlamaModel(path, **options), CachedModel(LlamaModel(path, **options))
-    backend._sequences._can_move = can_move
-    model, history = CachedModel(backend), rng.integers(0, 256, 600).tolist()
+    model, linear = Text(cache_of(path, kernels)), Text(cache_of(path, kernels))
+    history = rng.integers(0, 256, 600).tolist()
     for size in sizes:
         bushiness = rng.choice([2, 8, 256])
         parents = [int(rng.integers(max(row - bushiness, 0), row + 1)) for row in range(size)]
@@ -29,17 +26,16 @@ def rounds(path, kernels, seed, sizes, *, can_move=True):
         for row, below in zip(np.concatenate(rows), paths, strict=True):
             yield row, linear.score(history + below, 1)[0]
         history += paths[rng.integers(len(paths))][:20]
-        assert model.rewind(history) == len(history) or not can_move
+        assert model.rewind(history) == len(history)
         if rng.random() < 0.2:
             del history[-int(rng.integers(1, 30)) :]
         history.append(int(rng.integers(256)))
 
 
-@pytest.mark.parametrize("can_move", [True, False])
-@pytest.mark.parametrize("seed", range(3))
-def test_every_node_of_random_trees_has_the_bits_of_a_linear_decode(kernels, main_gguf, seed, can_move):
+@pytest.mark.parametrize("seed", range(6))
+def test_every_node_of_random_trees_has_the_bits_of_a_linear_decode(kernels, main_gguf, seed):
     sizes = [5, 0, 12, 1, 40, 3, 255, 9, 9, 2, 30, 16, 4, 7]
-    same = [np.array_equal(*rows) for rows in rounds(main_gguf, kernels, seed, sizes, can_move=can_move)]
+    same = [np.array_equal(*rows) for rows in rounds(main_gguf, kernels, seed, sizes)]
     assert same == [True] * (sum(sizes) + len(sizes))
 
 
@@ -49,8 +45,8 @@ def test_on_stock_kernels_they_differ_only_by_rounding(tmp_path):
 
 
 def test_the_bushiest_tree_fits(kernels, main_gguf):
-    model = CachedModel(LlamaModel(main_gguf, context_size=258, threads=2, gpu_layers=0, kernels=kernels))
+    model = Text(cache_of(main_gguf, kernels, 258))
     last = model.score([1, 2, 3], 1, range(255), [0] * 255)[-1].copy()
     assert model.rewind([1, 2, 3, 254]) == 4
-    model.clear()
+    model.rewind([])
     assert np.array_equal(last, model.score([1, 2, 3, 254], 1)[0])

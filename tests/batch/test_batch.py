@@ -109,6 +109,39 @@ def test_a_larger_context_redoes_only_what_the_old_one_cut_short(batch):
     assert json_of(*batch, "-c", 100) == {"rows": 3, "kept": 1, "answered": 2, "failed": 0}
 
 
+def test_an_answer_is_redone_only_where_there_is_more_room_and_never_replaced_by_less(batch):
+    write("a" * 20)
+    long = (*batch, "-n", 3000)
+    json_of(*long, "-c", 200)
+    before = OUTPUT.read_bytes()
+    assert [json_of(*long, "-c", size)["kept"] for size in (32, 16, 200)] == [1, 1, 1]
+    assert OUTPUT.read_bytes() == before
+    assert [json_of(*long, "-c", 0)["kept"] for _ in range(2)] == [0, 1]
+    assert results()[0]["prompt_tokens"] + results()[0]["generated_tokens"] == 2048
+
+
+@pytest.mark.parametrize("sampling", [("--temp", 0), ()], ids=["greedy", "seeded"])
+def test_rows_are_the_same_and_in_order_however_many_share_a_pass(batch, sampling):
+    write(*(f"{'Start ' * (at % 3 * 12)}{at}" for at in range(40)))
+    found = []
+    for flags in ((), ("-np", 1), ("--parallel", 3)):
+        json_of(*batch, *sampling, *flags, "--overwrite", "--logprobs", 1)
+        found.append([(row["id"], row["tokens"], row["logprobs"], row["fingerprint"]) for row in results()])
+    assert found[0] == found[1] == found[2]
+    assert [row[0] for row in found[0]] == list(range(1, 41))
+
+
+@pytest.mark.parametrize("endless", ["x", " ", '["x', "prompt,id\nx"], ids=["text", "blank", "JSON", "CSV"])
+def test_an_endless_line_is_refused_before_it_fills_the_disk(batch, endless):
+    command = [DRAFTLINE, "batch", "-", *map(str, batch[2:])]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as child:
+        with pytest.raises(BrokenPipeError):  # noqa: PT012
+            child.stdin.write(endless.encode())
+            for _ in range(100):
+                child.stdin.write(endless[-1].encode() * 2**20)
+        assert (child.wait(), len(child.stderr.readlines()), OUTPUT.exists()) == (2, 1, False)
+
+
 def test_other_settings_or_input_are_never_mixed_in(batch, main_gguf):
     json_of(*batch)
     before = OUTPUT.read_bytes()

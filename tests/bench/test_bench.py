@@ -11,8 +11,8 @@ from draftline.bench.figures import Ratio
 from draftline.bench.prompts import Case, built_in, read_prompts
 from draftline.bench.report import report_on
 from draftline.bench.systems import Ours, Sample
+from draftline.decoding.job import Pass
 from draftline.settings.resolve import resolve
-from draftline.speculation.loop import Pass
 from tests.rigs.process import assert_refused, draftline, json_of, on_terminal
 
 PEER = """
@@ -103,8 +103,9 @@ def test_a_repeated_prompt_gains_nothing_from_the_run_before(engine):
     first, second = (system.run("Hi", 30) for _ in range(2))
     kept = [sample.drafters.get("phrases", {}).get("accepted", 0) for sample in (first, second)]
     assert max(kept) < 8
-    assert len(engine._drafting.experience.pool) <= 3 * sum(one.width for one in second.passes)
-    assert engine._active.reply.cached_tokens == 0
+    assert len(engine._runtime.planner.experience.pool) <= 3 * sum(one.width for one in second.passes)
+    engine.reset()
+    assert engine.generate("Hi", max_tokens=1).cached_tokens == 0
 
 
 @pytest.mark.parametrize(("seconds", "tokens"), [(0.05, 96), (0.25, 40), (5, 16)])

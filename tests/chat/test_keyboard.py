@@ -107,3 +107,14 @@ def test_constrained_text_is_shown_as_it_is_and_drafts_can_be_coloured(chat, tmp
         terminal.enter("/drafts\r")
         assert "\n**strong words**\nTokens from: " in terminal.enter("Hi\r")
         assert sum(cell.fg == "green" for row in terminal.cells for cell in row) > len("draft model")
+
+
+def test_what_was_shown_is_saved_when_the_terminal_closes(chat, saved):
+    with Terminal(*chat, "-n", 1900, "--strategy", "off") as terminal:
+        terminal.enter()
+        terminal.type("Hi\r")
+        terminal.wait_until(lambda: re.search("[a-z]{30}", terminal.text.partition(">>> Hi")[2]))
+        shown = re.search("[a-z]{30}", terminal.text.partition(">>> Hi")[2])[0]
+        assert terminal.hang_up() != 0
+    (only,) = saved()
+    assert (said(only), shown in only["messages"][-1]["content"]) == (["Hi"], True)

@@ -1,7 +1,9 @@
 """`draftline chat` through a pipe: turns, commands and files."""
 
+import io
 import json
 import stat
+import subprocess
 from itertools import pairwise
 
 import pytest
@@ -10,7 +12,7 @@ from draftline.chat import store
 from draftline.chat.conversation import Conversation
 from draftline.settings.schema import Settings
 from tests.rigs import tiny
-from tests.rigs.process import assert_refused, draftline
+from tests.rigs.process import DRAFTLINE, assert_refused, draftline, json_of
 
 
 def replies(*arguments, lines):
@@ -91,6 +93,58 @@ def test_save_and_load(chat, data):
     assert (data / "saved" / "mine.json").read_text() == before
 
 
+def test_save_keeps_a_chat_that_has_only_a_system_prompt(chat, data):
+    replies(*chat, "-s", "Hard won", lines=["/save mine"])
+    before = (data / "saved" / "mine.json").read_text()
+    assert_refused(draftline(*chat, stdin=b"/save mine"), "something other than this chat")
+    assert (data / "saved" / "mine.json").read_text() == before
+    replies(*chat, lines=["/load mine", "a", "/save mine"])
+
+
+def test_save_keeps_a_turn_that_the_chat_has_gained_elsewhere(chat, data):
+    with subprocess.Popen(
+        [DRAFTLINE, *map(str, chat)], **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    ) as first:
+        print("a\n/save mine", file=(keys := io.TextIOWrapper(first.stdin)), flush=True)
+        while b"Saved as" not in first.stderr.readline():
+            assert first.poll() is None
+        replies(*chat, lines=["/load mine", "elsewhere", "/save mine"])
+        print("/save mine", file=keys, flush=True)
+        assert b"something other than this chat" in first.communicate()[1]
+    assert contents(json.loads((data / "saved" / "mine.json").read_text()))[::2] == ["a", "elsewhere"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"title": "Mine", "messages": [{"role": "user", "content": "a"}]}',
+        '[{"role": "user", "content": "a", "name": "Jo"}]',
+    ],
+)
+def test_save_keeps_the_keys_of_another_program(chat, tmp_path, text):
+    (path := tmp_path / "theirs.json").write_text(text)
+    done = draftline(*chat, stdin=f"/load {path}\n/save {path}".encode())
+    assert (done.returncode, "keys that draftline would drop" in done.stderr, path.read_text()) == (
+        2,
+        True,
+        text,
+    )
+
+
+def test_run_goes_on_from_the_latest_answer_or_chat(chat, saved, data):
+    run = ("run", *chat[1:])
+    assert_refused(draftline(*run, "--continue", "a"), "no answer or chat")
+    whole, _ = replies(*chat, "--no-save", "-s", "Be kind", lines=["a", "b", "c"])
+    parts = [json_of(*run, "-s", "Be kind", "a"), json_of("run", "--continue", "b")]
+    json_of(*run, "--no-save", "forgotten")
+    parts.append(json_of("run", "--continue", "c"))
+    assert [reply["tokens"] for reply in parts] == [reply["tokens"] for reply in whole]
+    assert (saved(), stat.S_IMODE((data / "last-answer.json").stat().st_mode)) == ([], 0o600)
+    replies(*chat, lines=["x"])
+    json_of("run", "--continue", "y")
+    assert [contents(one)[::2] for one in saved()] == [["x", "y"]]
+
+
 def test_save_never_replaces_another_chat_that_began_the_same_way(chat, data):
     done = draftline(*chat, stdin=b"a\nb\n/save mine\n/undo\nc\n/save mine\n/clear\na\n/save mine")
     assert (done.returncode, "something other than this chat" in done.stderr) == (2, True)
@@ -114,7 +168,7 @@ def test_a_version_1_file_and_bare_messages_open(tmp_path):
         (messages, 0, {}),
     ]:
         (tmp_path / "c.json").write_text(json.dumps(data), encoding="utf-8-sig")
-        assert store.read(tmp_path / "c.json") == (
+        assert store.read(tmp_path / "c.json")[:2] == (
             Conversation(tuple(messages[1:]), forgotten),
             layer | {"system": "S"},
         )

@@ -1,6 +1,8 @@
 """`draftline profiles`, help and completion."""
 
 import os
+import resource
+import signal
 
 import pytest
 
@@ -78,3 +80,13 @@ def test_the_shell_can_complete(typed, offered):
 
 def test_version():
     assert draftline("--version").stdout.startswith("draftline 0.")
+
+
+def test_a_profile_that_does_not_fit_on_the_disk_leaves_nothing(tmp_path):
+    def no_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    done = draftline("profiles", "new", tmp_path / "mine.toml", "--temp", 0, preexec_fn=no_room)
+    assert_refused(done, "could not be written", status=1)
+    assert not (tmp_path / "mine.toml").exists()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from draftline.chat import store
 from tests.rigs import tiny
 from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
 
@@ -235,3 +236,19 @@ def test_help_loads_nothing_heavy():
         done.stdout.index("Drafting:") < done.stdout.index("--draft-p-min P") < done.stdout.index("Sampling:")
     )
     assert not [name for name in ("llama_cpp", "numpy", "huggingface_hub", "pygments") if name in done.stderr]
+
+
+def test_log_probabilities_come_in_json_only(run):
+    assert_refused(draftline(*run, "Hi", "--logprobs", 2), "--json")
+    reply = json_of(*run, "Hi", "-n", 5, "--logprobs", 2)
+    assert [(entry["id"], len(entry["top"])) for entry in reply["logprobs"]] == [
+        (token, 2) for token in reply["tokens"]
+    ]
+
+
+def test_an_answer_that_was_interrupted_is_what_continue_goes_on_from(run):
+    command = [DRAFTLINE, *run, "Interrupted", "-c", "2000"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
+        child.stdout.read(1)
+        child.terminate()
+    assert store.read(store.last_answer()).conversation.messages[0]["content"] == "Interrupted"

@@ -1,20 +1,17 @@
 import json
-import sys
 
 import numpy as np
 import pytest
 
-from draftline.backend.kernels.instruction_sets import SETS, available
-from draftline.backend.model import LlamaModel
-from draftline.lab.fit import maximum_likelihood
-from draftline.lab.random_model import SHAPES, write_random
+from draftline.backend.solo import Solo
+from draftline.drafting.calibration import Option
+from draftline.kernels.instruction_sets import SETS, available
 from draftline.models import synthetic
 from draftline.models.header import read_model
 from draftline.settings.values import choices
-from draftline.speculation.planning.calibration import Option
-from tests.rigs.process import assert_refused, draftline, json_of
-
-BENCH = (sys.executable, "-m", "draftline.lab")
+from lab.fit import maximum_likelihood
+from lab.random_model import SHAPES, write_random
+from tests.rigs.process import BENCH, assert_refused, draftline, json_of
 
 
 def test_every_width_and_context_is_timed_on_both_sides(kernels, main_gguf):
@@ -35,7 +32,7 @@ def test_a_random_model_runs_and_its_numbers_stay_in_range(tmp_path, quant, form
     shape = synthetic.Shape(layers=3, width=256, hidden=512, heads=4, kv_heads=1, vocabulary=300)
     write_random(tmp_path / "m.gguf", shape, quant)
     assert {matrix.format for matrix in read_model(tmp_path / "m.gguf").matrices.values()} == formats
-    model = LlamaModel(tmp_path / "m.gguf", context_size=64, threads=1, gpu_layers=0, kernels=None)
+    model = Solo.load(tmp_path / "m.gguf", context_size=64, threads=1, kernels=None)
     assert 0.3 < model.extend([5, 6, 7], 0, 3).std() < 3
     model.close()
 

@@ -1,8 +1,4 @@
-import sys
-
-from tests.rigs.process import json_of
-
-BENCH = (sys.executable, "-m", "draftline.lab")
+from tests.rigs.process import BENCH, json_of
 
 
 def test_overhead_is_timed_at_the_widths_that_each_machine_gets():

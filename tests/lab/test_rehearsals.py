@@ -1,9 +1,6 @@
 import json
-import sys
 
-from tests.rigs.process import draftline
-
-BENCH = (sys.executable, "-m", "draftline.lab")
+from tests.rigs.process import BENCH, draftline
 
 
 def printed(*arguments):
@@ -23,4 +20,20 @@ def test_the_set_up_of_the_article_in_small(kernels):
 def test_a_short_soak(kernels, main_gguf, draft_gguf):
     result = json.loads(printed("soak", "-m", main_gguf, "-md", draft_gguf, "--requests", 120))
     assert result["wrong"] == 0
-    assert all(result["requests"][kind] > 0 for kind in ("interrupted", "ended by context", "ended by stop"))
+    assert all(
+        result["requests"][kind] > 0
+        for kind in ("interrupted", "ended by context", "ended by stop", "in a crowd", "cancelled in a crowd")
+    )
+
+
+def test_a_crowd_of_rows_is_timed_and_is_the_same_alone(kernels, main_gguf, draft_gguf):
+    result = json.loads(printed("crowd", "-m", main_gguf, "-md", draft_gguf, "-n", 8, "--json"))
+    assert (result["same_tokens"], [*result["systems"]]) == (32, ["batch", "--parallel 1", "batch, again"])
+
+
+def test_lengths_take_turns_and_rows_are_weighed(kernels, main_gguf, draft_gguf, tmp_path):
+    pair = ("-m", main_gguf, "-md", draft_gguf)
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    rates = json.loads(printed("lengths", tmp_path / "prompts.txt", *pair, "-n", 8, "--fixed", 2))
+    assert [name for name, rate in rates.items() if rate > 0] == ["auto", "plain", "fixed 2"]
+    assert [*json.loads(printed("rows", *pair, "--counts", "2,3"))] == ["2", "3"]

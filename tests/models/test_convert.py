@@ -2,17 +2,19 @@
 
 import io
 import json
+import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
 import sentencepiece
 
 from draftline import Engine, InputError, pull
-from draftline.backend.model import LlamaModel
+from draftline.backend.solo import Solo
 from draftline.models.header import read_model
 from tests.rigs import tiny
-from tests.rigs.process import DRAFTLINE
+from tests.rigs.process import DRAFTLINE, draftline, json_of
 
 TOKENS = list(b"The order of a head's rows matters, and nothing but the logits shows it.")
 LLAMA3 = {
@@ -67,7 +69,7 @@ def forward(tensors, theta=10000.0, scaling=None):
 
 def assert_converts(folder, expected):
     path, _ = pull(model=f"{folder}:F32")
-    model = LlamaModel(path, context_size=256, threads=1, gpu_layers=0, kernels=None)
+    model = Solo.load(path, context_size=256, threads=1, kernels=None)
     logits = model.extend(TOKENS, 0, len(TOKENS)).copy()
     model.close()
     assert np.abs(logits - expected).max() < 0.02 * expected.std()
@@ -147,6 +149,23 @@ def test_two_at_once_and_what_a_killed_one_left(tmp_path):
     assert [child.wait() for child in children] == [0, 0]
     assert path.read_bytes() == whole
     assert not path.with_suffix(".partial").exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_conversion_that_is_ended_leaves_nothing_that_models_does_not_show(tmp_path, monkeypatch, how):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    name = f"{tiny.write_folder(tmp_path / 'model')}:Q8_0"
+    with subprocess.Popen(
+        [DRAFTLINE, "pull", "-m", name], preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    ) as child:
+        while not [*tmp_path.glob("cache/**/*.partial/*")]:
+            assert child.poll() is None
+            time.sleep(0.002)
+        child.send_signal(how)
+    listed = [row["kind"] for row in json_of("models", "list") if row["spec"] == name]
+    assert (child.returncode, listed) == (-how, ["unfinished"] * (how == signal.SIGKILL))
+    assert not listed or draftline("models", "rm", name, "--yes").returncode == 0
+    assert not [*tmp_path.glob("cache/**/*.partial")]
 
 
 def cut_short(folder):

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from draftline.backend.kernels import build
-from draftline.backend.kernels.instruction_sets import SETS, available, flags_for
-from draftline.backend.kernels.reference import PLAIN
+from draftline.kernels import build
+from draftline.kernels.instruction_sets import SETS, available, flags_for
+from draftline.kernels.reference import PLAIN
 
-HARNESS = Path(__file__).parents[1] / "backend" / "harness"
+HARNESS = Path(__file__).parents[1] / "kernels" / "harness"
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # Instrumented or emulated, the kernels take many minutes to compile if everything is inlined.
 QUICKLY = ["-O1", "-Dalways_inline=unused", "-fno-inline"]

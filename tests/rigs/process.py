@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 DRAFTLINE = str(Path(sys.executable).with_name("draftline"))
+BENCH = ("env", f"PYTHONPATH={Path(__file__).parents[2] / 'scripts'}", sys.executable, "-P", "-m", "lab")
 SECONDS = 300
 
 

@@ -1,14 +1,20 @@
 """Scripted models. Their logits depend on all that is in their cache, so a bad rollback shows."""
 
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field
+from itertools import count
 
 import numpy as np
 
-from draftline.drafting import Drafting
+from draftline import Reporter
+from draftline.answer import Answer, ModelFacts
+from draftline.decoding.kv_cache import KvCache
+from draftline.decoding.sampling import Sampler
+from draftline.decoding.scheduler import Scheduler
+from draftline.drafting.drafters.draft_model import DraftModel
+from draftline.drafting.experience import Knowledge
+from draftline.drafting.planner import Planner
 from draftline.settings.schema import Settings
-from draftline.speculation.model import CachedModel
-from draftline.speculation.sampling import Sampler
 from draftline.stream import Stream
 
 VOCAB = 257
@@ -16,50 +22,83 @@ END = 256
 PROMPT = [1, 2, 0]
 
 
+@dataclass
+class _Slot:
+    tokens: list = field(default_factory=list)
+    cells: list = field(default_factory=list)
+    parents: list = field(default_factory=list)
+    settled: int = 0
+
+    def hold(self, source, kept):
+        self.tokens, self.cells = [source.tokens[at] for at in kept], [source.cells[at] for at in kept]
+        self.settled, self.parents = len(kept), list(range(-1, len(kept) - 1))
+
+    def down_to(self, cell):
+        below = []
+        while cell >= self.settled:
+            below.insert(0, self.tokens[cell])
+            cell = self.parents[cell]
+        return self.tokens[: self.settled] + below
+
+
 class ScriptedModel:
     """Refuses whatever would abort llama.cpp, and reuses its logits buffer as llama.cpp does.
 
-    A pass takes `cost(width)` seconds, on no clock but `seconds`.
+    A pass takes `cost(width)` seconds, on no clock but `seconds`. `cache` is the latest slot's tokens.
     """
 
-    can_branch = True
+    can_branch, most_slots, chunk_size, spare_leaves = True, 96, 128, 255
 
-    def __init__(self, script, *, context_size=512, vocab_size=VOCAB, cost=lambda width: 1, can_move=True):
+    def __init__(self, script, *, context_size=512, vocab_size=VOCAB, cost=lambda width: 1, cells=0):
         self.script, self.context_size, self.vocab_size = script, context_size, vocab_size
-        self.cost, self.can_move = cost, can_move
-        self.cache, self.widths, self.seconds = [], [], 0
-        self._parents, self._settled = [], 0
+        self.cost, self.cells = cost, cells or context_size
+        self.widths, self.crowds, self.seconds = [], [], 0
+        self._slots, self._latest, self._numbers = {}, _Slot(), count()
         self._buffer = np.empty((256, vocab_size), np.float32)
 
-    def extend(self, tokens, start, outputs, parents):
-        assert start == len(self.cache), "a gap or an overlap in the cache"
-        assert start + len(tokens) <= self.context_size, "past the context"
-        assert outputs <= min(len(tokens), 256)
-        assert all(0 <= token < self.vocab_size for token in tokens)
-        assert all(self._settled - 1 <= parent < cell for cell, parent in enumerate(parents, start))
-        self.cache += tokens
-        self._parents += parents
-        self.widths.append(len(tokens))
-        self.seconds += self.cost(len(tokens))
+    @property
+    def cache(self):
+        return self._latest.tokens
+
+    def open_slot(self):
+        assert len(self._slots) < self.most_slots
+        self._slots[number := next(self._numbers)] = _Slot()
+        return number
+
+    def close_slot(self, slot):
+        del self._slots[slot]
+
+    def share(self, source, target, length):
+        assert self._slots[source].parents[:length] == list(range(-1, length - 1)), "not a chain"
+        self._slots[target].hold(self._slots[source], range(length))
+
+    def extend(self, reads):
+        assert sum(read.outputs for read in reads) <= 256
+        assert len({read.slot for read in reads}) == len(reads)
+        self.widths.append(sum(len(read.tokens) for read in reads))
+        self.crowds.append(len(reads))
+        self.seconds += self.cost(self.widths[-1])
         self._buffer.fill(np.nan)
-        for row in range(outputs):
-            self._buffer[row] = self.script(self._down_to(len(self.cache) - outputs + row))
-        return self._buffer[:outputs]
+        rows = count()
+        for number, tokens, start, outputs, parents, _ in reads:
+            slot = self._latest = self._slots[number]
+            assert start == len(slot.tokens), "a gap or an overlap in the cache"
+            assert outputs <= len(tokens) <= self.context_size - start
+            assert all(0 <= token < self.vocab_size for token in tokens)
+            assert all(slot.settled - 1 <= parent < cell for cell, parent in enumerate(parents, start))
+            slot.tokens += tokens
+            slot.parents += parents
+            slot.cells += [next(self._numbers) for _ in tokens]
+            for cell in range(len(slot.tokens) - outputs, len(slot.tokens)):
+                self._buffer[next(rows)] = self.script(slot.down_to(cell))
+        assert len(set().union(*(slot.cells for slot in self._slots.values()))) <= self.cells, "a full cache"
+        return self._buffer[: next(rows)]
 
-    def truncate(self, length, path=()):
-        kept = [*range(length), *path]
-        assert [self._parents[cell] for cell in kept] == [-1, *kept][: len(kept)], "not a chain"
-        self.cache = [self.cache[cell] for cell in (kept if self.can_move else range(length))]
-        self._settled = len(self.cache)
-        self._parents = list(range(-1, self._settled - 1))
-        return self._settled
-
-    def _down_to(self, cell):
-        below = []
-        while cell >= self._settled:
-            below.insert(0, self.cache[cell])
-            cell = self._parents[cell]
-        return self.cache[: self._settled] + below
+    def truncate(self, number, length, path=()):
+        slot, kept = self._slots[number], [*range(length), *path]
+        assert [slot.parents[cell] for cell in kept] == [-1, *kept][: len(kept)], "not a chain"
+        slot.hold(slot, kept)
+        return slot.settled
 
 
 def chaotic(salt=0, size=VOCAB):
@@ -104,13 +143,21 @@ def digest(history):
 
 
 class Rig:
-    """The loop and a stream on scripted models. Token i is byte i. Time passes only in the models."""
+    """The scheduler on scripted models, with no thread of its own. Token i is byte i.
 
-    def __init__(self, main, draft=None, *, context_size=512):
+    Time passes only in the models. `others` are further draft models, by name.
+    """
+
+    def __init__(self, main, draft=None, *, context_size=512, parallel=None, others=None):
         self.main = self._model(main, context_size, 1)
         self.draft = draft and self._model(draft, context_size, 0.05)
-        draft = self.draft and CachedModel(self.draft)
-        self.drafting = Drafting(CachedModel(self.main), {END}, draft, self.clock)
+        self._drafts = ({"model": self.draft} if draft else {}) | (others or {})
+        self.planner = Planner(self.main, self.clock)
+        for name, model in self._drafts.items():
+            self.planner.sources[name] = DraftModel(KvCache(model), self.main.vocab_size, name=name)
+        self.planner.start_from(Knowledge())
+        self.scheduler = Scheduler(KvCache(self.main), self.planner, self.clock, parallel)
+        self._latest = None
 
     @staticmethod
     def _model(given, context_size, seconds):
@@ -121,15 +168,49 @@ class Rig:
         )
 
     def clock(self):
-        return self.main.seconds + (self.draft.seconds if self.draft else 0)
+        return self.main.seconds + sum(model.seconds for model in self._drafts.values())
 
-    def stream(self, prompt=PROMPT, *, n=40, sampler=None, rule=None, **options):
+    def forget(self):
+        self.scheduler.cache.forget()
+        self.planner.forget()
+
+    def answer(self, prompt=PROMPT, *, n=40, sampler=None, rule=None, **options):
         options = {"strategy": "fixed" if self.draft else "off", **asdict(sampler or Sampler()), **options}
         del options["constraint"]
-        settings = Settings(max_tokens=n, **options)
-        loop = self.drafting.loop(settings)
-        loop = replace(loop, accept=rule or loop.accept)
-        return Stream(loop, prompt, settings, piece=lambda token: bytes([token % 256]), kernels=False)
+        facts = ModelFacts(
+            self.main.context_size, {END}, lambda token: bytes([token % 256]), False, lambda: True
+        )
+        answer = Answer(prompt, Settings(max_tokens=n, **options), facts)
+        answer.job.rule = rule or answer.job.rule
+        return answer
+
+    def queue(self, *arguments, **options):
+        """A request that goes on whether or not it is read."""
+        answer = self.answer(*arguments, **options)
+        answer.waits_for_reader = False
+        self.scheduler.submit(answer.job)
+        return answer
+
+    def run(self):
+        while self.scheduler.has_work:
+            self.scheduler.step()
+
+    # These three stand in for the worker.
+    def submit(self, job):
+        self.scheduler.submit(job)
+        self.wake()
+
+    def wake(self):
+        while not (self._latest.unread or self._latest.has_ended):
+            self.scheduler.step()
+
+    def cancel(self, job):
+        job.cancelled = True
+        self.scheduler.drop_cancelled()
+
+    def stream(self, *arguments, **options):
+        self._latest = self.answer(*arguments, **options)
+        return Stream(self._latest, self, Reporter())
 
     def reply(self, *arguments, **options):
         stream = self.stream(*arguments, **options)

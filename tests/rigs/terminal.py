@@ -62,6 +62,12 @@ class Terminal(Window):
         self._child.wait()
         os.close(self._ours)
 
+    def hang_up(self):
+        """As closing its window does. Returns the exit status."""
+        os.close(self._ours)
+        self._ours = os.open(os.devnull, os.O_RDONLY)
+        return self._child.wait(_SECONDS)
+
     def type(self, keys):
         os.write(self._ours, keys.encode())
 

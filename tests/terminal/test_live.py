@@ -130,3 +130,9 @@ def test_no_letter_is_lost_or_repeated(parts):
     text = "".join(parts)
     shown = window_of(cut(text, 2), rows=24).text
     assert [letter for letter in shown if letter in "ab"] == [letter for letter in text if letter in "ab"]
+
+
+@pytest.mark.parametrize("mark", ["`", "**", "~~"])
+def test_a_mark_that_closes_far_down_a_line_taller_than_the_window_loses_no_text(mark):
+    text = f"Start {mark}{'abcdefg ' * 60}end{mark} and more."
+    assert window_of(cut(text, 3)).text == window_of(cut(text, 1000)).text

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from draftline.backend.sequences import Place
+from draftline.backend.sequences import Place, read_state, write_state
+from draftline.decoding.model import Read
 
 _RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -27,6 +28,10 @@ class _Copy(NamedTuple):
 
 
 class Checkpoints:
+    """It has the methods of `Sequences`, for a single slot, so requests take turns."""
+
+    most_slots, spare_leaves = 1, 0
+
     def __init__(self, context: llama_cpp.llama_context_p) -> None:
         self._context = context
         self._memory = llama_cpp.llama_get_memory(context)
@@ -36,17 +41,29 @@ class Checkpoints:
         """Of `cut`, since the last `keep`. The second is the first to read a draft model's own guesses."""
         self._due: tuple[int, bool] | None = None
 
-    def cut(self, start: int, count: int, outputs: int) -> int:
-        """Of `count` tokens that are about to be read, how many must have a pass before the others."""
+    def open_slot(self) -> int:
+        return 0
+
+    def close_slot(self, slot: int) -> None:
+        self.clear(slot)
+
+    def share(self, source: int, target: int, length: int) -> None:
+        raise ValueError("a recurrent model has only one slot")
+
+    def cut(self, read: Read) -> int:
+        """How many of the tokens that are about to be read must have a pass before the others."""
         self._calls += 1
-        known, is_prompt = count - outputs, count - outputs > _PROMPT
+        count, outputs = len(read.tokens), read.outputs
+        known = count - outputs
+        is_prompt = known > _PROMPT and not read.more
         first = known if known >= _MOST_REREAD and outputs > 1 else 0
         if is_prompt:
             first = count - max(outputs, _PROMPT_TAIL)
-        self._due = (start + first, is_prompt) if is_prompt or outputs > 1 or self._calls == 2 else None
+        may_be_undone = is_prompt or outputs > 1 or (self._calls == 2 and not read.more)
+        self._due = (read.start + first, is_prompt) if may_be_undone else None
         return first
 
-    def place(self, start: int, parents: Sequence[int]) -> list[Place]:
+    def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
         if start != self._length or list(parents) != list(range(start - 1, start + len(parents) - 1)):
             raise ValueError(f"only a chain can follow token {self._length}")
         if self._due and self._due[0] == start > 0:
@@ -54,7 +71,7 @@ class Checkpoints:
         self._length += len(parents)
         return [Place(position, [0]) for position in range(start, self._length)]
 
-    def keep(self, length: int, path: Sequence[int]) -> int | None:
+    def keep(self, slot: int, length: int, path: Sequence[int]) -> int | None:
         """Returns how many tokens are left, at most `length`, or None if it cannot go back that far."""
         self._calls = 0
         if length == self._length:
@@ -73,10 +90,20 @@ class Checkpoints:
             else None
         )
 
-    def drop_branches(self) -> None:
-        """Nothing to do: a pass that was cut short counts as read, so `keep` will not trust the state."""
+    def save(self, slot: int, start: int, end: int) -> bytes | None:
+        """The state holds all the tokens so far, so `start` must be 0."""
+        return read_state(self._context, 0) if (start, end) == (0, self._length) else None
 
-    def clear(self) -> None:
+    def restore(self, slot: int, end: int, state: bytes) -> bool:
+        self.clear(slot)
+        if not write_state(self._context, 0, state):
+            self.clear(slot)
+            return False
+        self._length = end
+        self._copy(of_prompt=True)
+        return True
+
+    def clear(self, slot: int) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)
         self._copies, self._length, self._calls = [], 0, 0
 

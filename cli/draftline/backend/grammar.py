@@ -45,7 +45,7 @@ class Grammars:
 
 
 class State:
-    """Implements `speculation.constraint.GrammarState`."""
+    """Implements `decoding.constraint.GrammarState`."""
 
     def __init__(self, grammars: Grammars, sampler: "llama_cpp.llama_sampler_p", unfinished: bytes) -> None:
         self._grammars, self._sampler = grammars, sampler

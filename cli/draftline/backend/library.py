@@ -8,18 +8,26 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.errors import DraftlineError, RunError
+from draftline.errors import DraftlineError, RunError, terminate
+
+VERSION: str = llama_cpp.__version__
 
 _LEVEL_ERROR = 4
+_RAISING: list[tuple[int, Callable[[int, Any], object]]] = [
+    (signal.SIGINT, signal.default_int_handler),
+    (signal.SIGTERM, terminate),
+    (signal.SIGHUP, terminate),
+]
 
 
 class _Log:
@@ -35,6 +43,11 @@ _log = _Log()
 def folder() -> Path:
     """Where the native libraries are."""
     return Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib").resolve()
+
+
+def include_folders() -> list[Path]:
+    """Where their headers may be."""
+    return [folder().parent / "include", Path(llama_cpp.__file__).parents[1] / "include"]
 
 
 @cache
@@ -76,38 +89,45 @@ def take_error() -> str:
 def slow_call(blame: DraftlineError) -> Iterator[threading.Event]:
     """Around a native call that calls back into Python. If it fails an assertion, `blame` is reported.
 
-    ctypes would print and swallow a KeyboardInterrupt raised in a callback, so Ctrl-C only sets the
-    yielded event, and is raised when the block ends.
+    ctypes would print and swallow a KeyboardInterrupt raised in a callback, so Ctrl-C or SIGTERM only
+    sets the yielded event, and is raised when the block ends.
     """
-    interrupted = threading.Event()
-    deferring = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if deferring:
-        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    interrupted, received = threading.Event(), []
+
+    def defer(number: int, _frame: object) -> None:
+        received.append(number)
+        interrupted.set()
+
+    in_main = threading.current_thread() is threading.main_thread()
+    deferred = {number: own for number, own in _RAISING if in_main and signal.getsignal(number) is own}
+    for number in deferred:
+        signal.signal(number, defer)
     _log.errors.clear()
     outer, _log.blame = _log.blame, blame
     try:
         yield interrupted
     finally:
         _log.blame = outer
-        if deferring:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted.is_set():
-        raise KeyboardInterrupt
+        for number, handler in deferred.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
 
 
-@contextmanager
-def abortable(context: llama_cpp.llama_context_p) -> Iterator[None]:
-    """Around a pass that Ctrl-C should not wait for. Python is then called after each node of the graph."""
-    with slow_call(_log.blame) as interrupted:
-        asked = llama_cpp.ggml_abort_callback(lambda _: interrupted.is_set())
-        llama_cpp.llama_set_abort_callback(context, asked, ctypes.c_void_p())
-        try:
-            yield
-        finally:
-            llama_cpp.llama_set_abort_callback(context, llama_cpp.ggml_abort_callback(), ctypes.c_void_p())
+class AbortFlag:
+    """While it is set, the passes of the contexts that watch it end early. Any thread may set it."""
+
+    def __init__(self) -> None:
+        self._text = ctypes.create_string_buffer(2)
+
+    def set(self, value: bool) -> None:
+        self._text.value = b"!" * value
+
+    def watch(self, context: llama_cpp.llama_context_p) -> None:
+        # ggml asks after each node of the graph. Python would take a millisecond a pass to answer, so the
+        # flag is a text of one letter or none, and the callback is C's own strlen.
+        asked = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
+        llama_cpp.llama_set_abort_callback(context, asked, ctypes.cast(self._text, ctypes.c_void_p))
 
 
 @contextmanager

@@ -1,19 +1,20 @@
-"""Keeps a tree of tokens in llama.cpp's cache, where a token sees the earlier ones that share its sequence.
+"""Keeps each slot's tree of tokens in llama.cpp's cache, where a token sees those that share its sequence.
 
-Tokens lie in the cache in the order that they were read. The trunk is sequence 0, and each further leaf has
-a sequence of its own, which every token above it carries too. Once the branches are dropped, cells are again
-in the order of their positions, which attention needs to give the same bits as plain decoding.
+A slot's trunk is a sequence, and each further leaf has one of its own, which every token above it carries
+too. Sharing a prefix, or keeping a branch, only adds a sequence to cells: nothing is copied.
 """
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import llama_cpp
 
+from draftline.decoding.model import Read
+
 SEQUENCES = 256
-"""As many as llama.cpp allows: one for each leaf of the widest tree, and a spare."""
-_SPARE = SEQUENCES - 1
+"""As many as llama.cpp allows."""
 
 
 class Place(NamedTuple):
@@ -22,98 +23,162 @@ class Place(NamedTuple):
     """Its own first: llama.cpp makes the mask from that one."""
 
 
+@dataclass
+class _Tree:
+    """One slot. Its cells are numbered in the order that they were read, wherever llama.cpp has put them."""
+
+    trunk: list[int]
+    settled: int = 0
+    places: list[Place] = field(default_factory=list)
+    """Of the cells after the settled ones."""
+    tips: dict[int, int] = field(default_factory=dict)
+    """The last cell of each sequence in use."""
+    parked: dict[int, int] = field(default_factory=dict)
+    """Adding a sequence to a long prefix is slow, so one that is not in use stays on this many cells."""
+
+    def place_of(self, cell: int) -> Place:
+        return self.places[cell - self.settled] if cell >= self.settled else Place(cell, self.trunk)
+
+    def settle(self, length: int) -> None:
+        self.settled, self.places, self.tips = length, [], {self.trunk[0]: length - 1}
+
+
 class Sequences:
-    def __init__(self, context: llama_cpp.llama_context_p, *, can_move: bool) -> None:
+    """The methods are those of `decoding.model.Model`. A slot's number is that of its trunk."""
+
+    most_slots = 96
+
+    def __init__(self, context: llama_cpp.llama_context_p, window: int) -> None:
         self._context = context
         self._memory = llama_cpp.llama_get_memory(context)
-        self._can_move = can_move
-        self._settled = 0
-        self._places: list[Place] = []  # Of the cells after the settled ones.
-        self._tips = [-1]  # The last cell of each sequence in use.
-        # Tagging a long prefix is slow, so a sequence that is not in use keeps this much of it.
-        self._prefixes: dict[int, int] = {}
+        # llama.cpp overwrites a cell that a sliding window has passed, unless it has two sequences. A
+        # rollback may need that cell, so there a trunk is two.
+        self._trunk_size = 2 if window else 1
+        self._free = list(reversed(range(SEQUENCES)))
+        self._trees: dict[int, _Tree] = {}
 
-    def cut(self, start: int, count: int, outputs: int) -> int:
+    @property
+    def spare_leaves(self) -> int:
+        return len(self._free) + sum(len(tree.parked) for tree in self._trees.values())
+
+    def open_slot(self) -> int:
+        tree = _Tree([self._take() for _ in range(self._trunk_size)])
+        tree.settle(0)
+        self._trees[tree.trunk[0]] = tree
+        return tree.trunk[0]
+
+    def close_slot(self, slot: int) -> None:
+        self.clear(slot)
+        tree = self._trees.pop(slot)
+        self._free += [*tree.parked, *tree.trunk]
+
+    def share(self, source: int, target: int, length: int) -> None:
+        self.clear(target)
+        self._append(self._trees[target], source, length)
+
+    def cut(self, read: Read) -> int:
         """Any tokens can share a pass."""
         return 0
 
-    def place(self, start: int, parents: Sequence[int]) -> list[Place]:
-        """Make ready for one pass, whose tokens will fill the cells from `start` on."""
-        if start != self._settled + len(self._places):
-            raise ValueError(f"cell {start} is not the end of the cache")
+    def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
+        """Make ready for one pass, whose tokens will be the slot's cells from `start` on."""
+        tree = self._trees[slot]
+        if start != tree.settled + len(tree.places):
+            raise ValueError(f"cell {start} is not the end of the slot")
         for cell, parent in enumerate(parents, start):
-            if not self._settled - 1 <= parent < cell:
+            if not tree.settled - 1 <= parent < cell:
                 raise ValueError(f"cell {cell} cannot hang from cell {parent}")
-            position, (sequence, *_) = self._place_of(parent)
-            if self._tips[sequence] != parent:
-                sequence = self._fork(parent, start, parents)
-            self._tips[sequence] = cell
-            self._places.append(Place(position + 1, [sequence]))
-        return self._places[start - self._settled :]
+            position, (sequence, *_) = tree.place_of(parent)
+            if tree.tips[sequence] != parent:
+                sequence = self._fork(tree, parent, start, parents)
+            tree.tips[sequence] = cell
+            tree.places.append(Place(position + 1, [*tree.trunk] if sequence == slot else [sequence]))
+        return tree.places[start - tree.settled :]
 
-    def keep(self, length: int, path: Sequence[int]) -> int | None:
+    def keep(self, slot: int, length: int, path: Sequence[int]) -> int | None:
         """Keep the first `length` cells, then those of `path`. Returns how many, or None if it cannot."""
-        saved = self._save(length, path) if path and self._can_move else None
-        for sequence in range(1, len(self._tips)):
-            self._remove(sequence, self._settled)
-            self._prefixes[sequence] = self._settled
-        for sequence, prefix in self._prefixes.items():
+        tree = self._trees[slot]
+        if length == tree.settled and not tree.places:
+            return length
+        kept, source = length + len(path), tree.place_of(path[-1]).sequences[0] if path else slot
+        removed = [self._remove(sequence, kept if source == slot else length) for sequence in tree.trunk]
+        for sequence in tree.trunk if source != slot else ():
+            llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, length, kept)
+        for sequence, prefix in tree.parked.items():
             if prefix > length:
                 self._remove(sequence, length)
-                self._prefixes[sequence] = length
-        if not self._remove(0, length):
+                tree.parked[sequence] = length
+        for sequence in tree.tips.keys() - {slot}:
+            tree.parked[sequence] = min(tree.settled, length)
+            self._remove(sequence, tree.parked[sequence])
+        tree.settle(kept)
+        return kept if all(removed) else None
+
+    def clear(self, slot: int) -> None:
+        tree = self._trees[slot]
+        tree.parked = dict.fromkeys([*tree.parked, *tree.tips.keys() - {slot}], 0)
+        for sequence in (*tree.trunk, *tree.parked):
+            self._remove(sequence, 0)
+        tree.settle(0)
+
+    def save(self, slot: int, start: int, end: int) -> bytes | None:
+        """llama.cpp leaves out cells that a sliding window has passed, so the stretch must be no longer."""
+        if not self.spare_leaves:
             return None
-        if saved and self._restore(saved):
-            length += len(path)
-        self._settle(length)
-        return length
+        spare = self._take()
+        llama_cpp.llama_memory_seq_cp(self._memory, slot, spare, start, end)
+        state = read_state(self._context, spare)
+        self._give_back(spare)
+        return state
 
-    def drop_branches(self) -> None:
-        """After a pass that was cut short at any point, so that `keep` can be trusted again."""
-        llama_cpp.llama_memory_seq_keep(self._memory, 0)
-        self._prefixes.clear()
-        del self._tips[1:]
+    def restore(self, slot: int, end: int, state: bytes) -> bool:
+        if not self.spare_leaves:
+            return False
+        spare = self._take()
+        if restored := write_state(self._context, spare, state):
+            self._append(self._trees[slot], spare, end)
+        self._give_back(spare)
+        return restored
 
-    def clear(self) -> None:
-        llama_cpp.llama_memory_clear(self._memory, False)
-        self._prefixes.clear()
-        self._settle(0)
+    def _append(self, tree: _Tree, source: int, end: int) -> None:
+        for sequence in tree.trunk:
+            llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, tree.settled, end)
+        tree.settle(end)
 
-    def _settle(self, length: int) -> None:
-        self._settled, self._places, self._tips = length, [], [length - 1]
-
-    def _place_of(self, cell: int) -> Place:
-        return self._places[cell - self._settled] if cell >= self._settled else Place(cell, [0])
-
-    def _fork(self, parent: int, start: int, parents: Sequence[int]) -> int:
+    def _fork(self, tree: _Tree, parent: int, start: int, parents: Sequence[int]) -> int:
         """A new sequence, that runs through `parent`."""
-        sequence = len(self._tips)
-        if sequence == _SPARE:
-            raise ValueError("a tree has too many leaves")
-        self._tips.append(parent)
+        sequence, prefix = tree.parked.popitem() if tree.parked else (self._take(), 0)
+        tree.tips[sequence] = parent
         while parent >= start:
-            self._place_of(parent).sequences.append(sequence)
+            tree.place_of(parent).sequences.append(sequence)
             parent = parents[parent - start]
-        position, (source, *_) = self._place_of(parent)
-        prefix = self._prefixes.get(sequence, 0)
+        position, (source, *_) = tree.place_of(parent)
         llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, prefix, position + 1)
         return sequence
+
+    def _take(self) -> int:
+        """A sequence that has no cells."""
+        for tree in self._trees.values():
+            if tree.parked and not self._free:
+                self._give_back(tree.parked.popitem()[0])
+        if not self._free:
+            raise ValueError("the trees have too many leaves")
+        return self._free.pop()
+
+    def _give_back(self, sequence: int) -> None:
+        self._remove(sequence, 0)
+        self._free.append(sequence)
 
     def _remove(self, sequence: int, position: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, position, -1))
 
-    # llama.cpp cannot move a cell, but it restores a saved sequence into the first free ones.
-    def _save(self, length: int, path: Sequence[int]) -> ctypes.Array[ctypes.c_uint8] | None:
-        source = self._place_of(path[-1]).sequences[0]
-        llama_cpp.llama_memory_seq_cp(self._memory, source, _SPARE, length, length + len(path))
-        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self._context, _SPARE))()
-        written = llama_cpp.llama_state_seq_get_data(self._context, state, len(state), _SPARE)
-        self._remove(_SPARE, 0)
-        return state if written else None
 
-    def _restore(self, state: ctypes.Array[ctypes.c_uint8]) -> bool:
-        read = llama_cpp.llama_state_seq_set_data(self._context, state, len(state), _SPARE)
-        if read:
-            llama_cpp.llama_memory_seq_cp(self._memory, _SPARE, 0, -1, -1)
-        self._remove(_SPARE, 0)
-        return bool(read)
+def read_state(context: llama_cpp.llama_context_p, sequence: int) -> bytes | None:
+    state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(context, sequence))()
+    written = llama_cpp.llama_state_seq_get_data(context, state, len(state), sequence)
+    return bytes(state) if written == len(state) else None
+
+
+def write_state(context: llama_cpp.llama_context_p, sequence: int, state: bytes) -> bool:
+    source = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
+    return bool(llama_cpp.llama_state_seq_set_data(context, source, len(state), sequence))

@@ -15,7 +15,7 @@ from draftline.text.files import read_setting
 VERSION = 1
 
 _OF_THE_MACHINE = (
-    *("offline", "threads", "instruction-set"),
+    *("offline", "threads", "instruction-set", "parallel", "prompt-cache", "prompt-cache-size"),
     *("gpu-layers", "gpu-layers-draft", "ctx-size", "ctx-size-draft"),
 )
 _SAMPLE_BYTES = 2**20

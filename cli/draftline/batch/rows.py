@@ -1,19 +1,19 @@
 """The prompts of a batch file."""
 
+import io
 import math
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
-from draftline.batch.records import Record, read_records
+from draftline.batch.reader import Record, read_records
 from draftline.errors import InputError
-from draftline.text.files import readable
+from draftline.text.files import MAX_PROMPT_BYTES, readable
 
 _KEYS = ("id", "prompt", "messages", "system")
 _SYSTEM = re.compile("^system[ _-]?(prompt|message)$")
@@ -28,6 +28,36 @@ class Row:
     system: str | None = None
     error: str = ""
     other_keys: tuple[str, ...] = ()
+
+
+class _Copy(io.RawIOBase):
+    """Copies a source only as far as it is read, so an endless row is refused before it fills the disk."""
+
+    def __init__(self, source: IO[bytes], copy: IO[bytes], subject: str) -> None:
+        self._source, self._copy, self._subject = source, copy, subject
+        self._blank = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._copy.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        if not (data := self._copy.read(len(buffer))) and not self._source.closed:
+            self._copy.write(data := self._source.read(len(buffer)))
+            self._blank = 0 if data.strip(b" \t\r\n\0,") else self._blank + len(data)
+            if self._blank > MAX_PROMPT_BYTES:
+                raise InputError(
+                    f"{self._subject} has {MAX_PROMPT_BYTES >> 20} MiB with no text in it: remove that."
+                )
+            if not data:
+                self._source.close()
+        buffer[: len(data)] = data
+        return len(data)
 
 
 @dataclass(frozen=True)
@@ -48,12 +78,10 @@ def open_rows(path: Path) -> Iterator[Rows]:
     with tempfile.TemporaryFile() as copy, ExitStack() as opened:
         with readable(path, "batch file"):
             source = sys.stdin.buffer if str(path) == "-" else opened.enter_context(path.open("rb"))
-        if b"\0" * 4 in (start := source.read(4096)) or start.startswith(b"PK\x03\x04"):
+        stream = cast("IO[bytes]", _Copy(source, copy, f"The batch file {path}"))
+        if b"\0" * 4 in (start := stream.read(2**16)[:4096]) or start.startswith(b"PK\x03\x04"):
             raise InputError(f"The batch file {path} is not text: save it as CSV, JSON Lines or plain text.")
-        copy.write(start)
-        shutil.copyfileobj(source, copy)
-        opened.close()
-        yield Rows(copy, path)
+        yield Rows(stream, path)
 
 
 def _row(number: int, record: Record) -> Row:

@@ -1,16 +1,27 @@
 """Answer the rows that have no result yet."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import cache
+from itertools import islice
 
+from draftline.answer import Answer
 from draftline.batch import fingerprint
 from draftline.batch.results import Result, Results
 from draftline.batch.rows import Row, Rows
 from draftline.engine import Engine
 from draftline.errors import DraftlineError, InputError
+from draftline.placement.loading import main_context
 from draftline.reporting import Reporter
 from draftline.settings.schema import OPTIONS, Settings
+
+_USUAL_CROWD = 32
+_WINDOW = 256
+"""Rows that are queued ahead of the first unfinished one. Among them, those that start alike go together."""
+
+_Task = tuple[Row, Result | None]
+"""A row, and the result that it has from an earlier run."""
 
 
 @dataclass
@@ -25,39 +36,70 @@ class Outcome:
 
 
 def run_batch(
-    rows: Rows,
-    results: Results,
-    settings: Settings,
-    load: Callable[[], Engine],
-    reporter: Reporter,
-    *,
-    overwrite: bool,
+    rows: Rows, results: Results, settings: Settings, reporter: Reporter, *, overwrite: bool
 ) -> Outcome:
     """Rows that failed before are tried again, as they may have been corrected."""
     outcome, made_with = Outcome(_survey(rows, reporter)), fingerprint.of_settings(settings)
-    earlier, outcome.kept = (0, 0) if overwrite else _check_earlier(rows, results, made_with, settings)
+    context_size = cache(lambda: settings.ctx_size or main_context(settings, reporter))
+
+    def is_due(result: Result | None) -> bool:
+        """Whether there is none, or it failed, or it was cut short by a smaller context than this one."""
+        if result and result.get("finish_reason") == "context":
+            return bool(context_size() > result["prompt_tokens"] + result["generated_tokens"])
+        return not result or "error" in result
+
+    earlier, outcome.kept = (0, 0) if overwrite else _check_earlier(rows, results, made_with, is_due)
     if not (left := outcome.rows - outcome.kept):
         return outcome
-    with load() as engine, reporter.progress(f"Answering {left:,} of {outcome.rows:,} prompts") as advance:
-        done = count(1)
+    with (
+        Engine.from_settings(settings, reporter, crowd=min(left, _USUAL_CROWD)) as engine,
+        reporter.progress(f"Answering {left:,} of {outcome.rows:,} prompts") as advance,
+    ):
 
-        def answer(row: Row) -> Result:
-            result = _answer(engine, row)
-            if "error" in result:
-                outcome.failed += 1
-            else:
-                outcome.answered += 1
-            advance(next(done), left)
-            return {"id": row.id, **result, "fingerprint": str(fingerprint.of_row(row, made_with))}
+        def answered(tasks: Iterable[_Task]) -> Iterator[Result]:
+            for row, before, new in _in_order(engine, tasks, is_due):
+                if new:
+                    outcome.failed += "error" in new
+                    outcome.answered += "error" not in new
+                    advance(outcome.answered + outcome.failed, left)
+                if before and "error" not in before and new and "error" in new:
+                    reporter.note(f"{new['error']} Its earlier answer is kept.")
+                elif new:
+                    before = {"id": row.id, **new, "fingerprint": str(fingerprint.of_row(row, made_with))}
+                assert before
+                yield before
 
         advance(0, left)
         if earlier > outcome.kept:
-            pairs = zip(results.read(), rows, strict=False)
-            results.replace(answer(row) if _is_due(result, settings) else result for result, row in pairs)
+            results.replace(
+                answered((row, result) for result, row in zip(results.read(), rows, strict=False))
+            )
         results.tidy()
-        for row in islice(rows, earlier, None):
-            results.append(answer(row))
+        for result in answered((row, None) for row in islice(rows, earlier, None)):
+            results.append(result)
     return outcome
+
+
+def _in_order(
+    engine: Engine, tasks: Iterable[_Task], is_due: Callable[[Result | None], bool]
+) -> Iterator[tuple[Row, Result | None, Result | None]]:
+    """Each task, and its new result if it is due.
+
+    They are answered together, and come out as they went in.
+    """
+    queued: deque[tuple[_Task, Answer | Result | None]] = deque()
+
+    def first() -> tuple[Row, Result | None, Result | None]:
+        (row, before), started = queued.popleft()
+        return row, before, _finished(row, started) if isinstance(started, Answer) else started
+
+    for row, before in tasks:
+        queued.append(((row, before), _started(engine, row) if is_due(before) else None))
+        # One that is ready is not held back while the window fills.
+        while queued and (len(queued) > _WINDOW or getattr(queued[0][1], "has_ended", True)):
+            yield first()
+    while queued:
+        yield first()
 
 
 def _survey(rows: Rows, reporter: Reporter) -> int:
@@ -76,7 +118,9 @@ def _survey(rows: Rows, reporter: Reporter) -> int:
     return total
 
 
-def _check_earlier(rows: Rows, results: Results, made_with: str, now: Settings) -> tuple[int, int]:
+def _check_earlier(
+    rows: Rows, results: Results, made_with: str, is_due: Callable[[Result], bool]
+) -> tuple[int, int]:
     """How many results there are, and how many of them are answers."""
     earlier = answers = 0
     waiting = iter(rows)
@@ -93,21 +137,21 @@ def _check_earlier(rows: Rows, results: Results, made_with: str, now: Settings) 
             raise results.conflict("was made with other settings")
         if result["fingerprint"] != str(expected):
             raise results.conflict(f"was made from other input (result {earlier} is not for line {row.line})")
-        answers += not _is_due(result, now)
+        answers += not is_due(result)
     return earlier, answers
 
 
-def _is_due(result: Result, settings: Settings) -> bool:
-    """Whether it failed, or was cut short by a context that may now be larger."""
-    if result.get("finish_reason") != "context" or settings.ctx_size is None:
-        return "error" in result
-    return bool(settings.ctx_size != result["prompt_tokens"] + result["generated_tokens"])
-
-
-def _answer(engine: Engine, row: Row) -> Result:
+def _started(engine: Engine, row: Row) -> Answer | Result:
     if row.error:
         return {"error": row.error}
     try:
-        return engine.generate(row.prompt, **({} if row.system is None else {"system": row.system})).to_dict()
+        return engine.submit(row.prompt, **({} if row.system is None else {"system": row.system}))
+    except DraftlineError as error:
+        return {"error": f"Line {row.line}: {error}"}
+
+
+def _finished(row: Row, answer: Answer) -> Result:
+    try:
+        return answer.result().to_dict()
     except DraftlineError as error:
         return {"error": f"Line {row.line}: {error}"}

@@ -35,11 +35,11 @@ class Peer:
     settings: Settings
     tokenize: Callable[[str], list[int]]
 
-    def run(self, prompt: str, max_tokens: int) -> Sample:
+    def run(self, prompt: str, max_tokens: int, *, cache_prompt: bool = False) -> Sample:
         request = {name: getattr(self.settings, name) for name in _SAME_NAMES} | {
             "prompt": self.tokenize(prompt),
             "n_predict": max_tokens,
-            "cache_prompt": False,
+            "cache_prompt": cache_prompt,
             "return_tokens": True,
         }
         try:

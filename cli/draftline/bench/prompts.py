@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from draftline.batch.records import read_records
+from draftline.batch.reader import read_records
 from draftline.errors import InputError
 from draftline.text.files import MAX_PROMPT_BYTES, read_text
 

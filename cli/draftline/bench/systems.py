@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from draftline.decoding.job import Pass
 from draftline.engine import Engine
 from draftline.settings.schema import DRAFTERS, Settings
-from draftline.speculation.loop import Pass
 
 PLAIN, AUTO = "plain", "auto"
 

@@ -1,13 +1,12 @@
 """A chat in progress: it takes turns, and keeps them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from draftline.chat.conversation import Conversation
 from draftline.chat.store import Autosave
-from draftline.engine import Engine, Piece
+from draftline.engine import Engine
 from draftline.errors import InputError, RunError
 from draftline.reply import Reply
 from draftline.settings.resolve import as_options, request_settings
@@ -28,7 +27,9 @@ class Session:
     """The texts of files, which go before the next message."""
     unanswered: str = ""
     """A message that failed, or was stopped before any reply."""
-    saved_as: set[Path] = field(default_factory=set)
+    saved_as: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    """The files that /save has written this chat to, and the version that it left."""
+    markdown: bool = True
     replies: list[Reply] = field(default_factory=list)
 
     def say(self, text: str) -> None:
@@ -47,29 +48,19 @@ class Session:
             return len(self.engine.tokenize(messages, **options))
 
         fitted = asked.fitted(count_tokens, size - min(settings.max_tokens or size // 4, size // 2))
-        stream, said = self.engine.stream(fitted.seen, **options), []
+        stream = self.engine.stream(fitted.seen, **options)
         if gone := sum(asked.forgotten <= start < fitted.forgotten for start in asked.turns):
             self.reporter.note(
                 f"The context of {size:,} tokens is full, so the model no longer sees the oldest "
                 f"{f'{gone} turns' if gone > 1 else 'turn'}: raise --ctx-size to keep more."
             )
-
-        def recorded() -> Iterator[Piece]:
-            for piece in stream.pieces():
-                if not piece.thinking:
-                    said.append(piece.text)
-                yield piece
-
-        finished = False
-        try:
-            with closing(stream):
-                reply = deliver(
-                    stream, settings, self.reporter, pieces=recorded(), markdown=not settings.constrained
-                )
-            finished = True
-        finally:
-            if finished or any(said):
-                self.keep(fitted.saying("assistant", "".join(said)))
+        reply = deliver(
+            stream,
+            settings,
+            self.reporter,
+            keep=lambda text: self.keep(fitted.saying("assistant", text)),
+            markdown=self.markdown and not settings.constrained,
+        )
         self.replies.append(reply)
         if note := shortfall(reply):
             self.reporter.note(note)
@@ -89,7 +80,7 @@ class Session:
 
     def start(self, conversation: Conversation) -> None:
         """Another conversation, which leaves the file of the last one as it is."""
-        self.conversation, self.attached, self.unanswered, self.saved_as = conversation, [], "", set()
+        self.conversation, self.attached, self.unanswered, self.saved_as = conversation, [], "", {}
         self.autosave = self.autosave and Autosave()
         if conversation.messages:
             self.keep(conversation)

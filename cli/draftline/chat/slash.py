@@ -117,24 +117,32 @@ def _file(session: Session, text: str) -> str:
 
 def _save(session: Session, text: str) -> str:
     path = store.path_of(_needed(text, "/save my-chat"))
-    if os.path.lexists(path) and path.resolve() not in session.saved_as:
+    if os.path.lexists(path) and session.saved_as.get(path.resolve()) != store.version(path):
         try:
-            earlier = store.read(path).conversation.messages
+            earlier = store.read(path)
         except InputError:
             earlier = None
-        if earlier is None or earlier != session.conversation.messages[: len(earlier)]:
+        if not (earlier and _goes_on_from(earlier, session)):
             raise InputError(
                 f"{path} holds something other than this chat: choose another name, or delete it."
             )
+        if not earlier.is_whole:
+            raise InputError(f"{path} has keys that draftline would drop: choose another name.")
     store.write(path, session.conversation, session.settings)
-    session.saved_as.add(path.resolve())
+    session.saved_as[path.resolve()] = store.version(path)
     return f"Saved as {path}"
+
+
+def _goes_on_from(earlier: store.Saved, session: Session) -> bool:
+    if messages := earlier.conversation.messages:
+        return messages == session.conversation.messages[: len(messages)]
+    return bool(earlier.settings["system"] in (None, session.settings.system))
 
 
 def _load(session: Session, text: str) -> str:
     if not text:
         return f"Saved chats: {', '.join(store.names()) or 'none'}."
-    conversation, layer = store.read(store.path_of(_unquoted(text)))
+    conversation, layer, _ = store.read(store.path_of(_unquoted(text)))
     ours = "model" in layer
     values = (as_options(Settings(), "request") if ours else {}) | layer
     session.change({name: values[name] for name in _SETTABLE if name in values}, conversation)

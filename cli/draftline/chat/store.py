@@ -6,7 +6,9 @@ import re
 import secrets
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from draftline import folders
 from draftline.chat.conversation import Conversation
 from draftline.errors import InputError, RunError, brief
 from draftline.settings import saving
+from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
 from draftline.settings.values import Layer, check_layer
 from draftline.text.files import read_text
@@ -28,6 +31,8 @@ class Saved(NamedTuple):
     conversation: Conversation
     settings: Layer
     """The system prompt included. A file from another program has no others."""
+    is_whole: bool = True
+    """False if the file has more, such as another program's keys, which writing it again would drop."""
 
 
 def names() -> list[str]:
@@ -42,7 +47,18 @@ def path_of(name: str) -> Path:
 
 
 def latest() -> Path | None:
-    return max(folders.data("chats").glob("*.json"), key=lambda path: (_version(path), path), default=None)
+    return max(folders.data("chats").glob("*.json"), key=lambda path: (version(path), path), default=None)
+
+
+def last_answer() -> Path:
+    """The exchange of the latest `draftline run`, in the format of a chat."""
+    return folders.data("last-answer.json")
+
+
+def latest_chat_or_answer() -> Path | None:
+    return max(
+        (path for path in (latest(), last_answer()) if path and version(path)), key=version, default=None
+    )
 
 
 def read(path: Path) -> Saved:
@@ -64,8 +80,11 @@ def read(path: Path) -> Saved:
     except InputError:
         raise flaw("a message lacks a role or text content: correct it") from None
     layer = check_layer(settings, lambda written: f"In {path}, {written}")
+    is_whole = messages == given and data.keys() <= {"version", "settings", "forgotten", "messages"}
     layer["system"] = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else None
-    return Saved(Conversation(tuple(messages), forgotten if 0 <= forgotten < len(messages) else 0), layer)
+    return Saved(
+        Conversation(tuple(messages), forgotten if 0 <= forgotten < len(messages) else 0), layer, is_whole
+    )
 
 
 def write(path: Path, conversation: Conversation, settings: Settings) -> None:
@@ -95,19 +114,31 @@ class Autosave:
     """The file that one conversation is kept in."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self._path, self._version = path, path and _version(path)
+        self._path, self._version = path, path and version(path)
 
     def write(self, conversation: Conversation, settings: Settings) -> None:
         # If another terminal has continued the same chat, each goes on in a file of its own.
-        if self._path is None or _version(self._path) != self._version:
+        if self._path is None or version(self._path) != self._version:
             self._path = (
                 folders.data("chats") / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(3)}.json"
             )
         write(self._path, conversation, settings)
-        self._version = _version(self._path)
+        self._version = version(self._path)
 
 
-def _version(path: Path) -> tuple[int, ...]:
+def resume(
+    path: Path | None, profile: str | None, flags: Mapping[str, object]
+) -> tuple[Conversation, Settings, Autosave]:
+    """A command's conversation, its settings, and where to keep it. With no `path`, it is a new one."""
+    conversation, stored, is_whole = read(path) if path else Saved(Conversation(), {})
+    settings = resolve(profile, flags, stored)
+    if settings.system is None:  # It belongs to the conversation, even under another profile.
+        settings = replace(settings, system=stored.get("system"))
+    return conversation, settings, Autosave(path if is_whole else None)
+
+
+def version(path: Path) -> tuple[int, ...]:
+    """Changes when the file does. Empty if there is none."""
     with suppress(OSError):
         found = path.stat()
         return found.st_mtime_ns, found.st_ino, found.st_size

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import for_engine, with_options
+from draftline.commands.options import with_options
 from draftline.errors import InputError, RunError
 from draftline.settings.schema import OPTIONS
 
@@ -42,7 +42,6 @@ def batch(
     draftline batch prompts.txt -o answers.jsonl
     draftline batch reviews.csv -o labels.jsonl -P qwen3-8b --json-schema label.json
     """
-    from draftline import Engine
     from draftline.batch.results import Results
     from draftline.batch.rows import open_rows
     from draftline.batch.run import run_batch
@@ -50,15 +49,12 @@ def batch(
     from draftline.settings.resolve import resolve
     from draftline.terminal.reporter import TerminalReporter
 
-    def load() -> Engine:
-        return Engine(profile, reporter=reporter, **for_engine(flags))
-
     reporter, settings = TerminalReporter(), resolve(profile, flags)
     note_unused(settings, reporter)
     if str(output) == "-" or (output.exists() and prompts.exists() and output.samefile(prompts)):
         raise InputError("The results need a file of their own: name another with --output.")
     with open_rows(prompts) as rows, Results(output) as results:
-        outcome = run_batch(rows, results, settings, load, reporter, overwrite=overwrite)
+        outcome = run_batch(rows, results, settings, reporter, overwrite=overwrite)
     if settings.json:
         print(json.dumps(asdict(outcome)), flush=True)
     if settings.stats:

@@ -14,8 +14,11 @@ from draftline.settings.schema import COMMAND_ONLY, MAX_DRAFT, OPTIONS
 _SEED = 1
 _PANEL = "Benchmark"
 
+_LEFT_OUT = {*COMMAND_ONLY, "parallel", "prompt_cache", "prompt_cache_size", "logprobs"} - {"json"}
+BENCH_OPTIONS = [name for name in OPTIONS if name not in _LEFT_OUT]
 
-@with_options([name for name in OPTIONS if name == "json" or name not in COMMAND_ONLY])
+
+@with_options(BENCH_OPTIONS)
 def bench(
     profile: str | None,
     flags: dict[str, object],
@@ -79,7 +82,7 @@ def bench(
     ways = line_up(settings, fixed_lengths)
     tried = {name: request_settings(settings, options) for name, options in ways.items()}
     seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
-    with Engine(profile, reporter=reporter, **for_engine(flags)) as engine:
+    with Engine.from_settings(replace(settings, parallel=None, prompt_cache=False), reporter) as engine:
         report = measure(engine, seeded, ways, commands, cases, repeats, reporter)
     if settings.json:
         print(json.dumps(asdict(report)), flush=True)

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import with_options
+from draftline.commands.options import check_logprobs, for_one_request, with_options
 from draftline.errors import InputError
 from draftline.settings.schema import OPTIONS
 
 _PANEL = "Chat"
 
 
-@with_options([name for name in OPTIONS if name not in ("prompt", "file", "raw")])
+@with_options([name for name in OPTIONS if name not in ("prompt", "file", "raw", "parallel")])
 def chat(
     profile: str | None,
     flags: dict[str, object],
@@ -24,7 +24,7 @@ def chat(
     ] = False,
     no_save: Annotated[
         bool,
-        typer.Option("--no-save", help="Keep neither the chat nor what is typed.", rich_help_panel=_PANEL),
+        typer.Option("--no-save", help="Keep no chat, typing or prompt on disk.", rich_help_panel=_PANEL),
     ] = False,
 ) -> None:
     """Talk to a model. Type /help for the commands.
@@ -35,32 +35,33 @@ def chat(
     draftline chat --continue
     draftline chat --json < one-message-a-line.txt
     """
-    from dataclasses import replace
 
     from draftline import Engine
     from draftline.chat import repl, slash, store
-    from draftline.chat.conversation import Conversation
     from draftline.chat.session import Session, check_for_chat
     from draftline.commands.prompt_input import note_unused
-    from draftline.settings.resolve import as_options, resolve
     from draftline.terminal.reporter import TerminalReporter
 
     reporter, path = TerminalReporter(), store.latest() if resume else None
     if resume and not path:
         raise InputError("There is no chat to continue: leave out --continue to start one.")
-    conversation, stored = store.read(path) if path else store.Saved(Conversation(), {})
-    settings = resolve(profile, flags, stored)
-    if settings.system is None:  # It belongs to the conversation, even under another profile.
-        settings = replace(settings, system=stored.get("system"))
+    conversation, settings, autosave = store.resume(path, profile, flags)
     check_for_chat(settings)
+    check_logprobs(settings, flags)
     note_unused(settings, reporter)
 
-    with Engine(profile, reporter=reporter, **as_options(settings, "engine", "request")) as engine:
+    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if not engine.has_chat_template:
             raise InputError(
                 "This model has no chat template: give one with --chat-template FILE, or use run."
             )
-        session = Session(engine, settings, reporter, conversation, None if no_save else store.Autosave(path))
+        session = Session(
+            engine,
+            settings,
+            reporter,
+            conversation,
+            None if no_save else autosave,
+        )
         if not (sys.stdin and sys.stdin.isatty()):
             return repl.from_pipe(session)
         reporter.aside(f"Chatting with {settings.model}. Type /help for commands, Ctrl-D to leave.")

@@ -9,7 +9,13 @@ from draftline.commands.options import with_options
 from draftline.settings.schema import OPTIONS
 
 
-@with_options([name for name, option in OPTIONS.items() if option.scope == "engine" or name == "json"])
+@with_options(
+    [
+        name
+        for name, option in OPTIONS.items()
+        if name == "json" or (option.scope == "engine" and "prompt_cache" not in name)
+    ]
+)
 def check(profile: str | None, flags: dict[str, object]) -> None:
     """Say whether a pair will work here, and why. No weights are downloaded.
 
@@ -17,7 +23,7 @@ def check(profile: str | None, flags: dict[str, object]) -> None:
     draftline check -P llama-3.3-70b
     draftline check -m owner/repo:Q4_K_M -md auto -c 16384
     """
-    from draftline.models.checkup import check_pair
+    from draftline.placement.checkup import check_pair
     from draftline.settings.resolve import resolve
     from draftline.terminal.answer import write_answer
     from draftline.terminal.reporter import TerminalReporter

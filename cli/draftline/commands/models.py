@@ -13,10 +13,10 @@ models = typer.Typer(name="models", help="List and remove the models on disk.")
 
 @models.command("list")
 def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """What has been downloaded or converted, with sizes."""
+    """What has been downloaded or converted, and the prompt cache, with sizes."""
     from draftline.models.inventory import entries
-    from draftline.models.memory import size
     from draftline.terminal.table import print_table
+    from draftline.text.sizes import size
 
     found = entries()
     if as_json:
@@ -42,10 +42,11 @@ def remove_models(
     \b
     draftline models rm owner/repo:Q8_0
     draftline models rm owner/repo:safetensors --yes
+    draftline models rm prompt-cache
     """
     from draftline.models.inventory import matching, remove
-    from draftline.models.memory import size
     from draftline.terminal.reporter import TerminalReporter
+    from draftline.text.sizes import size
 
     reporter, found = TerminalReporter(), matching(spec)
     total = size(sum(entry.size for entry in found))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -55,6 +56,17 @@ def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command],
 def for_engine(flags: dict[str, object]) -> dict[str, object]:
     """Without the flags that the command itself acts on."""
     return {name: value for name, value in flags.items() if name not in COMMAND_ONLY}
+
+
+def for_one_request(settings: Settings, flags: dict[str, object], *, no_save: bool) -> Settings:
+    """For the engine of `run` or `chat`, which needs no room for a profile's `parallel`."""
+    cached = settings.prompt_cache and (not no_save or "prompt_cache" in flags)
+    return replace(settings, parallel=None, prompt_cache=cached)
+
+
+def check_logprobs(settings: Settings, flags: dict[str, object]) -> None:
+    if "logprobs" in flags and settings.logprobs is not None and not settings.json:
+        raise InputError("--logprobs are given only in JSON: add --json.")
 
 
 def whole_numbers(text: str, flag: str, highest: int) -> list[int]:

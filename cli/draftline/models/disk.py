@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from draftline.errors import RunError
-from draftline.models.memory import size
+from draftline.text.sizes import size
 
 
 class Need(NamedTuple):

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,12 +36,16 @@ class Entry:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files)
+        total = 0
+        for path in (file for one in self.files for file in (one.iterdir() if one.is_dir() else [one])):
+            with suppress(FileNotFoundError):  # Another command is at work in that folder.
+                total += path.stat().st_size
+        return total
 
 
 def entries() -> list[Entry]:
-    """Every GGUF in Hugging Face's cache, our conversions, and the safetensors that we fetched for those."""
-    found = [*_converted(), *_downloaded()]
+    """Every GGUF in Hugging Face's cache, our conversions, the safetensors fetched for those, and prompts."""
+    found = [*_converted(), *_unfinished(), *_downloaded(), *_prompt_cache()]
     counts = Counter(entry.spec for entry in found)
     return sorted(
         (replace(one, has_namesake=counts[one.spec] > 1) for one in found), key=lambda one: one.spec
@@ -56,7 +62,10 @@ def matching(name: str) -> list[Entry]:
 
 
 def remove(entry: Entry) -> None:
-    if entry.kind == "converted":
+    if entry.kind == "cache":
+        shutil.rmtree(entry.files[0])
+        return
+    if entry.kind in ("converted", "unfinished"):
         store.remove(entry.files[0])
         return
     # Only huggingface_hub knows which blobs other snapshots, and other repos, share.
@@ -71,6 +80,19 @@ def _converted() -> Iterator[Entry]:
     for path in folders.cache("models").glob("*/*/*.gguf"):
         quant = path.stem.rpartition("-")[2]
         yield Entry(store.origin_of(path), f":{quant}", "converted", path.parent.name, (path,))
+
+
+def _unfinished() -> Iterator[Entry]:
+    """The work folders of conversions that were killed, or that are running now."""
+    for path in folders.cache("models").glob("*/*/*.partial"):
+        yield Entry(
+            store.origin_of(path), f":{path.stem.rpartition('-')[2]}", "unfinished", path.parent.name, (path,)
+        )
+
+
+def _prompt_cache() -> Iterator[Entry]:
+    if any((folder := folders.cache("prompts")).glob("*")):
+        yield Entry("prompt-cache", "", "cache", "", (folder,))
 
 
 def _downloaded() -> Iterator[Entry]:

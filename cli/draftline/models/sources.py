@@ -7,7 +7,7 @@ from typing import Protocol
 
 from draftline.errors import InputError, brief, nearest
 from draftline.models import choose, hub
-from draftline.models.convert.sources import FolderConversion, RepoConversion, has_safetensors
+from draftline.models.convert.conversions import FolderConversion, RepoConversion, has_safetensors
 from draftline.models.disk import Need
 from draftline.models.header import Header, read_model, whole_model
 from draftline.models.spec import HubSpec, LocalFile, LocalFolder, parse

@@ -50,8 +50,13 @@ def save(path: Path, values: Mapping[str, object]) -> None:
     text = "".join(f"{name} = {toml(value)}\n" for name, value in values.items())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8", errors="replace") as file:
-            file.write(text)
+        file = path.open("x", encoding="utf-8", errors="replace")
+        try:
+            with file:
+                file.write(text)
+        except BaseException:
+            path.unlink()
+            raise
     except OSError as error:
         raise RunError(
             f"The profile {path} could not be written ({brief(error)}): check the disk."

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 MAX_DRAFT = 255
+MAX_PARALLEL = 64
 MAX_CONTEXT = 2**24
 MAX_SEED = 2**64 - 1
 DEFAULT_CHAIN = 4
@@ -103,6 +104,10 @@ class Settings:
         None, _SAMPLING, "request", "Write only what this GBNF grammar allows.", "FILE")
     json_schema: Path | None = _option(
         None, _SAMPLING, "request", "Write only JSON that fits this JSON Schema.", "FILE")
+    logprobs: int | None = _option(
+        None, _SAMPLING, "request",
+        "Add each token's log-probability to the JSON, with those of the N likeliest tokens at its place.",
+        "N", low=0, high=100)
 
     prompt: str | None = _option(None, _PROMPT, "command", "The prompt, in place of PROMPT.", "TEXT", ("-p",))
     file: Path | None = _option(None, _PROMPT, "command", "Read the prompt from a file.", "FILE", ("-f",))
@@ -130,6 +135,14 @@ class Settings:
         None, _MACHINE, "engine",
         "A fixed number of threads. Unset or -1: one for each core, and fewer while that is faster.",
         "N", ("-t",), low=1, high=512)
+    parallel: int | None = _option(
+        None, _MACHINE, "engine",
+        "Most requests that share a pass. Unset or -1: as many as memory holds and make it faster.",
+        "N", ("-np",), low=1, high=MAX_PARALLEL)
+    prompt_cache: bool = _option(
+        True, _MACHINE, "engine", "Keep what was read of slow prompts on disk, for later commands.")
+    prompt_cache_size: float = _option(
+        4.0, _MACHINE, "engine", "The most disk that the prompt cache takes.", "GB", low=0, high=10**6)
     kernels: Literal["auto", "on", "off"] = _option(
         "auto", _MACHINE, "engine", "draftline's CPU kernels; on fails if they cannot be used.")
     instruction_set: InstructionSet = _option(
@@ -152,7 +165,7 @@ class Settings:
         return bool(self.grammar or self.json_schema)
 
     def drafts_with(self, drafter: str) -> bool:
-        return self.strategy != "off" and drafter in (self.drafters or DRAFTERS)
+        return self.strategy != "off" and (drafter in self.drafters or not self.drafters)
 # fmt: on
 
 

@@ -2,7 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -17,21 +19,46 @@ from draftline.text.streaming import Piece
 if TYPE_CHECKING:
     from draftline.stream import Stream
 
+_NOTICEABLE_SECONDS = 2.0
+
 
 def deliver(
     stream: "Stream",
     settings: Settings,
     reporter: TerminalReporter,
     *,
-    pieces: Iterable[Piece] | None = None,
+    keep: Callable[[str], None] | None = None,
     markdown: bool = False,
 ) -> Reply:
-    """Only a terminal sees thinking and marked drafts. For a pipe, a marked copy goes to standard error.
+    """Show a stream. However that ends, `keep` gets as much of the answer as was shown, if any was."""
+    said: list[str] = []
 
-    `pieces` are the stream's own, for a caller that watches them go by.
-    """
+    def recorded() -> Iterator[Piece]:
+        for piece in stream.pieces():
+            said.append("" if piece.thinking else piece.text)
+            yield piece
+
+    finished = False
+    try:
+        with closing(stream):
+            _show(recorded(), stream, settings, reporter, markdown=markdown)
+        finished = True
+    finally:
+        if keep and (finished or any(said)):
+            keep("".join(said))
+    return stream.reply
+
+
+def _show(
+    pieces: Iterator[Piece],
+    stream: "Stream",
+    settings: Settings,
+    reporter: TerminalReporter,
+    *,
+    markdown: bool,
+) -> None:
+    """Only a terminal sees thinking and marked drafts. For a pipe, a marked copy goes to standard error."""
     console, copy = Console(), []
-    pieces = pieces or stream.pieces()
 
     def texts() -> Iterator[str]:
         for piece in pieces:
@@ -45,7 +72,8 @@ def deliver(
     elif in_place and markdown and not console.is_dumb_terminal:
         from draftline.terminal.live import write_markdown  # Slow to import.
 
-        write_markdown(pieces, console)
+        # It takes over the screen only once the prompt's progress has gone from there.
+        write_markdown(chain([*islice(pieces, 1)], pieces), console)
     elif in_place:
         drafts.write_marked((piece._replace(source=None) for piece in pieces), console)
     elif settings.json:
@@ -57,7 +85,6 @@ def deliver(
         drafts.write_marked(copy, reporter.console)
         coloured = drafts.has_colour(console if in_place else reporter.console)
         reporter.console.print(drafts.legend(stream.reply, coloured=coloured), soft_wrap=True)
-    return stream.reply
 
 
 def write_answer(pieces: Iterable[str]) -> None:
@@ -88,8 +115,8 @@ def summary(reply: Reply) -> str:
     return (
         f"{reply.generated_tokens} token{'s' * (reply.generated_tokens != 1)}, {speed} tokens/s, "
         f"drafted {reply.drafted}, accepted {reply.accepted} ({rate}), seed {reply.seed}"
-        + ", text changed by --accept lenient"
-        * reply.changed
+        + f", prompt read in {reply.prompt_seconds:.1f} s" * (reply.prompt_seconds >= _NOTICEABLE_SECONDS)
+        + ", text changed by --accept lenient" * reply.changed
     )
 
 

@@ -30,6 +30,7 @@ _SPAN = re.compile(
     r"|(?<![\w~])~~(?P<struck>[^\s~][^~]*)~~"
     r"|(?<![\w\])])\[(?P<label>[^][]+)\]\((?P<link>[^\s()]*[:/.][^\s()]*)\)"
 )
+_OPENING = re.compile(r"`|\*\S|~~|\[")
 _STYLES = {
     "code": Style(color="cyan"),
     "both": Style(bold=True, italic=True),
@@ -79,7 +80,11 @@ class Markdown:
             return self._folded(Text(line))
         if self._table:  # Its columns are not known before its end, so only its latest line shows.
             return self._folded(Text(line or self._table[-1], _DIM))[:1]
-        return self._prose(line)
+        rows, reach = self._prose(line), self._console.height - 1
+        # A mark that is yet to be closed changes the rows from there on, so those must not leave the window.
+        if len(rows) > reach and (mark := _OPENING.search(_SPAN.sub(lambda span: " " * len(span[0]), line))):
+            return rows[: max(len(self._prose(line[: mark.start()])) - 2, 0) + reach]
+        return rows
 
     def end(self) -> Rows:
         """The table that was being gathered, if any."""

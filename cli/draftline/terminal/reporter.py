@@ -1,6 +1,7 @@
 """Notes, errors and progress, on standard error."""
 
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,11 +25,13 @@ from draftline.terminal.escape import inert
 
 # A log gets a line for a task only once it has taken this long.
 _QUIET_SECONDS = 1.0
+_ENOUGH_DONE = 32  # The first rows of a batch end together, so fewer say little about its pace.
 
 
 class TerminalReporter(Reporter):
     def __init__(self) -> None:
         self.console = Console(stderr=True, force_terminal=None if sys.stderr.isatty() else False)
+        self._showing = threading.Lock()
 
     def note(self, text: str) -> None:
         self._say(Text.assemble(("Note: ", "yellow"), inert(text)))
@@ -44,6 +47,16 @@ class TerminalReporter(Reporter):
 
     @contextmanager
     def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
+        """A task inside another, such as a prompt in a benchmark, is not shown."""
+        if not self._showing.acquire(blocking=False):
+            yield lambda done, total: None
+            return
+        try:
+            yield from self._progress(label, in_bytes)
+        finally:
+            self._showing.release()
+
+    def _progress(self, label: str, in_bytes: bool) -> Iterator[Advance]:
         if not self.console.is_terminal:
             yield self._logged(label)
             return
@@ -66,15 +79,24 @@ class TerminalReporter(Reporter):
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
     def _logged(self, label: str) -> Advance:
-        announce_at: float | None = time.monotonic() + _QUIET_SECONDS
+        began: float | None = time.monotonic()
 
         def advance(done: float, total: float | None) -> None:
-            nonlocal announce_at
-            if announce_at is not None and time.monotonic() > announce_at:
-                announce_at = None
-                self.aside(label)
+            nonlocal began
+            can_tell_time_left = not total or done >= min(total / 20, _ENOUGH_DONE)
+            if (
+                began is not None
+                and can_tell_time_left
+                and (spent := time.monotonic() - began) > _QUIET_SECONDS
+            ):
+                began, left = None, spent * (total - done) / done if total else 0
+                self.aside(label + f" (about {_duration(left)} left)" * (left >= 1))
 
         return advance
 
     def _say(self, text: Text) -> None:
         self.console.print(text, soft_wrap=True)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"

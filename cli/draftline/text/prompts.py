@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from draftline.errors import InputError, TooLongError
 from draftline.text.files import read_setting
@@ -16,6 +16,12 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 # Noncharacters, which Unicode reserves for a program's own use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
+
+
+class Template(NamedTuple):
+    source: str
+    subject: str
+    """What an error calls it."""
 
 
 class Tokenizer(Protocol):
@@ -63,16 +69,13 @@ class PromptEncoder:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
 
-    def template(self, file: Path | None) -> ChatTemplate | None:
-        """The one in `file`, or else the model's own."""
+    def template(self, given: Template | None) -> ChatTemplate | None:
+        """The one that is given, or else the model's own."""
         tokenizer = self._tokenizer
-        source = read_template(file) if file else tokenizer.chat_template
-        subject = f"The chat template {file}" if file else "The model's chat template"
-        return (
-            ChatTemplate(source, subject, self._sandbox, tokenizer.bos_text, tokenizer.eos_text)
-            if source
-            else None
-        )
+        source, subject = given or (tokenizer.chat_template, "The model's chat template")
+        if not source:
+            return None
+        return ChatTemplate(source, subject, self._sandbox, tokenizer.bos_text, tokenizer.eos_text)
 
     def _hide(self, message: Message) -> Message:
         """Disguise control tokens in a message, so that only the template's own take effect."""
@@ -102,11 +105,11 @@ class PromptEncoder:
         )
 
 
-def read_template(file: Path) -> str:
+def read_template(file: Path) -> Template:
     source = read_setting(file, "chat template")
     if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):
         raise InputError(f"The chat template {file} is not Jinja that reads `messages`: give a .jinja file.")
-    return source
+    return Template(source, f"The chat template {file}")
 
 
 def to_messages(prompt: Prompt, system: str | None = None, wrapping: str | None = None) -> list[Message]:

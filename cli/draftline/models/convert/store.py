@@ -31,7 +31,14 @@ def origin_of(path: Path) -> str:
 
 
 def remove(path: Path) -> None:
-    path.unlink()
+    """A converted model, or the work folder of an unfinished one."""
+    from filelock import FileLock, Timeout  # Slow to import.
+
+    try:
+        with FileLock(path.with_suffix(".lock")).acquire(blocking=False):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    except Timeout:
+        raise RunError(f"{path.stem} is being converted now: stop that first.") from None
     if not any(path.parent.glob("*.gguf")) and not any(path.parent.glob("*.partial")):
         shutil.rmtree(path.parent, ignore_errors=True)
         with suppress(OSError):
@@ -65,6 +72,7 @@ def convert(
             # The work folder's name is fixed, so that this run clears away what a killed one left.
             work = target.with_suffix(".partial")
             shutil.rmtree(work, ignore_errors=True)
+            (target.parent / _ORIGIN).write_bytes(os.fsencode(name))
             work.mkdir()
             cleanup.callback(shutil.rmtree, work, ignore_errors=True)
             # The quantizer of a killed run may still be writing, so this run's files have their own names.
@@ -75,7 +83,6 @@ def convert(
                 quantize(exact, quantized, quant, advance)
             with quantized.open("rb+") as file:
                 os.fsync(file.fileno())
-            (target.parent / _ORIGIN).write_bytes(os.fsencode(name))
             quantized.replace(target)
     except OSError as error:
         raise RunError(

@@ -1,0 +1,139 @@
+"""One request in flight. The scheduler's tokens become text here, and at last a `Reply`."""
+
+from collections import deque
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
+
+from draftline.decoding.constraint import Constraint
+from draftline.decoding.job import Job, Tally, Token
+from draftline.doorbell import Doorbell
+from draftline.errors import RunError
+from draftline.reply import FinishReason, Reply
+from draftline.settings.schema import Settings
+from draftline.text.streaming import THINK, Piece, TextStreamer
+
+_MOST_UNREAD = 64
+"""Pieces that are written ahead of a reader. A stream that nobody reads then costs nothing more."""
+
+
+class ModelFacts(NamedTuple):
+    """Of the main model."""
+
+    context_size: int
+    end_tokens: Container[int]
+    piece: Callable[[int], bytes]
+    kernels: bool
+    width_matters: Callable[[], bool]
+    """Asked at the end: whether a pass's width may have changed its bits."""
+
+
+class Answer:
+    """Implements `decoding.job.Listener`. The scheduler's thread writes it, and any other may read it."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        settings: Settings,
+        model: ModelFacts,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.tally = Tally()
+        self.job = Job(
+            prompt,
+            settings,
+            self,
+            context_size=model.context_size,
+            end_tokens=model.end_tokens,
+            tally=self.tally,
+            constraint=constraint,
+        )
+        self.unread: deque[Piece] = deque()
+        self.waits_for_reader = True
+        self.has_ended = False
+        self.changed = Doorbell()
+        self.notify: Callable[[], None] = self.changed.ring
+        """Called after each token, and at the end."""
+        self._model = model
+        opened = b"".join(map(model.piece, prompt[-16:])).rstrip().endswith(THINK.encode())
+        self._streamer = TextStreamer(settings.stop, None if settings.raw or constraint else opened)
+        self._tokens: list[Token] = []
+        self._pieces: list[Piece] = []
+        self._outcome: Reply | BaseException = RunError("This request was cancelled before its end.")
+
+    @property
+    def is_behind(self) -> bool:
+        return self.waits_for_reader and len(self.unread) >= _MOST_UNREAD
+
+    def take(self, token: Token) -> bool:
+        self._tokens.append(token)
+        if token.id not in self._model.end_tokens:
+            self._add(self._streamer.push(self._model.piece(token.id), token.source))
+        if self.waits_for_reader:
+            self.notify()
+        return not self._streamer.stopped
+
+    def end(self, error: BaseException | None) -> None:
+        if self.has_ended:
+            return
+        if error:
+            self._outcome = error
+        elif not self.job.cancelled:
+            self._add(self._streamer.finish())
+            self._outcome = self._reply()
+        self.has_ended = True
+        self.notify()
+
+    def result(self) -> Reply:
+        """Waits for the end."""
+        while not self.has_ended:
+            self.changed.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+    def _add(self, pieces: Sequence[Piece]) -> None:
+        self._pieces += pieces
+        self.unread += pieces
+
+    def _reply(self) -> Reply:
+        job, tally, settings = self.job, self.tally, self.job.settings
+        reason: FinishReason = "length" if len(self._tokens) == settings.max_tokens else "context"
+        if self._streamer.stopped or self._tokens[-1].id in job.end_tokens:
+            reason = "stop"
+        return Reply(
+            text="".join(one.text for one in self._pieces if not one.thinking),
+            thinking="".join(one.text for one in self._pieces if one.thinking),
+            tokens=[token.id for token in self._tokens],
+            finish_reason=reason,
+            seed=job.sampler.seed,
+            strategy=settings.strategy,
+            accept=settings.accept,
+            kernels=self._model.kernels,
+            repeatable=settings.accept == "exact" and not self._model.width_matters(),
+            prompt_tokens=job.prompt_length,
+            cached_tokens=max(job.prompt_length - tally.read, 0),
+            rounds=len(tally.passes) - 1,
+            drafted=tally.drafted.total(),
+            accepted=tally.accepted.total(),
+            drafters={
+                name: {"drafted": count, "accepted": tally.accepted[name]}
+                for name, count in sorted(tally.drafted.items())
+            },
+            prompt_seconds=tally.first_token - tally.started,
+            decode_seconds=tally.last_token - tally.first_token,
+            logprobs=None if settings.logprobs is None else self._logprobs(),
+        )
+
+    def _logprobs(self) -> list[dict[str, Any]]:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            return {
+                "token": self._model.piece(token).decode(errors="replace"),
+                "id": token,
+                "logprob": logprob,
+            }
+
+        return [
+            entry(token, found.own) | {"top": [entry(*rival) for rival in found.top]}
+            for token, _, found in self._tokens
+            if found
+        ]

@@ -1,0 +1,1 @@
+"""The scheduler, the state of each request, and how its tokens are picked. No I/O."""

@@ -1,0 +1,156 @@
+"""The state of one request, from when it is queued until it ends."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from draftline.decoding.acceptance import RULES, Row
+from draftline.decoding.constraint import Constraint
+from draftline.decoding.logprobs import LogProbabilities, log_probabilities
+from draftline.decoding.model import Logits
+from draftline.decoding.proposal import Proposal
+from draftline.decoding.sampling import Sampler
+from draftline.settings.schema import DEFAULT_LENIENCE, Settings
+
+
+class Token(NamedTuple):
+    id: int
+    source: str | None
+    """The drafter that foresaw it, if one did."""
+    logprobs: LogProbabilities | None = None
+
+
+@dataclass
+class Pass:
+    """One pass of the main model. Its width and its seconds include the other requests in it."""
+
+    width: int
+    seconds: float
+    depth: int
+    accepted: int = 0
+
+
+@dataclass
+class Tally:
+    """Times are those of the scheduler's clock."""
+
+    read: int = 0
+    """Tokens of the prompt that went through the main model for this request."""
+    unread: int | None = None
+    """Those that have yet to. None while the request waits for its turn."""
+    passes: list[Pass] = field(default_factory=list)
+    """The first is the one that ended the prompt."""
+    drafted: Counter[str] = field(default_factory=Counter)
+    accepted: Counter[str] = field(default_factory=Counter)
+    started: float = 0.0
+    first_token: float = 0.0
+    last_token: float = 0.0
+
+
+class Listener(Protocol):
+    """Where a job's tokens go. The scheduler's thread calls it."""
+
+    has_ended: bool
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much is unread that the job should pause."""
+        ...
+
+    def take(self, token: Token) -> bool:
+        """Returns whether the answer goes on."""
+        ...
+
+    def end(self, error: BaseException | None) -> None: ...
+
+
+class _Nobody:
+    """The listener of a job that has ended."""
+
+    has_ended, is_behind = True, False
+
+    def take(self, token: Token) -> bool:
+        return False
+
+    def end(self, error: BaseException | None) -> None:
+        pass
+
+
+class Job:
+    """`settings` must have a seed, and the prompt must leave room in the context."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        settings: Settings,
+        listener: Listener,
+        *,
+        context_size: int,
+        end_tokens: Container[int],
+        tally: Tally,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.settings, self.listener, self.end_tokens, self.tally = settings, listener, end_tokens, tally
+        self.history, self.prompt_length = list(prompt), len(prompt)
+        self.end = min(context_size, len(prompt) + (settings.max_tokens or context_size))
+        """The most tokens that the history may get."""
+        self.sampler = _sampler(settings, constraint)
+        self.rule = RULES[settings.accept](
+            DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
+        )
+        self.cancelled = False
+        """Any thread may set it."""
+
+    @property
+    def depth(self) -> int:
+        """Of the deepest useful draft. A round commits one token of the main model's own after it."""
+        return self.end - len(self.history) - 1
+
+    @property
+    def fixed_width(self) -> int:
+        """The rows that it must have in every pass."""
+        return 1 + (self.settings.longest_draft if self.settings.strategy == "fixed" else 0)
+
+    def finish(self, error: BaseException | None) -> None:
+        """It lets go of its listener, so that the two are freed without waiting for the garbage collector."""
+        self.listener.end(error)
+        self.listener = _Nobody()
+
+    def commit(self, rows: Logits, proposal: Proposal, this: Pass, now: float) -> bool:
+        """Pick tokens from the rows for as long as the proposal foresaw them. Returns whether it goes on."""
+        history, tally, sampler, count = self.history, self.tally, self.sampler, self.settings.logprobs
+        tally.first_token, tally.last_token = tally.first_token if tally.passes else now, now
+        tally.passes.append(this)
+        tally.drafted.update(proposal.sources)
+        row: int | None = 0
+        while row is not None:
+            logits, guesses = rows[row], proposal.children[row]
+            token = self.rule(Row(logits, history, guesses, proposal.draws.get(row)), sampler)
+            if sampler.constraint:
+                sampler.constraint.commit(token)
+            history.append(token)
+            row = guesses.get(token)
+            if source := proposal.sources[row - 1] if row else None:
+                tally.accepted[source] += 1
+                this.accepted += 1
+            logprobs = None if count is None else log_probabilities(logits, token, count)
+            wanted = self.listener.take(Token(token, source, logprobs))
+            if not wanted or token in self.end_tokens or len(history) == self.end:
+                return False
+        return True
+
+
+def _sampler(settings: Settings, constraint: Constraint | None) -> Sampler:
+    assert settings.seed is not None
+    return Sampler(
+        seed=settings.seed,
+        temperature=settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        repeat_penalty=settings.repeat_penalty,
+        presence_penalty=settings.presence_penalty,
+        frequency_penalty=settings.frequency_penalty,
+        constraint=constraint,
+    )

@@ -1,0 +1,148 @@
+"""A model's cache as the requests share it: who has which slot, and what is kept after they have gone."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Protocol
+
+from draftline.decoding.model import AbortedError, Logits, Model
+from draftline.decoding.slot import Reading, Slot, cells_held, shared_length
+
+_MOST_IDLE = 32
+_WORTH_KEEPING = 32
+"""An idle slot is simply taken over if that drops no more tokens than these."""
+
+
+class Store(Protocol):
+    """Somewhere that outlasts the cache. `prompt_cache.py` has the one on disk."""
+
+    def restore(self, cache: "KvCache", slot: Slot, tokens: Sequence[int]) -> None:
+        """Lengthen the slot's text, a prefix of `tokens`, as far as what is stored allows."""
+
+    def keep(self, slot: Slot) -> None:
+        """Queue an idle slot to be stored.
+
+        If its model can branch, it must stay as it is while it `awaits`.
+        """
+
+    def awaits(self, slot: Slot) -> bool: ...
+
+    def give_up(self, slot: Slot) -> None: ...
+
+    @property
+    def has_work(self) -> bool:
+        """This and `write_some` are for both models."""
+        ...
+
+    def write_some(self) -> None: ...
+
+
+class KvCache:
+    """A finished request's slot stays, for a later one that starts alike, until its cells are needed."""
+
+    def __init__(self, model: Model, store: Store | None = None) -> None:
+        self.model, self.store = model, store
+        self._busy: list[Slot] = []
+        self._idle: list[Slot] = []  # The oldest first.
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [*self._busy, *self._idle]
+
+    @property
+    def room(self) -> int:
+        """The cells that are free, or that only idle slots hold."""
+        return self.model.cells - cells_held(self._busy)
+
+    def acquire(self, tokens: Sequence[int]) -> Slot | None:
+        """A slot that holds as much of `tokens` as can be had without a pass. None if all are busy."""
+        if len(self._busy) == self.model.most_slots:
+            return None
+        shared, best = _longest_prefix(self._idle, tokens)
+        is_spare = (
+            best
+            and len(best.tokens) - shared <= _WORTH_KEEPING
+            and not (self.store and self.store.awaits(best))
+        )
+        if best and (is_spare or not self.model.can_branch):
+            self._idle.remove(slot := best)
+        else:
+            if len(self._idle) > _MOST_IDLE or len(self.slots) == self.model.most_slots:
+                self._drop(min(self._idle, key=lambda one: one is best))  # The oldest other one.
+            slot = Slot(self.model)
+        self._busy.append(slot)
+        slot.snapshot, slot.is_mid_prompt = None, False
+        self.reuse(slot, tokens)
+        if self.store:
+            self.store.restore(self, slot, tokens)
+        return slot
+
+    def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
+        """Let a slot share the longest prefix of `tokens` that any slot has read. Returns how many it has."""
+        held = slot.rewind(tokens)
+        shared, source = _longest_prefix(self.slots, tokens)
+        if source and shared > held:
+            slot.share_from(source, shared)
+        return len(slot.tokens)
+
+    def release(self, slot: Slot, history: Sequence[int], *, store: bool = False) -> None:
+        slot.rewind(history)
+        self._busy.remove(slot)
+        self._idle.append(slot)
+        if store and self.store:
+            self.store.keep(slot)
+        slot.snapshot = None
+
+    def make_room(self, cells: int) -> bool:
+        """Drop idle slots, oldest first, until that many cells are free. Returns whether they are."""
+        while self.model.cells - cells_held(self.slots) < cells:
+            if not self._idle:
+                return False
+            self._drop(self._idle[0])
+        return True
+
+    def forget(self) -> None:
+        """Drop every idle slot."""
+        while self._idle:
+            self._drop(self._idle[0])
+
+    def run(self, readings: Sequence[Reading]) -> list[Logits]:
+        """One pass, for which there must be `room`. Returns each reading's rows, valid until the next."""
+        self.make_room(sum(reading.width for reading in readings))
+        for reading in readings if self.store and not self.model.can_branch else ():
+            self._take_snapshot(reading)
+        reads = [reading.slot.as_read(reading) for reading in readings]
+        try:
+            logits = self.model.extend(reads)
+        except AbortedError:
+            for slot, *_ in readings:
+                slot.rewind(slot.tokens)
+            raise
+        except BaseException:
+            for slot in self._idle:
+                if self.store:
+                    self.store.give_up(slot)
+            self.forget()
+            for slot in self._busy:
+                slot.rewind(())
+            raise
+        for reading in readings:
+            reading.slot.note_read(reading)
+        return [logits[a:b] for a, b in pairwise(accumulate((read.outputs for read in reads), initial=0))]
+
+    def _take_snapshot(self, reading: Reading) -> None:
+        """A recurrent state cannot go back, so it is saved before a prompt's last chunk, the question."""
+        slot, length = reading.slot, len(reading.slot.tokens)
+        if slot.is_mid_prompt and not reading.more and (state := self.model.save(slot.number, 0, length)):
+            slot.snapshot = length, state
+
+    def _drop(self, slot: Slot) -> None:
+        while self.store and self.store.awaits(slot):
+            self.store.write_some()
+        self._idle.remove(slot)
+        self.model.close_slot(slot.number)
+
+
+def _longest_prefix(slots: Sequence[Slot], tokens: Sequence[int]) -> tuple[int, Slot | None]:
+    """Of equals, the slot with the shortest text."""
+    found = ((shared_length(slot.tokens, tokens), slot) for slot in slots)
+    return max(found, key=lambda one: (one[0], -len(one[1].tokens)), default=(0, None))

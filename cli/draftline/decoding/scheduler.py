@@ -1,0 +1,234 @@
+"""The one decoding loop. Each step is one pass of the main model, for all the requests that are running.
+
+A step admits the requests that fit, gives each that is still reading a chunk of its prompt, asks the proposer
+for the drafts of the others, runs the pass, and lets each request commit.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from draftline.decoding.job import Job, Pass
+from draftline.decoding.kv_cache import KvCache
+from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits
+from draftline.decoding.proposal import Proposal
+from draftline.decoding.proposer import Load, Proposer
+from draftline.decoding.queue import Queue
+from draftline.decoding.slot import Reading, Slot, shared_length
+
+ALIGNMENT = 32
+"""A chunk of a prompt ends at a multiple of this where it can, as the prompt cache's blocks do."""
+_LAST_CHUNK = 48
+"""A prompt's last chunk is longer than this. A shorter one would not be worth a pass of its own."""
+
+_EXPECTED_ANSWER = 128
+"""Tokens that are set aside for an answer when it is admitted. A longer one may make another request wait."""
+_WORTH_WAITING_FOR = 8
+"""Tokens of its prompt that an earlier request is about to read."""
+
+# A prompt is slow to read, and so is stored, if it has this many tokens and takes this long without a cache.
+_SLOW_TOKENS, _SLOW_SECONDS = 128, 1.0
+
+
+@dataclass(eq=False)
+class _Running:
+    job: Job
+    slot: Slot
+    borrowed: int
+    """Tokens of its history whose cells another running job has, or will have."""
+    is_writing: bool = False
+
+    def cells_until(self, length: int) -> int:
+        return max(length - max(len(self.slot.tokens), self.borrowed), 0)
+
+
+class Scheduler:
+    """Only one thread at a time may use it: see `draftline.worker`.
+
+    `parallel` of None is left to the proposer.
+    """
+
+    def __init__(
+        self, cache: KvCache, proposer: Proposer, clock: Callable[[], float], parallel: int | None = None
+    ) -> None:
+        self.cache, self.proposer, self.clock, self._parallel = cache, proposer, clock, parallel
+        self._waiting = Queue()
+        self._running: list[_Running] = []  # The oldest first.
+        self._prompt_tokens, self._prompt_seconds = 0, 0.0
+
+    @property
+    def running(self) -> list[Job]:
+        return [one.job for one in self._running]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [*self.running, *self._waiting]
+
+    @property
+    def has_work(self) -> bool:
+        is_storing = bool(self.cache.store and self.cache.store.has_work)
+        return is_storing or any(job.cancelled or not job.listener.is_behind for job in self.jobs)
+
+    def submit(self, job: Job) -> None:
+        self._waiting.add(job)
+
+    def step(self) -> None:
+        try:
+            self.drop_cancelled()
+            self._admit()
+            for one in self._running:
+                if not one.is_writing:  # Another job may have read more of its prompt by now.
+                    self.cache.reuse(one.slot, one.job.history[:-1])
+            self._preempt()
+            if active := [one for one in self._running if not one.job.listener.is_behind]:
+                self._run(active)
+            # A prompt is stored a block at a time, and never while a request waits for its first token.
+            if self.cache.store and all(one.is_writing for one in self._running):
+                self.cache.store.write_some()
+        except AbortedError:
+            pass
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """Every running job was part of what failed. If there are none, no waiting one can start."""
+        for job in self._waiting if not self._running else ():
+            self._waiting.remove(job)
+            job.finish(error)
+        for one in [*self._running]:
+            self._finish(one, error)
+
+    def drop_cancelled(self) -> None:
+        for job in self._waiting:
+            if job.cancelled:
+                self._waiting.remove(job)
+                job.finish(None)
+        for one in [one for one in self._running if one.job.cancelled]:
+            self._finish(one)
+
+    def _admit(self) -> None:
+        while any(self._waiting) and (job := self._next_with_room()):
+            if job.tally.unread is None:
+                job.tally.started = self.clock()
+            borrowed = self._borrowed(job)
+            slot = self.cache.acquire(job.history[:-1])
+            assert slot
+            self._waiting.remove(job)
+            self._running.append(_Running(job, slot, borrowed))
+            job.tally.unread = len(job.history) - len(slot.tokens)
+            self.proposer.join(job)
+
+    def _next_with_room(self) -> Job | None:
+        """Paused jobs give up their places to it."""
+        most = min(self._parallel or self.proposer.useful_requests(), self.cache.model.most_slots)
+        paused = [one for one in self._running if one.job.listener.is_behind]
+        if len(self._running) - len(paused) >= most:
+            return None
+        job = self._waiting.peek([*(s.tokens for s in self.cache.slots), *(j.history for j in self.running)])
+        while job and self._running and not (len(self._running) < most and self._has_room_for(job)):
+            if not paused:
+                return None
+            self._set_aside(paused.pop())
+        return job
+
+    def _has_room_for(self, job: Job) -> bool:
+        def expected_end(job: Job) -> int:
+            return min(job.end, len(job.history) + _EXPECTED_ANSWER + job.fixed_width)
+
+        promised = sum(one.cells_until(expected_end(one.job)) for one in self._running)
+        rows = sum(one.fixed_width for one in (job, *self.running))
+        return rows <= MAX_WIDTH and promised + expected_end(job) - self._borrowed(job) <= self.cache.room
+
+    def _borrowed(self, job: Job) -> int:
+        return max((shared_length(other.history, job.history[:-1]) for other in self.running), default=0)
+
+    def _preempt(self) -> None:
+        """If the cache is full, the youngest jobs wait, and read their histories again when there is room."""
+        while len(self._running) > 1 and self.cache.room < sum(
+            one.cells_until(len(one.job.history)) for one in self._running
+        ):
+            self._set_aside(max(reversed(self._running), key=lambda one: one.job.listener.is_behind))
+
+    def _run(self, active: Sequence[_Running]) -> None:
+        writers = [one for one in active if one.is_writing]
+        roots = sum(len(one.job.history) - one.slot.rewind(one.job.history[:-1]) for one in writers)
+        room = self.cache.room - roots
+        chunks = self._chunks([one for one in active if not one.is_writing], room, crowded=bool(writers))
+        read = sum(reading.width for _, reading in chunks)
+        self.proposer.read_prompts(
+            {one.job: len(one.slot.tokens) + reading.width for one, reading in chunks}, len(self._running)
+        )
+        scored = len(writers) + sum(reading.outputs for _, reading in chunks)
+        load = Load(
+            len(writers) + read,
+            roots + read,
+            min(room - read, MAX_WIDTH - scored),
+            self.cache.model.spare_leaves,
+        )
+        proposals = self.proposer.propose([one.job for one in writers], load)
+        readings = [
+            one.slot.scoring(one.job.history, 1, proposal.tokens, proposal.parents)
+            for one, proposal in zip(writers, proposals, strict=True)
+        ] + [reading for _, reading in chunks]
+
+        began = self.clock()
+        all_rows = self.cache.run(readings)
+        width, seconds = sum(reading.width for reading in readings), self.clock() - began
+        self.proposer.observe(all_rows[: len(writers)], width, seconds, had_prompts=bool(chunks))
+
+        if chunks:
+            self._prompt_tokens += width
+            self._prompt_seconds += seconds
+        for one, reading in chunks:
+            one.job.tally.read += 0 if one.job.tally.passes else reading.width
+            one.job.tally.unread = len(one.job.history) - len(one.slot.tokens)
+        everyone = [*zip(writers, proposals, strict=True), *((one, Proposal()) for one, _ in chunks)]
+        for (one, proposal), rows in zip(everyone, all_rows, strict=True):
+            if len(rows):
+                self._commit(one, rows, proposal, Pass(width, seconds, proposal.depth))
+
+    def _chunks(
+        self, readers: Sequence[_Running], room: int, *, crowded: bool
+    ) -> list[tuple[_Running, Reading]]:
+        """What is to be read of prompts in this pass. Beside requests that write, that is half as much."""
+        quota = self.cache.model.chunk_size // (1 + crowded)
+        chunks: list[tuple[_Running, Reading]] = []
+        for at, one in enumerate(readers):
+            if quota <= 0 or room <= 0:
+                break
+            history, start = one.job.history, len(one.slot.tokens)
+            coming = (shared_length(other.job.history, history[:-1]) for other in readers[:at])
+            if max(coming, default=0) >= start + _WORTH_WAITING_FOR:
+                continue
+            end = max((start + quota) // ALIGNMENT, start // ALIGNMENT + 1) * ALIGNMENT
+            end = min(len(history) if len(history) - end <= _LAST_CHUNK else end, start + room)
+            is_last = end == len(history)
+            chunks.append((one, Reading(one.slot, history[start:end], int(is_last), more=not is_last)))
+            quota, room = quota - (end - start), room - (end - start)
+        return chunks
+
+    def _commit(self, one: _Running, rows: Logits, proposal: Proposal, this: Pass) -> None:
+        one.is_writing, one.borrowed = True, 0
+        try:
+            goes_on = one.job.commit(rows, proposal, this, self.clock())
+        except Exception as error:  # Such as a dead end in its grammar. The other jobs go on.
+            self._finish(one, error)
+            return
+        if goes_on:
+            one.slot.rewind(one.job.history[:-1])
+        else:
+            self._finish(one)
+
+    def _finish(self, one: _Running, error: Exception | None = None) -> None:
+        job = one.job
+        job.finish(error)
+        seconds = job.prompt_length * self._prompt_seconds / max(self._prompt_tokens, 1)
+        self._leave(one, store=not error and job.prompt_length >= _SLOW_TOKENS and seconds >= _SLOW_SECONDS)
+
+    def _set_aside(self, one: _Running) -> None:
+        self._leave(one, store=False)
+        self._waiting.add(one.job, first=True)
+
+    def _leave(self, one: _Running, *, store: bool) -> None:
+        self._running.remove(one)
+        self.cache.release(one.slot, one.job.history, store=store)
+        self.proposer.leave(one.job, store=store)

@@ -1,0 +1,147 @@
+"""One text in a model's cache. It is given whole histories, so a rollback is just another history."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from draftline.decoding.model import Model, Read
+
+
+class Reading(NamedTuple):
+    """What a slot is to read in a pass: a chain that continues its text, and then nodes of its tree.
+
+    The tree hangs from the text's last token, which is row 0. Each of its tokens takes the next row, and
+    names its parent by row.
+    """
+
+    slot: "Slot"
+    chain: Sequence[int]
+    outputs: int
+    """How many of the chain's last tokens to score. Every node is scored."""
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    more: bool = False
+    """Whether the chain is a chunk of a prompt that goes on."""
+
+    @property
+    def width(self) -> int:
+        return len(self.chain) + len(self.tokens)
+
+
+class _Span(NamedTuple):
+    """Cells that one slot read in a row. Slots that share some of them have the same `origin`."""
+
+    origin: object
+    start: int
+    end: int
+
+
+class Slot:
+    def __init__(self, model: Model) -> None:
+        self.model, self.number = model, model.open_slot()
+        self.tokens: list[int] = []
+        """The text that the cache holds."""
+        self.snapshot: tuple[int, bytes] | None = None
+        """Of a recurrent model: a length near the end of the prompt, and the state there."""
+        self.is_mid_prompt = False
+        self._rows: dict[tuple[int, int], int] = {}
+        """The tree in the cache, by parent and token."""
+        self._spans: list[_Span] = []
+        self._own: object = None
+        """The origin of its last span, if no other slot has any of that."""
+
+    def rewind(self, history: Sequence[int]) -> int:
+        """Drop whatever is not a prefix of `history`, and return how many tokens are left."""
+        length = shared_length(self.tokens, history)
+        path: list[int] = []
+        root, row = length - 1, 0
+        for token in history[length : length + len(self._rows)] if length == len(self.tokens) else ():
+            if not (row := self._rows.get((row, token), 0)):
+                break
+            if root + row == length and not path:
+                length += 1
+            else:
+                path.append(root + row)
+        self._rows = {}
+        self._hold(history, self.model.truncate(self.number, length, path))
+        return len(self.tokens)
+
+    def scoring(
+        self, history: Sequence[int], outputs: int, tokens: Sequence[int] = (), parents: Sequence[int] = ()
+    ) -> Reading:
+        """For the logits after each of the history's last `outputs` tokens, then each token of a tree."""
+        start = self.rewind(history[: len(history) - outputs])
+        return Reading(self, history[start:], outputs, tokens, parents)
+
+    def growing(self, tokens: Sequence[int], parents: Sequence[int]) -> Reading:
+        """To add to the tree that was scored last, and score only what is new."""
+        return Reading(self, (), 0, tokens, parents)
+
+    def as_read(self, reading: Reading) -> Read:
+        _, chain, outputs, tokens, parents, more = reading
+        root = len(self.tokens) + len(chain) - 1
+        cells = [*range(len(self.tokens) - 1, root), *(root + parent for parent in parents)]
+        start = len(self.tokens) + len(self._rows)
+        return Read(self.number, [*chain, *tokens], start, outputs + len(tokens), cells, more)
+
+    def note_read(self, reading: Reading) -> None:
+        self.tokens += reading.chain
+        self._fit_spans()
+        self.is_mid_prompt = reading.more
+        for node in zip(reading.parents, reading.tokens, strict=True):
+            self._rows[node] = len(self._rows) + 1
+
+    def share_from(self, source: "Slot", length: int) -> None:
+        """Hold the first `length` tokens of another slot in place of its own, in the same cells."""
+        self.model.share(source.number, self.number, length)
+        self._rows, self._spans, self.tokens = {}, [*source._spans], source.tokens[:length]
+        self._own = source._own = None
+        self._fit_spans()
+
+    def restore(self, history: Sequence[int], end: int, state: bytes) -> bool:
+        """Go on to the first `end` tokens of `history`, from what `Model.save` gave."""
+        if restored := self.model.restore(self.number, end, state):
+            self._hold(history, end)
+        else:
+            self.rewind(self.tokens if self.model.can_branch else ())
+        return restored
+
+    def _hold(self, history: Sequence[int], length: int) -> None:
+        self.tokens = list(history[:length])
+        self._fit_spans()
+
+    def _fit_spans(self) -> None:
+        spans, length = self._spans, len(self.tokens)
+        while spans and spans[-1].start >= length:
+            spans.pop()
+        if spans and (spans[-1].end >= length or spans[-1].origin is self._own):
+            spans[-1] = _Span(spans[-1].origin, spans[-1].start, length)
+        elif length:
+            self._own = object()
+            spans.append(_Span(self._own, spans[-1].end if spans else 0, length))
+
+
+def cells_held(slots: Iterable[Slot]) -> int:
+    """Counting a shared one once."""
+    longest: dict[object, int] = {}
+    nodes = 0
+    for slot in slots:
+        nodes += len(slot._rows)
+        for origin, start, end in slot._spans:
+            longest[origin] = max(longest.get(origin, 0), end - start)
+    return nodes + sum(longest.values())
+
+
+def shared_length(first: list[int], second: Sequence[int]) -> int:
+    """Of their common prefix."""
+    second = second if isinstance(second, list) else list(second)
+    # Bisecting on list comparisons, which run in C, beats walking a long context token by token.
+    low, high = 0, min(len(first), len(second))
+    if first[:high] == second[:high]:
+        return high
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,146 @@
+"""From the drafters' confidences at one node to the chance that the main model picks each token.
+
+Each guess adds evidence for its token, so drafters that agree count for more than either. The tokens share
+the chance with "none of them" through a softmax: a multinomial logistic regression. Its weights are learnt
+from every row that the main model scores, by at most one Newton step a round, and drift back when there is
+nothing to learn from.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.drafting.drafters.drafter import Guess
+
+Weights = tuple[float, float, float, float]
+"""Of a drafter's making the guess, of its coming first, of log(confidence) and of -log(1 - confidence)."""
+
+Vector = NDArray[np.float64]
+
+_BIAS_DEVIATION, _DEVIATIONS = 1.2, (1.0, 1.5, 0.35, 0.35)
+"""Standard deviations: how far another pair's weights are taken to lie from the starting ones."""
+_MEMORY = 0.999
+_LONGEST_STEP = 2.0
+"""By which one round may change the log-odds of an option."""
+_SUREST = 0.999
+_LEAST_BATCH = 8
+"""Outcomes for each step, once the pair is known. A step takes nearly a hundredth of a round on a CPU."""
+
+_BLIND_WEIGHTS: Weights = (-2.0, 5.5, 0.0, 0.0)
+"""They give a first guess about 0.8, and each further one next to nothing."""
+_FIRST_LEAD, _MOST_LEAD = 1.0, 8.0
+"""In log-likelihood, of the regression that uses confidences over the one that does not."""
+
+
+class Option(NamedTuple):
+    share: float
+    """The chance that it is picked, if its parent is."""
+    token: int
+    evidence: list[float]
+
+
+Outcome = tuple[Sequence[Option], int]
+"""The options at a node, and the token that was picked there."""
+
+
+class Observations:
+    """Outcomes as arrays, with a row for each option."""
+
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        """Each needs at least one option."""
+        self.evidence = np.array([option.evidence for options, _ in outcomes for option in options])
+        self._picked = np.array([option.token == token for options, token in outcomes for option in options])
+        self._counts = [len(options) for options, _ in outcomes]
+        self._starts = np.cumsum([0, *self._counts[:-1]])
+
+    def likelihood(self, weights: Vector) -> tuple[float, Vector, Vector]:
+        """Its logarithm, and the gradient and the curvature of that."""
+        scores = np.minimum(self.evidence @ weights, 50)
+        odds = np.exp(scores)
+        totals = 1 + np.add.reduceat(odds, self._starts)
+        shares = odds / np.repeat(totals, self._counts)
+        weighted = self.evidence * shares[:, None]
+        expected = np.add.reduceat(weighted, self._starts)
+        logarithm = float(scores @ self._picked - np.log(totals).sum())
+        curvature = self.evidence.T @ weighted - expected.T @ expected
+        return logarithm, (self._picked - shares) @ self.evidence, curvature
+
+
+class _Regression:
+    def __init__(self, start: Vector, deviations: Vector) -> None:
+        self._start, self._start_covariance = start, np.diag(np.square(deviations))
+        self.weights, self.covariance = start, self._start_covariance
+
+    def learn(self, seen: Observations) -> float:
+        """Returns the log-likelihood that it gave them beforehand."""
+        logarithm, slope, curvature = seen.likelihood(self.weights)
+        covariance = _MEMORY**2 * self.covariance + (1 - _MEMORY**2) * self._start_covariance
+        self.covariance = np.linalg.solve(np.eye(len(covariance)) + covariance @ curvature, covariance)
+        step = self.covariance @ slope
+        # The likelihood is nearly flat where a sure guess was wrong, so a whole Newton step would go too far.
+        step *= _LONGEST_STEP / max(np.abs(seen.evidence @ step).max(), _LONGEST_STEP)
+        self.weights = self._start + _MEMORY * (self.weights - self._start) + step
+        return logarithm
+
+
+class Calibration:
+    """Some draft models are no surer when they are right, and a regression is slow to unlearn that they are.
+
+    So for a `doubted` drafter, a second regression runs beside the first and sees only the order of its
+    guesses. Whichever has lately foreseen the picks better is used.
+    """
+
+    def __init__(self, bias: float, weights: Mapping[str, Weights], doubted: str | None = None) -> None:
+        self._columns = {name: 1 + len(_DEVIATIONS) * at for at, name in enumerate(weights)}
+        start = np.array([bias, *(weight for own in weights.values() for weight in own)], np.float64)
+        deviations = np.array([_BIAS_DEVIATION, *_DEVIATIONS * len(weights)])
+        self._full, self._blind = _Regression(start, deviations), None
+        if doubted:
+            at, blind_start, blind_deviations = self._columns[doubted], start.copy(), deviations.copy()
+            blind_start[at : at + 4], blind_deviations[at + 2 : at + 4] = _BLIND_WEIGHTS, 0
+            self._blind = _Regression(blind_start, blind_deviations)
+        self._lead = _FIRST_LEAD
+        self._unlearnt: list[Outcome] = []
+        self._is_resumed = False
+        self.weights: list[float] = start.tolist()
+        """Those in use."""
+
+    def resume(self, weights: Sequence[float]) -> None:
+        """Go on from the `weights` that an earlier one reached on this pair."""
+        if len(weights) == len(self.weights):
+            self.weights, self._lead = list(weights), _MOST_LEAD / 2
+            self._is_resumed = True
+            self._full.weights, self._full.covariance = np.array(weights), self._full.covariance / 4
+
+    def options(self, guesses: Mapping[str, Sequence[Guess]]) -> list[Option]:
+        """Likeliest first."""
+        weights = self.weights
+        scores: dict[int, float] = {}
+        evidence: dict[int, list[float]] = {}
+        for name, own in guesses.items():
+            at = self._columns[name]
+            made, first, of_low, of_high = weights[at : at + 4]
+            for rank, (token, confidence) in enumerate(own):
+                if token not in scores:
+                    scores[token], evidence[token] = weights[0], [1.0] + [0.0] * (len(weights) - 1)
+                low, high = math.log(confidence), -math.log1p(-min(confidence, _SUREST))
+                evidence[token][at : at + 4] = 1.0, not rank, low, high
+                scores[token] += made + first * (not rank) + of_low * low + of_high * high
+        odds = {token: math.exp(min(score, 50)) for token, score in scores.items()}
+        total = 1 + sum(odds.values())
+        return sorted(
+            (Option(own / total, token, evidence[token]) for token, own in odds.items()), reverse=True
+        )
+
+    def learn(self, outcomes: Sequence[Outcome]) -> None:
+        self._unlearnt += [outcome for outcome in outcomes if outcome[0]]
+        if len(self._unlearnt) < (_LEAST_BATCH if self._is_resumed else 1):
+            return
+        seen, self._unlearnt = Observations(self._unlearnt), []
+        logarithm = self._full.learn(seen)
+        if self._blind:
+            self._lead = min(max(self._lead + logarithm - self._blind.learn(seen), -_MOST_LEAD), _MOST_LEAD)
+        self.weights = (self._blind if self._blind and self._lead < 0 else self._full).weights.tolist()

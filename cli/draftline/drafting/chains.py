@@ -1,0 +1,60 @@
+"""The classic draft: one drafter continues the text, a token at a time."""
+
+from collections.abc import Mapping
+
+from draftline.decoding.job import Job
+from draftline.decoding.model import Logits
+from draftline.decoding.proposal import Draw, Proposal
+from draftline.drafting.draft_passes import DraftPasses
+from draftline.drafting.drafters.drafter import Ask, Drafter, Node
+
+
+def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, Proposal]:
+    """From a costly drafter, whose every pass adds a token to each chain that goes on.
+
+    Tokens are drawn with the main model's own sampler, noise included: the closer the two models, the more
+    often they agree.
+    """
+    name = passes.source.name
+    drafters = {job: passes.policies[job].costly[name] for job in depths}
+    depths = {job: min(depth, drafters[job].room) for job, depth in depths.items()}
+    draws: dict[Job, list[Draw]] = {job: [] for job in depths}
+    tips = {
+        job: Node(job.history, len(job.history))
+        for job, depth in depths.items()
+        if depth >= max(job.settings.draft_min, 1)
+    }
+
+    def draw(job: Job, rows: Logits) -> None:
+        node = asked[job]
+        if drafters[job].is_sure(rows[0]):
+            candidates = job.sampler.candidates(rows[0], node.recent, node.position)
+            token = job.sampler.draw(candidates, node.position)
+            draws[job].append(Draw(token, candidates))
+            if token not in job.end_tokens and len(draws[job]) < depths[job]:
+                tips[job] = node.child(token)
+
+    while tips:
+        asked, tips = tips, {}
+        passes.score([Ask(job, [node]) for job, node in asked.items()], draw)
+    return {job: _chain(job, [token for token, _ in own], name, own) for job, own in draws.items()}
+
+
+def guessed_chain(job: Job, drafter: Drafter, depth: int) -> Proposal:
+    """From a free drafter's first guesses."""
+    node = Node(job.history, len(job.history))
+    tokens: list[int] = []
+    while len(tokens) < depth and (guesses := drafter.guess(node)):
+        token, confidence = guesses[0]
+        if confidence < job.settings.draft_p_min:
+            break
+        tokens.append(token)
+        if token in job.end_tokens:
+            break
+        node = node.child(token)
+    return _chain(job, tokens, drafter.name, [])
+
+
+def _chain(job: Job, tokens: list[int], source: str, draws: list[Draw]) -> Proposal:
+    tokens = tokens if len(tokens) >= job.settings.draft_min else []
+    return Proposal(tokens, range(len(tokens)), [source] * len(tokens), dict(enumerate(draws)))

@@ -1,0 +1,80 @@
+"""Runs one costly drafter's passes for all the requests. Every pass is timed, and every guess is judged."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from draftline.decoding.job import Job
+from draftline.decoding.model import Logits
+from draftline.decoding.sampling import PENALTY_WINDOW
+from draftline.drafting.drafters.drafter import Ask, Node, Source
+from draftline.drafting.ledger import Ledger
+from draftline.drafting.policies import Policy
+
+_PROBED = 12
+"""How many of the latest tokens a paused drafter is tested on."""
+
+Pick = tuple[Job, Node, int]
+"""The main model's token at a node."""
+
+
+@dataclass(frozen=True)
+class DraftPasses:
+    source: Source
+    ledger: Ledger
+    policies: Mapping[Job, Policy]
+    clock: Callable[[], float]
+
+    def read_prompts(self, lengths: Mapping[Job, int]) -> None:
+        began = self.clock()
+        if self.source.read_prompts(lengths):
+            self.ledger.costs.record_prompt(self.source.width, self.clock() - began)
+
+    def score(self, asks: Sequence[Ask], use: Callable[[Job, Logits], None]) -> float:
+        """One pass, and `use` of each request's rows. Returns the seconds of both, short of any stall."""
+        began = self.clock()
+        scored = self.source.score(asks)
+        for job, rows in scored.items():
+            use(job, rows)
+        if not scored:
+            return 0.0
+        self.ledger.costs.record(self.source.width, self.clock() - began)
+        return self.ledger.costs.of(self.source.width)
+
+    def read(self, nodes: Mapping[Job, Sequence[Node]], earlier: Sequence[Node] = ()) -> float:
+        """Like `score`, so that it has guesses at the nodes. The other drafters learn from its rows too."""
+
+        def digest(job: Job, rows: Logits) -> None:
+            policy = self.policies[job]
+            for node, logits in zip([*earlier, *nodes[job]], rows, strict=True):
+                scored = policy.costly[self.source.name].digest(node, logits)
+                for drafter in policy.drafters:
+                    drafter.learn(node, scored, by_main=False)
+
+        return self.score([Ask(job, own, len(earlier)) for job, own in nodes.items()], digest)
+
+    def probe(self, roots: Mapping[Job, Node], plain_seconds: float) -> list[Pick]:
+        """While it is not in use: if it is time, test it on one request's latest tokens, and return those."""
+        missed = {job: self.policies[job].costly[self.source.name].settle() for job in roots}
+        job = min(missed, key=missed.__getitem__)
+        if not self.ledger.should_probe(missed[job], plain_seconds):
+            return []
+        history = job.history
+        start = max(len(history) - min(missed[job] - 1, _PROBED), job.prompt_length)
+        picks = [
+            (job, Node(history[max(at - PENALTY_WINDOW, 0) : at], at), history[at])
+            for at in range(start, len(history))
+        ]
+        self.read({job: [roots[job]]}, [node for _, node, _ in picks])
+        self.ledger.record_probe()
+        self.judge(picks)
+        return picks
+
+    def judge(self, picks: Iterable[Pick]) -> None:
+        ranks = []
+        for job, node, pick in picks:
+            drafter = self.policies[job].costly.get(self.source.name)
+            if drafter and drafter.has_read(node):
+                ranks.append(
+                    next((at for at, guess in enumerate(drafter.guess(node)) if guess[0] == pick), None)
+                )
+        self.ledger.record_ranks(ranks)

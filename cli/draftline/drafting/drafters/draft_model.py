@@ -1,0 +1,163 @@
+"""Guesses from a small model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from draftline.decoding.job import Job
+from draftline.decoding.kv_cache import KvCache
+from draftline.decoding.model import MAX_WIDTH, Logits
+from draftline.decoding.sampling import Shortlist, likeliest
+from draftline.decoding.slot import Reading, Slot
+from draftline.drafting.drafters.drafter import SHORTLIST, Ask, CostlyDrafter, Guess, Node, guesses_from
+from draftline.drafting.drafters.likely_tokens import LikelyTokens
+
+_CONFIDENCE_CANDIDATES = 10
+_FAR_BEHIND = 64
+
+
+class DraftModel:
+    """Implements `drafter.Source`."""
+
+    name = "model"
+
+    def __init__(
+        self, cache: KvCache, main_vocab_size: int, likely: LikelyTokens | None = None, name: str = name
+    ) -> None:
+        self.cache, self.likely, self.name, self.width = cache, likely, name, 0
+        self._main_vocab_size = main_vocab_size
+        self._drafters: dict[Job, ModelDrafter] = {}
+
+    def join(self, job: Job) -> CostlyDrafter:
+        self._drafters[job] = ModelDrafter(self, job)
+        return self._drafters[job]
+
+    def leave(self, job: Job, *, store: bool) -> None:
+        drafter = self._drafters.pop(job)
+        if drafter.slot:
+            drafter.follow(job.history)
+            self.cache.release(drafter.slot, drafter.history, store=store)
+
+    def forget(self) -> None:
+        self.cache.forget()
+        if self.likely:
+            self.likely.forget()
+
+    def read_prompts(self, lengths: Mapping[Job, int]) -> bool:
+        readings: list[Reading] = []
+        for job, length in lengths.items():
+            drafter = self._drafters[job]
+            if drafter.room > 0 and drafter.slot:
+                start = self.cache.reuse(drafter.slot, history := drafter.history)
+                readings.append(Reading(drafter.slot, history[start:length], 0, more=length < len(history)))
+        return bool(self._run([one for one in self._affordable(readings) if one.chain]))
+
+    def score(self, asks: Sequence[Ask]) -> dict[Job, Logits]:
+        readings = {ask.job: self._drafters[ask.job].reading(ask) for ask in asks}
+        afforded = self._affordable([*readings.values()])
+        # Under the other rules the text depends on the drafts, so those must not depend on other requests.
+        if self.likely and all(
+            job.settings.accept == "exact" and not job.sampler.constraint for job in readings
+        ):
+            self.likely.follow(())
+        elif self.likely:
+            self.likely.score_all()
+        scored = dict(zip((one.slot for one in afforded), self._run(afforded), strict=True))
+        for job, reading in readings.items():
+            self._drafters[job].is_shut_out = reading.slot not in scored
+        return {
+            job: scored[one.slot][:, : self._main_vocab_size]
+            for job, one in readings.items()
+            if one.slot in scored
+        }
+
+    def _affordable(self, readings: Sequence[Reading]) -> list[Reading]:
+        model = self.cache.model
+        cells, rows, leaves, afforded = self.cache.room, MAX_WIDTH, model.spare_leaves, []
+        for one in readings:
+            scored, forks = one.outputs + len(one.tokens), len(one.tokens) * model.can_branch
+            if one.width <= cells and scored <= rows and forks <= leaves:
+                cells, rows, leaves = cells - one.width, rows - scored, leaves - forks
+                afforded.append(one)
+        return afforded
+
+    def _run(self, readings: Sequence[Reading]) -> list[Logits]:
+        self.width = sum(reading.width for reading in readings)
+        return self.cache.run(readings) if readings else []
+
+
+class ModelDrafter(CostlyDrafter):
+    def __init__(self, source: DraftModel, job: Job) -> None:
+        self.name, self._source, self._model = source.name, source, source.cache.model
+        self._sampler, self._min_probability = job.sampler, job.settings.draft_p_min
+        self.history: list[int] = []
+        self.slot: Slot | None = None
+        """None until it is needed, and while another request has a recurrent model's only one."""
+        self.is_shut_out = False
+        """Whether the other requests have left it no room in this round."""
+        self._rows: dict[Node, int] = {}
+        self._guesses: dict[Node, list[Guess]] = {}
+
+    @property
+    def room(self) -> int:
+        room = min(self._model.context_size - len(self.history) + 1, MAX_WIDTH) - len(self._rows)
+        if room > 0 and not self.slot:
+            self.slot = self._source.cache.acquire(self.history)
+        return room if self.slot and not self.is_shut_out else 0
+
+    def follow(self, history: Sequence[int]) -> None:
+        self.history += (new := self._known(history[len(self.history) :]))
+        if self._source.likely:
+            self._source.likely.follow(new)
+        self._rows.clear()
+        self._guesses.clear()
+        self.is_shut_out = False
+
+    def settle(self) -> int:
+        held = self.slot.rewind(self.history) if self.slot else 0
+        if self.slot and len(self.history) - held > _FAR_BEHIND:  # Another request may have read its prompt.
+            held = self._source.cache.reuse(self.slot, self.history)
+        return len(self.history) - held
+
+    def reading(self, ask: Ask) -> Reading:
+        assert self.slot
+        for node in ask.nodes:
+            self._rows[node] = len(self._rows)
+        below = [(node.recent[-1], self._rows[node.parent]) for node in ask.nodes if node.parent]
+        tokens, parents = self._known([token for token, _ in below]), [row for _, row in below]
+        if ask.nodes[0].parent:
+            return self.slot.growing(tokens, parents)
+        return self.slot.scoring(self.history, ask.earlier + 1, tokens, parents)
+
+    def is_sure(self, logits: Logits) -> bool:
+        return not self._min_probability or confidence(logits) >= self._min_probability
+
+    def digest(self, node: Node, logits: Logits) -> Shortlist:
+        scored = self._sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
+        sure = self.is_sure(logits)
+        self._guesses[node] = guesses_from(scored, node.position, self._sampler) if sure else []
+        return scored
+
+    def has_read(self, node: Node) -> bool:
+        return node in self._guesses
+
+    def readable(self, nodes: Iterable[Node]) -> set[Node]:
+        tip, found = next(reversed(self._rows), None), set()
+        for node in nodes:
+            if not self.has_read(node) and (self._model.can_branch or node.parent is tip):
+                found.add(tip := node)
+        return found
+
+    def guess(self, node: Node) -> list[Guess]:
+        return self._guesses.get(node, [])
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """A vocabulary may be padded less than the main model's. A stand-in id only worsens a guess."""
+        size = self._model.vocab_size
+        return [token if token < size else 0 for token in tokens]
+
+
+def confidence(logits: Logits) -> float:
+    """llama.cpp's draft probability: the top token's share among the top ten, at temperature 1."""
+    top = logits[likeliest(logits, _CONFIDENCE_CANDIDATES)].astype(np.float64)
+    return float(1 / np.exp(top - top[0]).sum())

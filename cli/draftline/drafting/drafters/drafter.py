@@ -1,0 +1,122 @@
+"""What every drafter is: something that guesses the token after a node of the tree."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from draftline.decoding.job import Job
+from draftline.decoding.model import Logits
+from draftline.decoding.sampling import PENALTY_WINDOW, Sampler, Shortlist
+
+Guess = tuple[int, float]
+"""A token, and its drafter's confidence between 0 and 1. The planner learns what that is worth."""
+
+SHORTLIST = 16
+"""How many of a row's likeliest tokens are worth keeping for guesses."""
+
+_MOST_GUESSES, _LEAST_CONFIDENCE = 10, 0.004
+
+
+class Node:
+    """The history, followed by the tokens on the way down to here. It lives for one round."""
+
+    __slots__ = ("parent", "position", "recent")
+
+    def __init__(self, recent: Sequence[int], position: int, parent: "Node | None" = None) -> None:
+        self.recent = tuple(recent[-PENALTY_WINDOW:])
+        self.position = position
+        """Of the token that follows."""
+        self.parent = parent
+
+    def child(self, token: int) -> "Node":
+        return Node((*self.recent, token), self.position + 1, self)
+
+
+class Drafter:
+    """For one request."""
+
+    name: str
+
+    def follow(self, history: Sequence[int]) -> None:
+        """A round starts. Within a request, each history goes on from the last."""
+
+    def guess(self, node: Node) -> list[Guess]:
+        """Best first. It has been asked about the node's parent before."""
+        raise NotImplementedError
+
+    def learn(self, node: Node, scored: Shortlist, *, by_main: bool) -> None:
+        """One of the two models has scored what follows `node`."""
+
+
+class CostlyDrafter(Drafter):
+    """Its guesses take a pass, so it guesses only at the nodes that the planner has had it read."""
+
+    @property
+    def room(self) -> int:
+        """How many more nodes it can read in this round."""
+        raise NotImplementedError
+
+    def settle(self) -> int:
+        """Forget the last round's nodes. Returns how many tokens of the history it has yet to read."""
+        raise NotImplementedError
+
+    def readable(self, nodes: Iterable[Node]) -> set[Node]:
+        """Those of some nodes, parents first, that it has yet to read and could read in one pass."""
+        raise NotImplementedError
+
+    def has_read(self, node: Node) -> bool:
+        raise NotImplementedError
+
+    def is_sure(self, logits: Logits) -> bool:
+        """Whether a row of its scores meets `--draft-p-min`."""
+        raise NotImplementedError
+
+    def digest(self, node: Node, logits: Logits) -> Shortlist:
+        """Turn a row of its scores into its guesses for that node."""
+        raise NotImplementedError
+
+
+class Ask(NamedTuple):
+    """Nodes for one request's drafter to read. Parents come first, and the root first of all."""
+
+    job: Job
+    nodes: Sequence[Node]
+    earlier: int = 0
+    """How many tokens of the history before the root are to be scored too."""
+
+
+class Source(Protocol):
+    """The model behind a costly drafter. All requests share it, and its passes."""
+
+    name: str
+    width: int
+    """The tokens that its last pass read."""
+
+    def join(self, job: Job) -> CostlyDrafter: ...
+
+    def leave(self, job: Job, *, store: bool) -> None: ...
+
+    def read_prompts(self, lengths: Mapping[Job, int]) -> bool:
+        """Read each history up to a length. Returns whether that took a pass."""
+        ...
+
+    def score(self, asks: Sequence[Ask]) -> dict[Job, Logits]:
+        """One pass. An ask that there is no room for is left out, and its drafter has no more `room`."""
+        ...
+
+    def forget(self) -> None:
+        """Drop what finished requests have left."""
+
+
+def guesses_from(scored: Shortlist, position: int, sampler: Sampler, trust: float = 1.0) -> list[Guess]:
+    """The main model's noise is known, so what remains unsure is only how its logits differ from these."""
+    scores = sampler.perturbed(scored, position)
+    if sampler.temperature:
+        # Noise cannot lift a token that the filters drop. How far below their cut it is here is a hint.
+        cut = sampler.filtered(scored).scores[-1]
+        scores = scores + np.minimum(scored.scores - cut, 0) / 2
+    weights = np.exp(scores - scores.max())
+    guesses = zip(scored.tokens.tolist(), (weights * (trust / weights.sum())).tolist(), strict=True)
+    likely = [guess for guess in guesses if guess[1] >= _LEAST_CONFIDENCE]
+    return sorted(likely, key=lambda guess: -guess[1])[:_MOST_GUESSES]

@@ -1,0 +1,71 @@
+"""All that `auto` has learnt, and the part of it that outlasts the process."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from draftline.drafting.calibration import Calibration, Weights
+from draftline.drafting.costs import GENTLE, Costs
+from draftline.drafting.drafters.phrases import Pool
+from draftline.drafting.ledger import Ledger
+from draftline.drafting.policies import FREE_DRAFTERS
+
+# What `scripts/bench fit` prints for the SmolLM2 pair: at nodes that no costly drafter has read, and at the
+# others. Another pair moves them within a few rounds. A drafter that is not listed starts as `model` does if
+# it is costly, and otherwise as `repeats`.
+_UNREAD_BIAS, _READ_BIAS = -0.69, -1.82
+_UNREAD: dict[str, Weights] = {
+    "model": (0, 0, 0, 0),
+    "repeats": (0.86, -0.46, 0.79, 1.12),
+    "phrases": (0.51, 0.41, 0.44, -0.06),
+}
+_READ: dict[str, Weights] = {
+    "model": (3.64, -0.11, 0.91, 0.59),
+    "repeats": (0.3, -0.2, 0.4, 0.64),
+    "phrases": (0.84, 0.83, 0.12, 0.15),
+}
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What is known of a pair on this machine before a request. Any part may be empty. No text is in it."""
+
+    main_seconds: dict[int, float] = field(default_factory=dict)
+    """Of a pass, by width."""
+    draft_seconds: dict[str, dict[int, float]] = field(default_factory=dict)
+    acceptance: dict[str, list[float]] = field(default_factory=dict)
+    """These two are for each costly drafter."""
+    unread: list[float] = field(default_factory=list)
+    read: list[float] = field(default_factory=list)
+    """The weights of the two calibrations."""
+
+
+class Experience:
+    """`costly` names the costly drafters. `slope` is assumed for costs that are not known."""
+
+    def __init__(self, known: Knowledge, costly: Iterable[str], slope: float = GENTLE) -> None:
+        self.main = Costs(slope, known.main_seconds)
+        self.ledgers = {
+            name: Ledger(slope, known.draft_seconds.get(name, {}), known.acceptance.get(name, ()))
+            for name in costly
+        }
+        self.pool = Pool()
+        like = dict.fromkeys(self.ledgers, "model") | dict.fromkeys(FREE_DRAFTERS, "repeats")
+        self.unread = Calibration(
+            _UNREAD_BIAS, {name: _UNREAD.get(name, _UNREAD[like[name]]) for name in like}
+        )
+        self.read = Calibration(
+            _READ_BIAS,
+            {name: _READ.get(name, _READ[like[name]]) for name in like},
+            doubted=next(iter(self.ledgers), None),
+        )
+        self.unread.resume(known.unread)
+        self.read.resume(known.read)
+
+    def knowledge(self) -> Knowledge:
+        return Knowledge(
+            self.main.curve(),
+            {name: ledger.costs.curve() for name, ledger in self.ledgers.items()},
+            {name: ledger.acceptance.tolist() for name, ledger in self.ledgers.items()},
+            self.unread.weights,
+            self.read.weights,
+        )

@@ -1,0 +1,283 @@
+"""Decides what is drafted in each round, for all the requests that share its pass.
+
+The objective is expected tokens a second:
+
+    (one token for each request + the sum of the drafted nodes' chances)
+    / (the costly drafters' seconds + the main model's seconds at that width)
+
+Each request's own token is sure and a drafted one is not. So the more requests a pass has, the dearer its
+width is and the less they draft, until on a CPU they do not draft at all. round.py maximises it for one
+round.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from draftline.decoding.job import Job
+from draftline.decoding.model import MAX_WIDTH, Logits, Model
+from draftline.decoding.proposal import Proposal
+from draftline.decoding.proposer import Load
+from draftline.drafting.calibration import Calibration, Outcome
+from draftline.drafting.chains import guessed_chain, sampled_chains
+from draftline.drafting.costs import GENTLE
+from draftline.drafting.draft_passes import DraftPasses, Pick
+from draftline.drafting.drafters.drafter import SHORTLIST, Node, Source
+from draftline.drafting.experience import Experience, Knowledge
+from draftline.drafting.ledger import Ledger
+from draftline.drafting.policies import Policy, policy_for
+from draftline.drafting.round import Round
+from draftline.drafting.search import chances, deepen
+from draftline.drafting.tree import Tree, likeliest_nodes
+from draftline.settings.schema import MAX_PARALLEL
+
+_LONGEST_CHAIN = 32
+_EXTRAPOLATION = 4
+"""Drafts may make a pass this many times as wide as the widest that has been timed."""
+_HOPELESS = 0.9
+"""If a node would need this chance to be worth its time, no trees are grown."""
+
+_EXPLORATION = 0.01
+"""The share of the time that goes to trying what is believed to lose: no drafts, or a paused drafter."""
+_FIRST_EXPLORATION, _LEAST_EXPLORATION = 0.15, 0.1
+
+_FEWEST_REQUESTS, _SATURATION = 8, 1.05
+"""More requests are admitted until a token costs at most this many times what it would in the widest pass."""
+
+
+class Planner:
+    """Implements `decoding.proposer.Proposer`. `slope` is assumed for costs that are not known."""
+
+    def __init__(self, main: Model, clock: Callable[[], float], slope: float = GENTLE) -> None:
+        self._main, self.clock, self.slope = main, clock, slope
+        self.sources: dict[str, Source] = {}
+        self._policies: dict[Job, Policy] = {}
+        self._rows: list[tuple[Tree, list[Node]] | None] = []
+        """For each of the last proposals that was a tree: that, and the node behind each row."""
+        self._plain_width = 0
+        """Of the last round without its drafts, or 0 if nothing in it was planned."""
+        self.start_from(Knowledge())
+
+    def start_from(self, known: Knowledge) -> None:
+        """Also after a change to `sources`."""
+        self.known, self.experience = known, Experience(known, self.sources, self.slope)
+        self._exploration = 0.0 if known.main_seconds else _FIRST_EXPLORATION
+        """The time that it is worth losing to see what a pass without drafts costs, in such passes."""
+
+    def forget(self) -> None:
+        self.start_from(self.known)
+        for source in self.sources.values():
+            source.forget()
+
+    def useful_requests(self) -> int:
+        counts = np.arange(_FEWEST_REQUESTS, MAX_PARALLEL + 1)
+        each = self.experience.main.of_each(counts) / counts
+        return int(counts[np.argmax(each <= _SATURATION * each.min())])
+
+    def join(self, job: Job) -> None:
+        self._policies[job] = policy_for(job, self.sources, self.experience.pool)
+        for drafter in self._policies[job].drafters:
+            drafter.follow(job.history)
+
+    def leave(self, job: Job, *, store: bool) -> None:
+        for name in self._policies.pop(job).costly:
+            self.sources[name].leave(job, store=store)
+
+    def read_prompts(self, lengths: Mapping[Job, int], crowd: int) -> None:
+        """In a crowd that will not draft, a costly drafter skips the prompts. It can catch up later."""
+        for name in self.sources if lengths else ():
+            ledger, load = self.experience.ledgers[name], Load(crowd, crowd, MAX_WIDTH, MAX_WIDTH)
+            will_draft = crowd == 1 or self._best_chain(ledger, load, crowd, _LONGEST_CHAIN, 0)[0]
+            self._passes(name).read_prompts(
+                {
+                    job: length
+                    for job, length in lengths.items()
+                    if name in self._policies[job].costly
+                    and (will_draft or not self._policies[job].is_planned)
+                }
+            )
+
+    def propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
+        self._plain_width = load.width if any(self._policies[job].is_planned for job in jobs) else 0
+        for job in jobs:
+            for drafter in self._policies[job].drafters:
+                drafter.follow(job.history)
+        proposals: dict[Job, Proposal] = {}
+        for shape, draft in (("fixed chain", self._fixed_chains), ("planned chain", self._planned_chains)):
+            if own := [job for job in jobs if self._policies[job].shape == shape]:
+                proposals |= (chains := draft(own, load))
+                added = sum(len(chain.tokens) for chain in chains.values())
+                load = load._replace(width=load.width + added, room=load.room - added)
+        grown = self._trees([job for job in jobs if self._policies[job].shape == "tree"], load)
+        proposals |= {job: proposal for job, (proposal, _) in grown.items()}
+        self._rows = [grown[job][1] if job in grown else None for job in jobs]
+        return [proposals.get(job) or Proposal() for job in jobs]
+
+    def observe(self, rows: Sequence[Logits], width: int, seconds: float, *, had_prompts: bool) -> None:
+        began, main = self.clock(), self.experience.main
+        self._learn([(*grown, own) for grown, own in zip(self._rows, rows, strict=True) if grown])
+        self._rows = []
+        if had_prompts:  # Few of its rows were scored, so it says little about other passes.
+            main.record_prompt(width, seconds)
+        elif self._plain_width:
+            main.record(width, seconds + self.clock() - began)
+            allowance = _EXPLORATION * main.of(width) / main.of(self._plain_width)
+            for ledger in self.experience.ledgers.values():
+                ledger.allow(allowance)
+            self._exploration += allowance / (4 if self._plain_width in main.timed else 1)
+            self._exploration *= width > self._plain_width
+
+    def _passes(self, name: str) -> DraftPasses:
+        return DraftPasses(self.sources[name], self.experience.ledgers[name], self._policies, self.clock)
+
+    def _fixed_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
+        depths, room = {}, load.room
+        for job in jobs:
+            depths[job] = min(job.depth, job.settings.longest_draft, room)
+            room -= depths[job]
+        chains = {
+            job: guessed_chain(job, drafter, depths[job])
+            for job in jobs
+            for drafter in self._policies[job].free
+        }
+        for name in self.sources:
+            own = {job: depth for job, depth in depths.items() if name in self._policies[job].costly}
+            chains |= sampled_chains(self._passes(name), own)
+        return chains
+
+    def _planned_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
+        """These learn only from committed tokens.
+
+        Those after a rejected one were drawn with noise that will be used again, so letting them sway a later
+        length would bend the distribution.
+        """
+        chains: dict[Job, Proposal] = {}
+        plain_seconds = self.experience.main.of(load.width)
+        for name, ledger in self.experience.ledgers.items():
+            own = [job for job in jobs if name in self._policies[job].costly]
+            for job in own:
+                start, last = self._policies[job].last_chain or (0, Proposal())
+                tested = zip(last.draws.values(), job.history[start:], strict=False)
+                ledger.record_ranks([0 if draw.token == token else None for draw, token in tested])
+            if not (own := [job for job in own if self._policies[job].costly[name].room > 0]):
+                continue
+            longest = 0 if ledger.is_paused else max(job.settings.longest_draft for job in own)
+            length, rate = self._best_chain(ledger, load, len(own), longest, _fewest(own))
+            if not length:
+                self._passes(name).probe(
+                    {job: Node(job.history, len(job.history)) for job in own}, plain_seconds
+                )
+            elif not self._should_go_plain(rate * plain_seconds - load.tokens, rate):
+                depths = {job: min(job.depth, job.settings.longest_draft, length) for job in own}
+                chains |= sampled_chains(self._passes(name), depths)
+                load = load._replace(room=load.room - sum(depths.values()))
+        for job in jobs:
+            self._policies[job].last_chain = len(job.history), chains.get(job, Proposal())
+        return chains
+
+    def _trees(self, jobs: Sequence[Job], load: Load) -> dict[Job, tuple[Proposal, tuple[Tree, list[Node]]]]:
+        """For each job, its proposal, and its tree with the node behind each row."""
+        if not jobs:
+            return {}
+        model, experience = self._main, self.experience
+        trees = [
+            Tree(
+                job,
+                self._policies[job],
+                experience,
+                # Every node takes a cell of the request's context.
+                most=min(job.settings.longest_draft, model.context_size - len(job.history)),
+                can_branch=model.can_branch,
+            )
+            for job in jobs
+        ]
+        load = load._replace(room=min(load.room, load.leaves) if model.can_branch else load.room)
+        sums = self._round(trees, load)
+        if len(jobs) > 1 and min(sums.floors(), default=1) > _HOPELESS:
+            return {}
+        in_use = [name for name in self.sources if self._is_in_use(name, trees, load, sums)]
+        branches = [] if in_use else likeliest_nodes(trees, sums.floors())
+        for name in in_use:
+            branches = deepen(trees, sums, self._passes(name))
+        plan = sums.plan(chances(branches))
+        chosen = [] if self._should_go_plain(sums.lead(plan), sums.rate) else branches[: plan.size]
+        grown = {}
+        for tree in trees:
+            nodes = [node for owner, node, _ in chosen if owner is tree]
+            proposal, rows = tree.as_proposal(nodes if len(nodes) >= tree.job.settings.draft_min else [])
+            grown[tree.job] = proposal, (tree, rows)
+        return grown
+
+    def _is_in_use(self, name: str, trees: Sequence[Tree], load: Load, sums: Round) -> bool:
+        """Whether a costly drafter would pay in this round, and if so at what rate.
+
+        If not, it may be probed.
+        """
+        own = [tree for tree in trees if name in tree.policy.costly and tree.job.depth]
+        if not (own := [tree for tree in own if tree.policy.costly[name].room > 0]):
+            return False
+        ledger, read = self.experience.ledgers[name], self.experience.read
+        longest = 0 if ledger.is_paused else max(tree.most for tree in own)
+        length, rate = self._best_chain(ledger, load, len(own), longest, _fewest([tree.job for tree in own]))
+        sums.rate = max(sums.rate, rate)
+        if not length:
+            roots = {tree.job: tree.root for tree in own}
+            picks = self._passes(name).probe(roots, self.experience.main.of(load.width))
+            read.learn(
+                [
+                    (read.options({name: self._policies[job].costly[name].guess(node)}), pick)
+                    for job, node, pick in picks
+                ]
+            )
+        return bool(length)
+
+    def _round(self, trees: Sequence[Tree], load: Load) -> Round:
+        main, fewest = self.experience.main, _fewest([tree.job for tree in trees])
+        most = min(sum(tree.most for tree in trees), load.room, self._most_added(fewest))
+        widths = load.width + np.arange(most + 1)
+        extra = np.maximum(main.cheapest_extra()[np.minimum(widths[:-1], MAX_WIDTH - 1)], 0)
+        seconds = main.of_each(widths)
+        seconds[1:fewest] = np.inf
+        return Round(load.tokens, seconds, extra, rate=load.tokens / seconds[0])
+
+    def _best_chain(
+        self, ledger: Ledger, load: Load, jobs: int, longest: int, fewest: int
+    ) -> tuple[int, float]:
+        """The best length for some jobs' chains, and its tokens a second (Leviathan, arXiv 2211.17192)."""
+        longest = min(longest, min(load.room, self._most_added(fewest)) // jobs, max(_LONGEST_CHAIN, fewest))
+        lengths = np.arange(longest + 1)
+        seconds = lengths * ledger.costs.of(jobs) + self.experience.main.of_each(load.width + jobs * lengths)
+        rates = (load.tokens + jobs * ((ledger.acceptance[0] ** lengths).cumsum() - 1)) / seconds
+        rates[1:fewest] = 0
+        return int(rates.argmax()), float(rates.max())
+
+    def _most_added(self, fewest: int) -> int:
+        return min(_EXTRAPOLATION * max(self.experience.main.widest, 4, fewest), MAX_WIDTH) - 1
+
+    def _should_go_plain(self, tokens_lost: float, rate: float) -> bool:
+        """Whether this round should have no drafts all the same, in case that is cheaper than it seems."""
+        passes_lost = tokens_lost / (rate * self.experience.main.of(self._plain_width))
+        return self._exploration > max(passes_lost, _LEAST_EXPLORATION)
+
+    def _learn(self, scored: Sequence[tuple[Tree, list[Node], Logits]]) -> None:
+        """Every scored row shows whether the guesses at its node were right."""
+        picks: list[Pick] = []
+        outcomes: dict[Calibration, list[Outcome]] = {}
+        for tree, nodes, rows in scored:
+            sampler, drafters = tree.job.sampler, tree.policy.drafters
+            # The likeliest rows come first, and are learnt last so that their phrases prevail.
+            for node, logits in zip(reversed(nodes), rows[::-1], strict=True):
+                shortlist = sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
+                pick = sampler.draw(sampler.filtered(shortlist), node.position)
+                picks.append((tree.job, node, pick))
+                outcomes.setdefault(tree.calibration_at(node), []).append((tree.options(node), pick))
+                for drafter in drafters:
+                    drafter.learn(node, shortlist, by_main=True)
+        for calibration, own in outcomes.items():
+            calibration.learn(own)
+        for name in self.sources:
+            self._passes(name).judge(picks)
+
+
+def _fewest(jobs: Sequence[Job]) -> int:
+    return min(job.settings.draft_min for job in jobs)

@@ -1,0 +1,57 @@
+"""How the planner is to draft for one request, as its settings ask."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from draftline.decoding.job import Job
+from draftline.decoding.proposal import Proposal
+from draftline.decoding.sampling import Sampler
+from draftline.drafting.drafters.drafter import CostlyDrafter, Drafter, Source
+from draftline.drafting.drafters.legal import Legal
+from draftline.drafting.drafters.phrases import Phrases, Pool
+from draftline.drafting.drafters.repeats import Repeats
+
+FREE_DRAFTERS: dict[str, Callable[[Pool, Sampler], Drafter]] = {
+    Repeats.name: lambda pool, sampler: Repeats(),
+    Phrases.name: Phrases,
+}
+
+
+@dataclass
+class Policy:
+    """`fixed` is a chain as long as the settings say. `auto` is a tree, or a chain of the planner's length
+    where the rejection rule needs sampled tokens. `off` has no drafters.
+    """
+
+    shape: Literal["none", "fixed chain", "planned chain", "tree"]
+    costly: dict[str, CostlyDrafter] = field(default_factory=dict)
+    free: list[Drafter] = field(default_factory=list)
+    last_chain: tuple[int, Proposal] | None = None
+    """The last planned chain, and the length of the history that it followed."""
+
+    @property
+    def drafters(self) -> list[Drafter]:
+        return [*self.costly.values(), *self.free]
+
+    @property
+    def is_planned(self) -> bool:
+        return self.shape in ("planned chain", "tree")
+
+
+def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
+    settings, sampler = job.settings, job.sampler
+    if settings.strategy == "off":
+        return Policy("none")
+    costly = [name for name in sources if settings.drafts_with(name)]
+    free = [name for name in FREE_DRAFTERS if settings.drafts_with(name)]
+    policy = Policy("fixed chain" if settings.strategy == "fixed" else "tree")
+    if costly and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
+        policy.shape = "planned chain"
+    if policy.shape != "tree":  # A chain comes from one drafter.
+        costly, free = costly[:1], [name for name in free if name == Repeats.name and not costly]
+    policy.costly = {name: sources[name].join(job) for name in costly}
+    for name in free:
+        drafter = FREE_DRAFTERS[name](pool, sampler)
+        policy.free.append(Legal(drafter, sampler.constraint) if sampler.constraint else drafter)
+    return policy

@@ -1,0 +1,61 @@
+"""Deepens the trees of one round with as many passes of the costly drafters as pay."""
+
+from collections.abc import Mapping, Sequence
+
+from draftline.decoding.job import Job
+from draftline.decoding.model import MAX_WIDTH
+from draftline.drafting.draft_passes import DraftPasses
+from draftline.drafting.drafters.drafter import Node
+from draftline.drafting.round import Round
+from draftline.drafting.tree import Branch, Tree, likeliest_nodes
+
+
+def deepen(trees: Sequence[Tree], sums: Round, passes: DraftPasses) -> list[Branch]:
+    """Returns the likeliest nodes afterwards. The drafter's ledger is told what it has brought."""
+    name, ledger = passes.source.name, passes.ledger
+    drafters = {tree: tree.policy.costly[name] for tree in trees if name in tree.policy.costly}
+    missed = {tree.root: max(drafter.settle() - 1, 0) for tree, drafter in drafters.items()}
+    roots = sorted((Branch(tree, tree.root, 1.0) for tree in drafters), key=lambda root: missed[root.node])
+    branches = likeliest_nodes(trees, sums.floors())
+    before, spent_before = sums.plan(chances(branches)), sums.spent
+    while True:
+        unread = _unread([*roots, *branches], name)
+        unknown = [chance * tree.unguessed(node) for tree, node, chance in unread]
+        behind = [missed.get(node, 0) for _, node, _ in unread]
+        if not (chosen := unread[: sums.worth_reading(chances(branches), ledger, unknown, behind)]):
+            break
+        seconds = passes.read(_by_job(chosen))
+        # Catching up serves later rounds too.
+        sums.spent += min(seconds, ledger.costs.of(len(chosen) + 1))
+        for tree, node, _ in chosen:
+            tree.revise(node, drafters[tree])
+        branches = likeliest_nodes(trees, sums.floors())
+    if spent := sums.spent - spent_before:
+        after = sums.plan(chances(branches))
+        ledger.record_gain(sums.saving(after.tokens - before.tokens, after.seconds - before.seconds + spent))
+    return branches
+
+
+def chances(branches: Sequence[Branch]) -> list[float]:
+    return [branch.chance for branch in branches]
+
+
+def _unread(branches: Sequence[Branch], name: str) -> list[Branch]:
+    """Those that the drafter could read in its next pass, in the same order."""
+    nodes: dict[Tree, list[Node]] = {}
+    for tree, node, _ in branches:
+        if name in tree.policy.costly and tree.depth_below(node):
+            nodes.setdefault(tree, []).append(node)
+    readable: set[Node] = set()
+    for tree, own in nodes.items():
+        drafter = tree.policy.costly[name]
+        possible = drafter.readable(own)
+        readable.update([node for node in own if node in possible][: max(drafter.room, 0)])
+    return [branch for branch in branches if branch.node in readable][:MAX_WIDTH]
+
+
+def _by_job(branches: Sequence[Branch]) -> Mapping[Job, Sequence[Node]]:
+    nodes: dict[Job, list[Node]] = {}
+    for tree, node, _ in branches:
+        nodes.setdefault(tree.job, []).append(node)
+    return nodes

@@ -1,0 +1,122 @@
+"""One round's tree of guesses from all the drafters, grown best-first as in SpecExec (arXiv 2406.02532)."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from draftline.decoding.job import Job
+from draftline.decoding.proposal import Proposal
+from draftline.drafting.calibration import Calibration, Option
+from draftline.drafting.drafters.drafter import Drafter, Guess, Node
+from draftline.drafting.experience import Experience
+from draftline.drafting.policies import Policy
+
+_SUREST = 0.99
+"""No guess counts as surer: even a copy that has gone on for long ends somewhere."""
+
+
+class Branch(NamedTuple):
+    tree: "Tree"
+    node: Node
+    chance: float
+    """That the main model picks every token down to here."""
+
+
+class Tree:
+    """Of one request. It may have up to `most` nodes below its root."""
+
+    def __init__(
+        self, job: Job, policy: Policy, experience: Experience, *, most: int, can_branch: bool
+    ) -> None:
+        self.job, self.policy, self.most, self.can_branch = job, policy, most, can_branch
+        self.root = Node(job.history, len(job.history))
+        self._last_position = len(job.history) + job.depth
+        self._experience = experience
+        self._guesses: dict[Node, dict[str, list[Guess]]] = {}
+        self._options: dict[Node, list[Option]] = {}
+        self._children: dict[tuple[Node, int], Node] = {}
+
+    def calibration_at(self, node: Node) -> Calibration:
+        was_read = any(drafter.has_read(node) for drafter in self.policy.costly.values())
+        return self._experience.read if was_read else self._experience.unread
+
+    def child(self, node: Node, rank: int) -> Node:
+        key = node, self._options[node][rank].token
+        if key not in self._children:
+            self._children[key] = node.child(key[1])
+        return self._children[key]
+
+    def depth_below(self, node: Node) -> int:
+        return (
+            0
+            if node.recent[-1] in self.job.end_tokens and node.parent
+            else self._last_position - node.position
+        )
+
+    def options(self, node: Node) -> list[Option]:
+        if node not in self._options:
+            guesses = self._guesses[node] = {
+                drafter.name: drafter.guess(node) for drafter in self.policy.drafters
+            }
+            self._options[node] = self.calibration_at(node).options(guesses)
+        return self._options[node]
+
+    def unguessed(self, node: Node) -> float:
+        """The chance that the pick there is none of its options."""
+        return 1 - sum(option.share for option in self.options(node))
+
+    def revise(self, node: Node, drafter: Drafter) -> None:
+        """After `drafter` has changed its mind about a node whose options were asked for."""
+        self._guesses[node][drafter.name] = drafter.guess(node)
+        self._options[node] = self.calibration_at(node).options(self._guesses[node])
+
+    def as_proposal(self, nodes: Sequence[Node]) -> tuple[Proposal, list[Node]]:
+        """Returns the proposal for some nodes, likeliest first, and the node behind each of its rows."""
+        children: dict[Node | None, list[Node]] = {}
+        for node in reversed(nodes):
+            children.setdefault(node.parent, []).append(node)
+        rows: dict[Node, int] = {}
+        stack = [self.root]
+        while stack:
+            rows[node := stack.pop()] = len(rows)
+            stack += children.get(node, ())
+        below = [(node.parent, node.recent[-1]) for node in rows if node.parent]
+        proposal = Proposal(
+            tokens=[token for _, token in below],
+            parents=[rows[parent] for parent, _ in below],
+            sources=[self._source(parent, token) for parent, token in below],
+        )
+        return proposal, list(rows)
+
+    def _source(self, parent: Node, token: int) -> str:
+        """The drafter that was surest of it."""
+        guesses = self._guesses[parent]
+        return max((sure, name) for name in guesses for guess, sure in guesses[name] if guess == token)[1]
+
+
+def likeliest_nodes(trees: Sequence[Tree], floors: Sequence[float]) -> list[Branch]:
+    """Below the roots of all the trees, likeliest first. The nth needs a chance above `floors[n]`."""
+    found: list[Branch] = []
+    sizes: Counter[Tree] = Counter()
+    # A child is no likelier than its parent or an earlier sibling, so it waits until they are taken.
+    waiting: list[tuple[float, int, Branch, int]] = []
+    ties = count()
+
+    def offer(parent: Branch, rank: int) -> None:
+        tree, node, chance = parent
+        if rank < len(options := tree.options(node)) and tree.depth_below(node):
+            heapq.heappush(waiting, (-chance * min(options[rank].share, _SUREST), next(ties), parent, rank))
+
+    for tree in trees:
+        offer(Branch(tree, tree.root, 1.0), 0)
+    while waiting and len(found) < len(floors) and -waiting[0][0] > floors[len(found)]:
+        chance, _, parent, rank = heapq.heappop(waiting)
+        if sizes[tree := parent.tree] < tree.most:
+            sizes[tree] += 1
+            found.append(Branch(tree, tree.child(parent.node, rank), -chance))
+            if tree.can_branch:
+                offer(parent, rank + 1)
+            offer(found[-1], 0)
+    return found

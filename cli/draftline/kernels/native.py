@@ -1,0 +1,107 @@
+"""The compiled kernels, and the state that they keep for one llama.cpp context."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.backend import library
+
+# For each function, its result and then its arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "dl_copies_new": (c_void_p, c_size_t),
+    "dl_copies_free": (None, c_void_p),
+    "dl_open": (c_void_p, c_int, c_void_p),
+    "dl_close": (None, c_void_p),
+    "dl_begin_pass": (None, c_void_p, c_int64, c_void_p, c_void_p),
+    "dl_taken": (c_int64, c_void_p),
+    "dl_left": (c_char_p, c_void_p),
+    "dl_survey": (None, c_void_p),
+    "dl_shortlist": (c_bool, c_void_p, c_int64, c_int64, c_void_p, c_int64),
+    "dl_read": (None, c_void_p, c_size_t, c_int),
+    "dl_multiply": (c_int64, c_int64),
+    "dl_instruction_set": (c_char_p,),
+}
+
+
+class Kernels:
+    """Implements `backend.hook.Kernels`. See hook.c for how they enter llama.cpp's graphs."""
+
+    def __init__(self, path: Path, fingerprint: str = "") -> None:
+        library.start()
+        library.ggml()
+        self.fingerprint = fingerprint
+        """Of the build. What is measured on these kernels is kept under it."""
+        self.functions = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in _FUNCTIONS.items():
+            function = getattr(self.functions, name)
+            function.restype, function.argtypes = result, arguments
+        self.hook = ctypes.cast(self.functions.dl_hook, c_void_p)
+        self.instruction_set: str = self.functions.dl_instruction_set().decode()
+
+    def packed_weights(self, most_bytes: int) -> "PackedWeights":
+        return PackedWeights(self, most_bytes)
+
+    def read(self, data: NDArray[np.uint8], streams: int) -> int:
+        """Just read nearly all of `data`, in several streams at once. Returns how many bytes that was."""
+        stretch = ((len(data) // 64 // streams - 1) | 1) * 64  # Odd, to fall in different cache sets.
+        self.functions.dl_read(data.ctypes.data, max(stretch, 0), streams)
+        return max(stretch, 0) * streams
+
+    def multiply(self, rounds: int) -> int:
+        """Just multiply and add bytes, at this instruction set's peak rate. Returns how many."""
+        return int(self.functions.dl_multiply(rounds))
+
+
+class PackedWeights:
+    """A copy of one model's weights in the order that is fastest: see packing.h.
+
+    It fills as they are used.
+    """
+
+    def __init__(self, kernels: Kernels, most_bytes: int) -> None:
+        self._kernels = kernels
+        self._pointer: int | None = kernels.functions.dl_copies_new(most_bytes)
+
+    def workspace(self, most_threads: int) -> "Workspace":
+        return Workspace(self._kernels, most_threads, self._pointer)
+
+    def close(self) -> None:
+        self._kernels.functions.dl_copies_free(self._pointer)
+
+
+class Workspace:
+    """The hook's argument. Each context needs its own, for as long as it lives."""
+
+    def __init__(self, kernels: Kernels, most_threads: int, copies: int | None = None) -> None:
+        self._functions = kernels.functions
+        self.hook = kernels.hook
+        self.pointer: int = self._functions.dl_open(most_threads, copies)
+        if not self.pointer:
+            raise MemoryError
+
+    def close(self) -> None:
+        self._functions.dl_close(self.pointer)
+
+    def begin_pass(self, tokens: int, positions: object, owners: object) -> None:
+        self._functions.dl_begin_pass(self.pointer, tokens, positions, owners)
+
+    @property
+    def nodes_taken(self) -> int:
+        return int(self._functions.dl_taken(self.pointer))
+
+    @property
+    def node_left(self) -> str:
+        """The first node so far that was left to llama.cpp though its bits may depend on a pass's width."""
+        return str(self._functions.dl_left(self.pointer).decode(errors="replace"))
+
+    def survey(self) -> None:
+        """From now on, look at the nodes of each pass and compute none of them."""
+        self._functions.dl_survey(self.pointer)
+
+    def shortlist(self, all_rows: int, capacity: int, rows: NDArray[np.int32]) -> None:
+        """Compute only these rows of the output, or with none, all. The two sizes may never change."""
+        self._functions.dl_shortlist(self.pointer, all_rows, capacity, rows.ctypes.data, len(rows))

@@ -1,0 +1,46 @@
+"""Whether a draft model is better in four bits: it is right a little less often, and its steps cost less."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from draftline.backend import library
+from draftline.backend.threads import default_threads
+from draftline.kernels import choice, loader
+from draftline.kernels.errors import UnavailableError
+from draftline.models.formats import SIZES
+from draftline.models.header import Header
+from draftline.reporting import Reporter
+from draftline.settings.schema import Settings
+
+# How often a draft's first guess is right. The first is what `scripts/bench fit` prints for the SmolLM2
+# pair. Over the same greedy answers to half of its prompts, the draft in Q4_0 was right 3 points less often.
+_ACCEPTANCE_8, _ACCEPTANCE_4 = 0.71, 0.68
+
+
+def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Reporter) -> bool:
+    """`draft` is in Q8_0. Without timings, as on a GPU, it stays so."""
+    eight = choice.pass_bytes(draft)
+    on_gpu = library.has_gpu() and settings.gpu_layers != 0
+    if on_gpu or settings.kernels == "off" or not choice.is_worth_timing(eight):
+        return False
+    try:
+        kernels = loader.load(reporter, settings.instruction_set)
+    except UnavailableError:
+        return False
+    four = Counter({"Q4_0": eight.total() * SIZES["Q4_0"].bytes // SIZES["Q8_0"].bytes})
+    threads = settings.threads or default_threads()
+    passes, steps_8, steps_4 = (
+        choice.foreseen_seconds(sizes, kernels, threads, reporter)[0]
+        for sizes in (choice.pass_bytes(main), eight, four)
+    )
+    if not (passes and steps_8 and steps_4):
+        return False
+    return best_rate(passes, steps_4[1], _ACCEPTANCE_4) > best_rate(passes, steps_8[1], _ACCEPTANCE_8)
+
+
+def best_rate(passes: Mapping[int, float], step: float, acceptance: float) -> float:
+    """Tokens a second with the best chain (Leviathan, arXiv 2211.17192). `passes` is seconds by width."""
+    return max(
+        (1 - acceptance**width) / (1 - acceptance) / (seconds + (width - 1) * step)
+        for width, seconds in passes.items()
+    )

@@ -1,0 +1,66 @@
+"""What a model needs of this machine's memory, and what there is."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from draftline.errors import InputError
+from draftline.models.header import Header
+from draftline.text.sizes import size
+
+RESERVE = 300 * 10**6
+"""For Python, llama.cpp's working buffers and the logits."""
+
+
+def total(root: Path = Path("/")) -> int:
+    """The machine's, or the container's limit if that is lower."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    own = Path()
+    with suppress(OSError, StopIteration):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+        own = Path(next(line[4:] for line in lines if line.startswith("0::/")))
+    for name in [Path("memory/memory.limit_in_bytes"), *(up / "memory.max" for up in [own, *own.parents])]:
+        with suppress(OSError, ValueError):
+            limits.append(int((root / "sys/fs/cgroup" / name).read_text()))
+    return min(limits)
+
+
+def available() -> int:
+    """What could be had now without swapping, as far as the system tells."""
+    with suppress(OSError, StopIteration, ValueError):
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        kilobytes = next(line.split()[1] for line in lines if line.startswith("MemAvailable:"))
+        return min(1024 * int(kilobytes), total())
+    return total()
+
+
+def cache_bytes(header: Header, context: int) -> int:
+    """Keys and values in F16, and the state of any recurrent layers."""
+    layers = header.number("block_count")
+    heads = header.per_layer("attention.head_count")
+    cached = header.per_layer("attention.head_count_kv") or heads
+    head_size = header.number("attention.key_length") or header.number("embedding_length") // max([*heads, 1])
+    row = head_size + (header.number("attention.value_length") or head_size)
+    if header.number("attention.kv_lora_rank") and header.number("attention.key_length_mla"):
+        row = head_size  # Its values are a part of its keys.
+    attending = sum(cached) // (header.number("full_attention_interval") or 1)
+    state = header.number("ssm.inner_size") * (
+        header.number("ssm.state_size") + header.number("ssm.conv_kernel")
+    )
+    return 2 * context * attending * row + 4 * layers * state
+
+
+def judge(weights: int, caches: int, context: int) -> str | None:
+    """A warning if the weights do not fit. Caches must: llama.cpp writes to all of one at once."""
+    there = total()
+    if caches + RESERVE > there:
+        raise InputError(
+            f"A context of {context:,} tokens needs {size(caches + RESERVE)}, and this machine has "
+            f"{size(there)}: lower --ctx-size."
+        )
+    if weights + caches + RESERVE <= there:
+        return None
+    return (
+        f"Weights of {size(weights)} and caches of {size(caches)} do not fit in this machine's "
+        f"{size(there)}, so each pass will read from disk, which is slow: a smaller quant would help."
+    )

@@ -1,0 +1,100 @@
+"""`--draft auto`: a known small model of the main model's family."""
+
+import re
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from draftline import records
+from draftline.errors import DraftlineError, InputError, RunError
+from draftline.kernels.instruction_sets import cpu
+from draftline.models import hub, sources
+from draftline.models.header import Header
+from draftline.models.vocabularies import compare
+from draftline.placement.draft_quant import four_bits_win
+from draftline.reporting import Reporter
+from draftline.settings.schema import Settings
+
+_FALLBACK = "Drafts will come from repeated text alone"
+
+
+class Sibling(NamedTuple):
+    eight_bits: str
+    four_bits: str
+
+
+def known_draft(main: Header) -> Sibling | None:
+    facts = {
+        "architecture": main.architecture,
+        "tokenizer": main.text("tokenizer.ggml.pre"),
+        "name": f"{main.text('general.name')} {main.path.name}",
+    }
+    for family in tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["family"]:
+        if all(re.search(family.get(fact, ""), value) for fact, value in facts.items()):
+            return Sibling(family["draft"], family["four-bits"])
+    return None
+
+
+def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> sources.Source | None:
+    """It is checked by its header, so one that will not do is never downloaded."""
+    if (sibling := known_draft(main)) is None:
+        reporter.note(
+            f"{_FALLBACK}, as no small sibling of {main.path.name} is known: name one with --draft."
+        )
+        return None
+    # So that a second run makes no request either, the verdict is remembered.
+    model = main.path.name, main.weight_bytes, len(main.array("tokenizer.ggml.tokens"))
+    machine = cpu(), settings.threads, settings.instruction_set, settings.kernels, settings.gpu_layers
+    record = records.path_for("siblings", sibling, model, machine)
+    match records.read(record):
+        case {"declined": str(note)}:
+            reporter.note(note)
+            return None
+        case {"chosen": str(name)} if name in sibling:
+            with suppress(DraftlineError):
+                return _chosen(name, _find(name, settings), reporter)
+
+    name = sibling.eight_bits
+    try:
+        source = _find(name, settings)
+        draft = source.header(reporter)
+    except DraftlineError as error:
+        with suppress(DraftlineError):  # A run with other settings may have fetched only the smaller one.
+            source = sources.find(sibling.four_bits, sources.DRAFT_QUANTS, offline=True)
+            if not _objection(main, source.header(reporter)):
+                return _chosen(sibling.four_bits, source, reporter)
+        reporter.note(f"{_FALLBACK}, as {name} cannot be had. {error}")
+        return None
+    if objection := _objection(main, draft):
+        reporter.note(note := f"{_FALLBACK}, as {name} does not suit. {objection}")
+        records.write(record, {"declined": note})
+        return None
+    if four_bits_win(main, draft, settings, reporter):
+        try:
+            smaller = _find(sibling.four_bits, settings)
+            compare(main, smaller.header(reporter))
+            name, source = sibling.four_bits, smaller
+        except DraftlineError as error:
+            # It may be had another time.
+            if settings.offline or hub.offline_by_environment() or isinstance(error, RunError):
+                return _chosen(name, source, reporter)
+    records.write(record, {"chosen": name})
+    return _chosen(name, source, reporter)
+
+
+def _find(name: str, settings: Settings) -> sources.Source:
+    return sources.find(name, sources.DRAFT_QUANTS, offline=settings.offline)
+
+
+def _chosen(name: str, source: sources.Source, reporter: Reporter) -> sources.Source:
+    reporter.note(f"--draft auto chose {name}.")
+    return source
+
+
+def _objection(main: Header, draft: Header) -> str | None:
+    try:
+        compare(main, draft)
+    except InputError as error:
+        return str(error)
+    return f"{main.path.name} is not much larger." if 2 * draft.weight_bytes > main.weight_bytes else None

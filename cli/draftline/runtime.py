@@ -1,0 +1,172 @@
+"""A loaded pair with its scheduler: all that is behind an `Engine`. Only one thread at a time may call it."""
+
+import time
+from contextlib import ExitStack
+from functools import cached_property
+
+from draftline.answer import Answer, ModelFacts
+from draftline.backend.context import Context
+from draftline.backend.grammar import Grammars
+from draftline.backend.library import AbortFlag
+from draftline.decoding.constraint import Constraint
+from draftline.decoding.kv_cache import KvCache
+from draftline.decoding.scheduler import Scheduler
+from draftline.drafting.costs import GENTLE, STEEP
+from draftline.drafting.drafters.draft_model import DraftModel
+from draftline.drafting.drafters.likely_tokens import LikelyTokens
+from draftline.drafting.planner import Planner
+from draftline.placement.knowledge import PairMemory
+from draftline.placement.loading import Loader
+from draftline.placement.pair import Pair, fetch_pair
+from draftline.prompt_cache import PromptCache
+from draftline.reporting import Reporter
+from draftline.request import Request
+from draftline.settings.schema import Settings
+from draftline.text.constraints import read_grammar
+from draftline.text.prompts import PromptEncoder, read_template
+from draftline.text.template import Sandbox
+from draftline.worker import Worker
+
+
+class Runtime:
+    """`crowd` is how many requests to have room for in the caches, if `--parallel` does not say."""
+
+    def __init__(self, settings: Settings, reporter: Reporter, crowd: int = 1) -> None:
+        self._reporter = reporter
+        self._noted: set[str] = set()
+        self._contexts: list[Context] = []
+        self._abort = AbortFlag()
+        self.memory: PairMemory | None = None
+        self._draft_sought = settings.drafts_with("model")
+        self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 * settings.prompt_cache)
+        # A mistake in these is found before any download.
+        grammar = read_grammar(settings.grammar, settings.json_schema)
+        if settings.chat_template:
+            read_template(settings.chat_template)
+        with ExitStack() as undo:
+            self._resources = undo
+            sandbox = Sandbox()
+            self._resources.callback(lambda: sandbox.close())
+            pair = fetch_pair(settings, reporter, with_draft=self._draft_sought)
+            self._loader = Loader(settings, reporter, crowd)
+            self.main = main = self._loader.main(pair, self._abort)
+            self.vocabulary = main.weights.vocabulary
+            slope = GENTLE if main.weights.uses_kernels or main.weights.uses_gpu else STEEP
+            self.planner = Planner(main, time.perf_counter, slope)
+            self.scheduler = Scheduler(
+                self._cache_of(main), self.planner, time.perf_counter, settings.parallel
+            )
+            self.worker = Worker(self.scheduler, self._abort.set)
+            self._encoder = PromptEncoder(self.vocabulary, main.context_size, sandbox)
+            if grammar:
+                self._grammars.start(*grammar)
+            self._load_drafters(pair)
+            self._resources = undo.pop_all()
+
+    def tokenize(self, request: Request) -> list[int]:
+        settings = request.settings
+        template = None if settings.raw else self._encoder.template(request.template)
+        if not (template or settings.raw):
+            self._note_once("The model has no chat template, so it continues the prompt as plain text.")
+        if settings.think is not None and not (template and template.knows_thinking):
+            self._note_once(
+                "--think and --no-think change nothing here, as the chat template has no such switch."
+            )
+        think = False if request.grammar else settings.think
+        return self._encoder.encode(request.messages, template, raw=settings.raw, think=think)
+
+    def prepare(self, request: Request) -> Answer:
+        """Its job is not submitted yet."""
+        for context in self._contexts:
+            context.weights.check_file()
+        tokens, main, vocabulary = self.tokenize(request), self.main, self.vocabulary
+        constraint = request.grammar and Constraint(self._grammars.start(*request.grammar), len(tokens))
+        self._ready_drafters(request.settings, len(tokens))
+        facts = ModelFacts(
+            main.context_size,
+            vocabulary.end_tokens,
+            vocabulary.piece,
+            main.weights.uses_kernels,
+            lambda: main.node_left is not None,
+        )
+        return Answer(tokens, request.settings, facts, constraint)
+
+    def reset(self) -> None:
+        def forget() -> None:
+            self.scheduler.drop_cancelled()
+            self.scheduler.cache.forget()
+            self.planner.forget()
+            self.prompt_cache.is_read = False
+
+        self.worker.call(forget)
+
+    def close(self) -> None:
+        """It waits for a prompt that is being stored, unless Ctrl-C comes."""
+        try:
+            self.worker.close()
+        finally:
+            self.prompt_cache.is_written = False
+            self.worker.close()
+            self._keep_knowledge()
+            self._resources.close()
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.vocabulary)
+
+    def _cache_of(self, context: Context) -> KvCache:
+        self._resources.callback(context.weights.close)
+        self._contexts.append(context)
+        return KvCache(context, self.prompt_cache.store_for(context))
+
+    def _load_drafters(self, pair: Pair) -> None:
+        sources = dict(self.planner.sources)
+        if pair.draft:
+            context = self._loader.draft(pair, self._abort)
+            likely = LikelyTokens(context.vocab_size, self.vocabulary.basic_tokens(), context.limit_outputs)
+            sources[DraftModel.name] = DraftModel(self._cache_of(context), self.main.vocab_size, likely)
+        self.memory = PairMemory(pair, self._loader, self.main.weights)
+        known = self.memory.recall()
+
+        def start() -> None:
+            self.planner.sources.update(sources)
+            self.planner.start_from(known)
+
+        self.worker.call(start)
+
+    def _keep_knowledge(self) -> None:
+        if self.memory and self.planner.experience.main.timed:
+            self.memory.keep(self.planner.experience.knowledge())
+
+    def _ready_drafters(self, settings: Settings, prompt_length: int) -> None:
+        """Loads the draft model if this is the first request for it.
+
+        What keeps one from its work is said once.
+        """
+        if settings.drafts_with("model") and settings.draft and not self._draft_sought:
+            pair = fetch_pair(settings, self._reporter, with_draft=True)
+            self.worker.call(self._keep_knowledge)
+            self._load_drafters(pair)
+            self._draft_sought = True
+        if settings.strategy == "off":
+            return
+        draft = self._contexts[1] if settings.drafts_with("model") and self.planner.sources else None
+        if not draft and {*settings.drafters} == {"model"}:
+            self._note_once(
+                "Nothing is drafted, as --drafters names only the draft model, and there is none."
+            )
+        if settings.strategy == "auto" and settings.draft_p_min and not draft:
+            self._note_once("Under auto, --draft-p-min limits only a draft model, and none is in use.")
+        sampled_chains = settings.accept == "rejection" and settings.temperature
+        if draft and len({*settings.drafters}) > 1 and (settings.strategy == "fixed" or sampled_chains):
+            self._note_once("A chain comes from the draft model alone, so the other --drafters are not used.")
+        size = self.main.context_size
+        if draft and draft.context_size < min(size, prompt_length + (settings.max_tokens or size)):
+            self._note_once(
+                f"The draft model's context holds {draft.context_size:,} tokens, so it will stop there."
+            )
+
+    def _note_once(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._reporter.note(text)

@@ -1,1 +1,0 @@
-"""The loop: propose, score, accept, commit. It sees models only through `model.Model`."""

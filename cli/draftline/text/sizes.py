@@ -1,0 +1,5 @@
+"""Amounts of memory and disk, for a person."""
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 10**9 else f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,31 @@
+"""`scripts/bench`."""
+
+import sys
+
+import typer
+
+from draftline.commands.failures import exit_status
+from lab.accuracy import accuracy
+from lab.article import article
+from lab.cost import cost
+from lab.crowd import crowd
+from lab.draft_step import draft_step
+from lab.fit import fit
+from lab.flat import flat
+from lab.fresh import fresh
+from lab.lengths import lengths
+from lab.overhead import overhead
+from lab.picture import picture
+from lab.random_model import random_model
+from lab.reference import reference
+from lab.rows import rows
+from lab.soak import soak
+from lab.start import start
+
+app = typer.Typer(add_completion=False, help="draftline's benchmarks. Run them on an idle machine.")
+_MEASURING = (cost, fresh, lengths, crowd, rows, start, draft_step, accuracy, overhead, flat, fit)
+for command in (*_MEASURING, random_model, article, soak, picture, reference):
+    app.command()(command)
+
+if __name__ == "__main__":
+    sys.exit(exit_status(app, "scripts/bench", sys.argv[1:]))

@@ -1,0 +1,74 @@
+"""`scripts/bench fit`: the starting values in drafting/experience.py and drafting/ledger.py."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from draftline.bench.prompts import read_prompts
+from draftline.commands.options import for_engine, with_options
+from draftline.drafting.calibration import Calibration, Observations, Outcome
+from draftline.drafting.experience import Knowledge
+from draftline.engine import Engine
+from draftline.terminal.reporter import TerminalReporter
+
+_PROMPTS = Path(__file__).with_name("fit_prompts.txt")
+_TEMPERATURES = (0.0, 0.8)
+_STEPS = 50
+_RIDGE = 1.0  # Keeps a weight that the data say nothing about at 0.
+
+
+@with_options(["model", "draft", "threads", "max_tokens"])
+def fit(
+    profile: str | None,
+    flags: dict[str, object],
+    prompts: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Unset: our own.", show_default=False)
+    ] = _PROMPTS,
+) -> None:
+    """Fit the calibrations by maximum likelihood, on every node that `auto` has scored for some prompts."""
+    reporter, cases = TerminalReporter(), read_prompts(prompts)
+    seen: dict[str, list[Outcome]] = {"unread": [], "read": []}
+    hits = []
+    options = {"max_tokens": 64, "prompt_cache": False} | for_engine(flags)
+    with Engine(profile, reporter=reporter, **options) as engine, reporter.progress("Answering") as advance:
+        planner = engine._runtime.planner
+        costs_only = Knowledge(planner.known.main_seconds, planner.known.draft_seconds)
+        for number, case in enumerate(cases):
+            advance(number, len(cases))
+            planner.start_from(costs_only)
+            for name, outcomes in seen.items():
+                _record(getattr(planner.experience, name), outcomes)
+            engine.generate(case.prompt, temperature=_TEMPERATURES[number % 2], seed=number)
+            hits += [ledger.acceptance for ledger in planner.experience.ledgers.values()]
+    found = {name: maximum_likelihood(outcomes) for name, outcomes in seen.items()} | {
+        "hits": np.mean(hits, 0)
+    }
+    rounded = {name: np.round(numbers, 3).tolist() for name, numbers in found.items()}
+    print(json.dumps(rounded | {"nodes": {name: len(outcomes) for name, outcomes in seen.items()}}))
+
+
+def _record(calibration: Calibration, outcomes: list[Outcome]) -> None:
+    learn = calibration.learn
+
+    def recording(more: Sequence[Outcome]) -> None:
+        outcomes.extend(outcome for outcome in more if outcome[0])
+        learn(more)
+
+    calibration.learn = recording  # type: ignore[method-assign,assignment]
+
+
+def maximum_likelihood(outcomes: Sequence[Outcome]) -> list[float]:
+    """The bias, then each drafter's `calibration.Weights`. By Newton's method."""
+    if not outcomes:
+        return []
+    seen = Observations(outcomes)
+    weights = np.zeros(seen.evidence.shape[1])
+    for _ in range(_STEPS):
+        _, slope, curvature = seen.likelihood(weights)
+        # Half steps, as whole ones can overshoot while the weights are still far off.
+        weights += 0.5 * np.linalg.solve(curvature + _RIDGE * np.eye(len(weights)), slope - _RIDGE * weights)
+    return list(weights.tolist())

@@ -1,0 +1,119 @@
+"""`scripts/bench fresh`: as `draftline bench`, but each of our answers comes from a new `draftline run`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from draftline.bench import peer as peers
+from draftline.bench.compare import USUAL_TOKENS, interleave, warm_up
+from draftline.bench.prompts import read_prompts
+from draftline.bench.report import report_on
+from draftline.bench.systems import AUTO, PLAIN, Sample
+from draftline.commands.options import for_engine, whole_numbers, with_options
+from draftline.engine import Engine, pull
+from draftline.errors import RunError
+from draftline.settings.resolve import resolve
+from draftline.settings.schema import MAX_DRAFT, key
+from draftline.terminal.bench_report import show
+from draftline.terminal.reporter import TerminalReporter
+
+PAIR_OPTIONS = ("model", "draft", "threads", "instruction_set", "max_tokens", "temperature", "json")
+
+
+def run_command(profile: str | None, options: Mapping[str, object]) -> list[str]:
+    flags = [f"--{key(name)}={value}" for name, value in options.items()]
+    return [
+        sys.executable,
+        "-m",
+        "draftline",
+        "run",
+        *(["-P", profile] if profile else []),
+        *flags,
+        "--no-save",
+    ]
+
+
+@dataclass
+class OneShot:
+    """Implements `bench.systems.System`."""
+
+    name: str
+    command: list[str]
+    _peak: int = 0
+
+    def run(self, prompt: str, max_tokens: int) -> Sample:
+        command = [*self.command, "--json", f"--max-tokens={max_tokens}", f"--prompt={prompt}"]
+        with tempfile.TemporaryFile() as said, tempfile.TemporaryFile() as printed:
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=printed, stderr=said)
+            _, child.returncode, usage = os.wait4(child.pid, 0)
+            said.seek(0)
+            printed.seek(0)
+            if child.returncode:
+                raise RunError(f"{self.name} failed: {said.read().decode(errors='replace').strip()}")
+            reply = json.load(printed)
+        self._peak = max(self._peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        timed = ("text", "generated_tokens", "prompt_tokens", "prompt_seconds", "decode_seconds", "tokens")
+        return Sample(**{name: reply[name] for name in (*timed, "drafters")})
+
+    def peak_memory(self) -> int | None:
+        return self._peak
+
+
+@with_options(PAIR_OPTIONS)
+def fresh(
+    profile: str | None,
+    flags: dict[str, object],
+    prompts: Annotated[Path, typer.Argument(metavar="FILE", help="As for `draftline bench`.")],
+    lengths: Annotated[str, typer.Option(metavar="N,N", help="Fixed draft lengths to try.")] = "",
+    by_hand: Annotated[str, typer.Option(metavar="N,N", help="Also try auto on these --threads.")] = "",
+    busy: Annotated[int, typer.Option(min=0, max=512, help="Busy loops to run all the while.")] = 0,
+    peer: Annotated[list[str] | None, typer.Option(metavar="NAME=COMMAND", help="As for bench.")] = None,
+) -> None:
+    """Compare one-shot commands, which start with only what earlier commands left in the cache."""
+    reporter, options = TerminalReporter(), for_engine(flags)
+    settings, cases = replace(resolve(profile, flags), seed=1), read_prompts(prompts)
+    ways: dict[str, dict[str, object]] = {PLAIN: {"strategy": "off"}, AUTO: {}}
+    ways |= {f"fixed {n}": {"draft_max": n} for n in _numbers(lengths, "--lengths")}
+    ways |= {f"auto, -t {n}": {"threads": n} for n in _numbers(by_hand, "--by-hand")}
+    options.pop("max_tokens", None)
+    ours = [OneShot(name, run_command(profile, {**options, **own, "seed": 1})) for name, own in ways.items()]
+    commands = peers.filled_in(peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **options))
+    with ExitStack() as running:
+        tokenizer = running.enter_context(Engine(profile, reporter=reporter, **options, strategy="off"))
+        others = [
+            running.enter_context(peers.running(name, command, settings, tokenizer.tokenize))
+            for name, command in commands.items()
+        ]
+        running.enter_context(_busy_loops(busy))
+        warm_up([*ours, *others])
+        length = settings.max_tokens or USUAL_TOKENS
+        with reporter.progress("Measuring") as advance:
+            samples = interleave([*ours, *others], [case.prompt for case in cases], length, advance)
+        report = report_on(ours, others, samples, [case.kind for case in cases], length, changed=False)
+    if settings.json:
+        print(json.dumps(asdict(report)))
+    else:
+        show(report)
+
+
+def _numbers(text: str, flag: str) -> list[int]:
+    return whole_numbers(text, flag, MAX_DRAFT) if text else []
+
+
+@contextmanager
+def _busy_loops(count: int) -> Iterator[None]:
+    # Each ends by itself if this process is killed.
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**5))"
+    with ExitStack() as started:
+        for _ in range(count):
+            started.callback(started.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        yield

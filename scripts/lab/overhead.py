@@ -1,0 +1,131 @@
+"""`scripts/bench overhead`: the time our Python takes for each scored row, on models that take none."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from draftline.answer import Answer, ModelFacts
+from draftline.commands.options import with_options
+from draftline.decoding.kv_cache import KvCache
+from draftline.decoding.model import MAX_WIDTH, Logits, Read
+from draftline.decoding.scheduler import Scheduler
+from draftline.drafting.drafters.draft_model import DraftModel
+from draftline.drafting.experience import Knowledge
+from draftline.drafting.planner import Planner
+from draftline.settings.resolve import resolve
+from draftline.settings.schema import OPTIONS, Settings
+from draftline.terminal.table import print_table
+
+_TOKENS, _PROMPT = 400, list(range(100))
+_PATTERNS = 512
+
+# What the planner is told that a pass costs: its first token, and each further one.
+_MACHINES = {"CPU": (0.05, 0.003), "GPU": (0.02, 0.0001), "disk": (2.0, 0.0)}
+_DRAFT_SHARE = 0.1
+
+
+class _Instant:
+    """Implements `decoding.model.Model`, for one slot.
+
+    A row of logits depends on its token and its position.
+    """
+
+    context_size = cells = 2**16
+    most_slots, chunk_size, can_branch, spare_leaves = 1, 128, True, MAX_WIDTH - 1
+
+    def __init__(self, patterns: Logits, cost: tuple[float, float]) -> None:
+        self.vocab_size = patterns.shape[1]
+        self.rows, self.pretended, self.real = 0, 0.0, 0.0
+        self._patterns, self._cost = patterns, cost
+        self._positions: list[int] = []
+        self._buffer = np.ones((MAX_WIDTH, self.vocab_size), np.float32)
+
+    def extend(self, reads: Sequence[Read]) -> Logits:
+        began, (read,) = time.perf_counter(), reads
+        for parent in read.parents:
+            self._positions.append(self._positions[parent] + 1 if parent >= 0 else 0)
+        for row in range(read.outputs):
+            at = row - read.outputs
+            self._buffer[row] = self._patterns[(read.tokens[at] * 31 + self._positions[at]) % _PATTERNS]
+        self.rows += read.outputs
+        self.pretended += self._cost[0] + self._cost[1] * (len(read.tokens) - 1)
+        self.real += time.perf_counter() - began
+        return self._buffer[: read.outputs]
+
+    def truncate(self, slot: int, length: int, path: Sequence[int] = ()) -> int:
+        self._positions = list(range(length + len(path)))
+        return len(self._positions)
+
+    def open_slot(self) -> int:
+        return 0
+
+    def close_slot(self, slot: int) -> None:
+        self._positions = []
+
+    def share(self, source: int, target: int, length: int) -> None:
+        raise ValueError("there is only one slot")
+
+    def save(self, slot: int, start: int, end: int) -> bytes | None:
+        return None
+
+    def restore(self, slot: int, end: int, state: bytes) -> bool:
+        return False
+
+
+@with_options([name for name, option in OPTIONS.items() if option.panel == "Sampling"] + ["json"])
+def overhead(
+    profile: str | None,
+    flags: dict[str, object],
+    vocabulary: Annotated[int, typer.Option(min=1000, max=300_000, help="Logits in a row.")] = 128_256,
+) -> None:
+    """Time the loop, the planner and the sampler alone, at the widths that three kinds of machine get."""
+    settings = resolve(profile, flags)
+    settings = replace(settings, max_tokens=settings.max_tokens or _TOKENS, seed=settings.seed or 0)
+    rng = np.random.default_rng(0)
+    main = rng.standard_normal((_PATTERNS, vocabulary), np.float32)
+    draft = main.copy()
+    for row in range(_PATTERNS):  # The two agree about as often as a real pair.
+        likely, logits = rng.choice(vocabulary, 60, replace=False), 6 + rng.exponential(2, 60)
+        main[row, likely], draft[row, likely] = logits, logits + rng.standard_normal(60)
+
+    results = {"plain": _measure(main, draft, _MACHINES["CPU"], replace(settings, strategy="off"))}
+    results |= {name: _measure(main, draft, cost, settings) for name, cost in _MACHINES.items()}
+    if settings.json:
+        print(json.dumps(results))
+    else:
+        rows = [[name, *(f"{value:.3g}" for value in own.values())] for name, own in results.items()]
+        print_table(["planned for", "rows a pass", "draft's rows a pass", "ms a row"], rows)
+
+
+def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: Settings) -> dict[str, float]:
+    models = (
+        _Instant(main, cost),
+        _Instant(draft, (min(cost[0], 0.05) * _DRAFT_SHARE, cost[1] * _DRAFT_SHARE)),
+    )
+
+    def clock() -> float:
+        return sum(one.pretended for one in models)
+
+    planner = Planner(models[0], clock)
+    planner.sources[DraftModel.name] = DraftModel(KvCache(models[1]), models[0].vocab_size)
+    planner.start_from(Knowledge())
+    scheduler = Scheduler(KvCache(models[0]), planner, clock)
+    facts = ModelFacts(models[0].context_size, (), lambda _: b"word ", False, lambda: True)
+    answer = Answer(_PROMPT, settings, facts)
+    answer.waits_for_reader = False
+    scheduler.submit(answer.job)
+    began = time.perf_counter()
+    while scheduler.has_work:
+        scheduler.step()
+    answer.result()
+    seconds = time.perf_counter() - began - sum(one.real for one in models)
+    return {
+        "rows_per_pass": models[0].rows / len(answer.tally.passes),
+        "draft_rows_per_pass": models[1].rows / len(answer.tally.passes),
+        "milliseconds_per_row": 1e3 * seconds / sum(one.rows for one in models),
+    }

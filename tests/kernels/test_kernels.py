@@ -1,0 +1,201 @@
+"""Each kernel against the plain reference: inside ggml, on every instruction set, and under sanitizers."""
+
+import re
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType
+
+from draftline.kernels import build, probe, reference
+from draftline.kernels.build import FORMATS
+from draftline.kernels.instruction_sets import SETS
+from draftline.kernels.reference import Variant
+from draftline.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
+from tests.rigs import instruction_sets
+from tests.rigs.tensors import attention_inputs
+
+every_format = pytest.mark.parametrize("kind", [GGMLQuantizationType[name] for name in FORMATS], ids=FORMATS)
+
+
+class InsideGgml:
+    def __init__(self, kernels):
+        self.product = lambda *arguments: self._taken(probe.product(kernels, *arguments))
+        self.experts = lambda *arguments: self._taken(probe.experts(kernels, *arguments))
+        self.attention = lambda *arguments: self._taken(probe.attention(kernels, *arguments))
+
+    @staticmethod
+    def _taken(result):
+        assert result.taken
+        return result.values
+
+
+@pytest.fixture(scope="module", params=["ggml", *SETS, "sanitized"])
+def runner(request, kernels, tmp_path_factory):
+    if request.param == "ggml":
+        return InsideGgml(kernels)
+    return instruction_sets.Harness(request.param, tmp_path_factory.mktemp(request.param))
+
+
+def test_the_sources_compile_without_a_warning(kernels, tmp_path):
+    build.compile_to(tmp_path / "k.so", "auto", instruction_sets.WARNINGS)
+    assert (tmp_path / "k.so").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx-vnni", r"vpdpbusd\s.*%ymm"),
+        ("avx512", r"vpmaddubsw\s.*%zmm"),
+        ("avx512-vnni", r"vpdpbusd\s.*%zmm"),
+        ("neon-i8mm", "smmla"),
+    ],
+)
+def test_a_set_compiles_to_its_real_instructions_even_where_it_cannot_run(tmp_path, name, instruction):
+    compiler, _ = instruction_sets.toolchain(SETS[name].machine)
+    instruction_sets.compile_all([*compiler, *SETS[name].flags, *instruction_sets.WARNINGS, "-S"], tmp_path)
+    for source in ("formats_32.s", "blocks.s", "limits.s"):
+        assert re.search(instruction, (tmp_path / source).read_text())
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (7, 3), (32, 8), (99, 9)])
+def test_products_of_odd_shapes_have_the_same_bits_at_any_width_on_any_threads(runner, kind, rows, blocks):
+    rng = np.random.default_rng(rows)
+    columns = blocks * gguf.GGML_QUANT_SIZES[kind][0]
+    weights = reference.random_weights(rng, kind, rows, columns)
+    x = rng.standard_normal((32, columns), np.float32)
+    whole = runner.product(kind, weights, x, 1)
+    assert (
+        reference.error(whole.reshape(1, -1), reference.product(kind, weights, x).reshape(1, -1))
+        < PRODUCT_TOLERANCE
+    )
+    for width in range(1, 15) if rows == 99 else (1, 5, 13):
+        assert np.array_equal(runner.product(kind, weights, x[-width:], 1 + width % 7), whole[-width:])
+
+
+@every_format
+def test_every_weight_is_unpacked_to_its_own_column(runner, kind):
+    weights = reference.random_weights(np.random.default_rng(0), kind, 19, 256)
+    x = np.eye(256, dtype=np.float32)
+    expected = reference.product(kind, weights, x)
+    assert np.allclose(runner.product(kind, weights, x, 2), expected, rtol=0.005, atol=1e-5 * expected.max())
+
+
+@every_format
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_the_largest_weights_cannot_overflow_a_sum(runner, kind, byte):
+    rng = np.random.default_rng(0)
+    x = np.abs(rng.standard_normal((40, 256), np.float32))
+    x[:20] = rng.uniform(0.97, 1, (20, 256))
+    x[10:30] *= rng.random((20, 256)) < 0.5
+    x[::2] *= -1
+    weights = reference.random_weights(rng, kind, 16, 256, fill=byte)
+    expected = reference.product(kind, weights, x)
+    assert np.abs(runner.product(kind, weights, x, 2) - expected).max() <= 0.01 * np.abs(expected).max()
+
+
+def test_weights_with_the_signs_of_the_activations_cannot_overflow_a_sum(runner):
+    rng, kind = np.random.default_rng(0), GGMLQuantizationType.Q8_0
+    x = rng.standard_normal((60, 64), np.float32)
+    x[:30] = np.sign(x[:30]) * rng.uniform(0.97, 1, (30, 64))
+    blocks = np.empty((120, 2, 34), np.uint8)
+    blocks[..., :2] = np.array([1], np.float16).view(np.uint8)
+    blocks[..., 2:] = np.where(np.concatenate([x, -x]) > 0, 127, 128).reshape(120, 2, 32)
+    weights = blocks.reshape(120, -1)
+    assert (
+        reference.error(runner.product(kind, weights, x, 2), reference.product(kind, weights, x))
+        < PRODUCT_TOLERANCE
+    )
+
+
+@every_format
+def test_activations_of_any_size(runner, kind):
+    rng = np.random.default_rng(0)
+    weights = reference.random_weights(rng, kind, 64, 256)
+    x = rng.standard_normal((5, 256), np.float32) * np.float32([[1e-15], [1e15], [1], [1], [0]])
+    x[2, 7], x[3, 32:] = 30_000, 0
+    values = runner.product(kind, weights, x, 2)
+    assert reference.error(values[:4], reference.product(kind, weights, x[:4])) < PRODUCT_TOLERANCE
+    assert not values[4].any()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "MXFP4", "F16"])
+@pytest.mark.parametrize("inputs", [1, 3], ids=["one input", "an input for each choice"])
+def test_experts_give_the_bits_of_plain_products_whoever_else_chose_them(runner, name, inputs):
+    rng, kind = np.random.default_rng(0), GGMLQuantizationType[name]
+    weights = reference.random_weights(rng, kind, 7 * 37, 512).reshape(7, 37, -1)
+    x = rng.standard_normal((30, inputs, 512), np.float32)
+    # Expert 0 is popular, 6 is never chosen, and -1 chooses none.
+    odds = np.array([1, 20, 3, 3, 1, 1, 1]) / 30
+    chosen = np.array([rng.choice(7, 3, replace=False, p=odds) - 1 for _ in x], np.int32)
+    whole = runner.experts(kind, weights, x, chosen, 2)
+    assert reference.error(whole, reference.experts(kind, weights, x, chosen)) < PRODUCT_TOLERANCE
+    assert (chosen < 0).any()
+    assert not whole[chosen < 0].any()
+    own_inputs = np.broadcast_to(x, (30, 3, 512))[chosen == 2]
+    assert np.array_equal(whole[chosen == 2], runner.product(kind, weights[2], own_inputs, 1))
+    for width in (1, 4, 13):
+        part = runner.experts(kind, weights, x[-width:], chosen[-width:], 1 + width % 5)
+        assert np.array_equal(part, whole[-width:])
+
+
+@pytest.mark.parametrize(
+    ("heads", "cache_heads", "size"),
+    [(5, 5, 64), (9, 3, 64), (8, 2, 128), (64, 1, 256), (4, 4, 80), (6, 2, 96), (2, 2, 100), (2, 1, 512)],
+)
+def test_attention_has_the_same_bits_at_any_width_on_any_threads(runner, heads, cache_heads, size):
+    queries, cache, mask = attention_inputs(heads=heads, cache_heads=cache_heads, size=size)
+    mask[np.tri(*mask.shape, 30, dtype=bool)] = -np.inf  # A sliding window.
+    whole = runner.attention(queries, cache, mask, 1)
+    assert reference.error(whole, reference.attention(queries, cache, mask)) < ATTENTION_TOLERANCE
+    for width in (1, 2, 3, 4, 8, 17):
+        part = runner.attention(queries[-width:], cache, mask[-width:], 1 + width % 5)
+        assert np.array_equal(part, whole[-width:])
+
+
+SINKS = np.float32([-30, 0, 3, 8, 12, 40])
+
+
+@pytest.mark.parametrize(
+    ("variant", "value_size"),
+    [
+        (Variant(soft_cap=5), 64),
+        (Variant(sinks=SINKS), 64),
+        (Variant(max_bias=8), 64),
+        (Variant(soft_cap=50, sinks=SINKS), 40),
+    ],
+    ids=["soft cap", "sinks", "ALiBi", "together, with shorter values"],
+)
+def test_the_variants_of_attention(runner, variant, value_size):
+    queries, cache, mask = attention_inputs(value_size=value_size)
+    if variant.max_bias:
+        mask -= np.abs(np.subtract.outer(np.arange(100, 150), np.arange(256))).astype(np.float16)
+    whole = runner.attention(queries, cache, mask, 1, variant)
+    assert reference.error(whole, reference.attention(queries, cache, mask, variant)) < ATTENTION_TOLERANCE
+    assert reference.error(whole, reference.attention(queries, cache, mask)) > 0.1
+    for width in (1, 5):
+        assert np.array_equal(
+            runner.attention(queries[-width:], cache, mask[-width:], 3, variant), whole[-width:]
+        )
+
+
+@pytest.mark.parametrize(("heads", "cache_heads", "size"), [(14, 2, 64), (4, 1, 256), (2, 2, 80)])
+def test_attention_has_the_same_bits_on_more_threads_than_heads(runner, heads, cache_heads, size):
+    queries, cache, mask = attention_inputs(cells=1024, heads=heads, cache_heads=cache_heads, size=size)
+    whole = runner.attention(queries, cache, mask, 1)
+    for width, threads in [(1, 16), (1, 23), (3, 16), (50, 16)]:
+        assert np.array_equal(
+            runner.attention(queries[-width:], cache, mask[-width:], threads), whole[-width:]
+        )
+
+
+def test_attention_does_not_depend_on_where_its_cells_lie(runner):
+    """In a tree, a node's ancestors have other branches between them."""
+    queries, cache, mask = attention_inputs()
+    _, spread, _ = attention_inputs(cells=768)
+    places = np.sort(np.random.default_rng(1).choice(768, 256, replace=False))
+    spread_mask = np.full((50, 768), -np.inf, np.float16)
+    spread[0][places], spread[1][places], spread_mask[:, places] = *cache, mask
+    expected = runner.attention(queries, cache, mask, 2)
+    assert np.array_equal(runner.attention(queries, spread, spread_mask, 2), expected)

@@ -1,0 +1,113 @@
+"""The kernels inside llama.cpp: which nodes they take, and what whole models then compute."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType
+
+from draftline.backend.quantize import quantize
+from draftline.backend.solo import Solo
+from draftline.kernels import probe, reference
+from draftline.models.header import read_model
+from tests.rigs import tiny
+from tests.rigs.tensors import attention_inputs
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 640).tolist()
+
+
+def test_nodes_that_are_not_covered_are_left_to_ggml(kernels):
+    queries, cache, mask = attention_inputs(size=1056)
+    other_size = probe.attention(kernels, queries, cache, mask, 2)
+    assert not other_size.taken
+    assert reference.error(other_size.values, reference.attention(queries, cache, mask)) < 0.02
+    ones, kind = np.ones((4, 256), np.float32), GGMLQuantizationType.TQ2_0
+    other_format = probe.product(kernels, kind, gguf.quantize(ones, kind), ones, 2)
+    assert not other_format.taken
+    assert np.allclose(other_format.values, 256)
+
+
+def last_logits(path, kernels, width=32, threads=2, split=1, repack=True):
+    """Past 512 cells, where ggml's own attention changes its order of summing."""
+    model = Solo.load(path, context_size=1024, threads=threads, kernels=kernels, repack=repack)
+    model.extend(TOKENS[:split], 0, 0)
+    model.extend(TOKENS[split:608], split, 0)
+    parts = [(TOKENS[at : at + width], at) for at in range(608, 640, width)]
+    rows = np.concatenate([model.extend(part, at, len(part)).copy() for part, at in parts])
+    model.close()
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("quant", "formats"),
+    [
+        ("Q8_0", "Q8_0"),
+        ("Q6_K", "Q6_K"),
+        ("Q5_K_M", "Q5_K Q6_K"),
+        ("Q5_1", "Q5_1 Q6_K"),
+        ("Q5_0", "Q5_0 Q6_K"),
+        ("Q4_K_M", "Q4_K Q6_K"),
+        ("Q4_0", "Q4_0 Q6_K"),
+        ("IQ4_XS", "IQ4_XS Q6_K"),
+        ("IQ4_NL", "IQ4_NL Q6_K"),
+        ("Q3_K_S", "Q3_K Q6_K"),
+        ("Q2_K", "Q2_K Q3_K Q6_K"),
+        ("BF16", "BF16"),
+    ],
+)
+def test_a_model_gives_the_same_bits_however_it_is_fed_and_stays_close_to_f16(
+    kernels, tmp_path, quant, formats
+):
+    exact, path = tiny.write_gguf(tmp_path / "exact.gguf", kind="F16"), tmp_path / "quantized.gguf"
+    quantize(exact, path, quant, lambda done, total: None)
+    assert {matrix.format for matrix in read_model(path).matrices.values()} == set(formats.split())
+
+    expected = last_logits(path, kernels, width=1, threads=1)
+    for width in range(2, 33):
+        assert np.array_equal(last_logits(path, kernels, width, 1 + width % 2, 17 * width), expected)
+    assert np.array_equal(last_logits(path, kernels, 3, repack=False), expected)
+    truth = last_logits(exact, None)
+    # Random weights make activations with no outliers, the worst case for quantize_16.c. The tighter bound
+    # on a trained model is in test_real_models.py.
+    assert np.square(expected - truth).mean() < 1.5 * np.square(last_logits(path, None) - truth).mean()
+
+
+def test_experts_give_the_same_bits_however_they_are_fed_and_stay_close_to_stock(kernels, tmp_path):
+    def add_experts(writer):
+        writer.add_expert_count(4)
+        writer.add_expert_used_count(4)  # All of them, so that rounding cannot change which.
+        rng, kind = np.random.default_rng(0), GGMLQuantizationType.Q8_0
+        for layer in range(tiny.LAYERS):
+            writer.add_tensor(
+                f"blk.{layer}.ffn_gate_inp.weight", rng.standard_normal((4, tiny.WIDTH), np.float32) / 16
+            )
+            for part in ("gate", "up", "down"):
+                shape = (tiny.WIDTH, tiny.HIDDEN) if part == "down" else (tiny.HIDDEN, tiny.WIDTH)
+                values = gguf.quantize(rng.standard_normal((4, *shape), np.float32) / 16, kind)
+                writer.add_tensor(f"blk.{layer}.ffn_{part}_exps.weight", values, raw_dtype=kind)
+
+    path = tiny.write_gguf(tmp_path / "m.gguf", edit=add_experts, without=("ffn_gate", "ffn_up", "ffn_down"))
+    ours, stock = last_logits(path, kernels), last_logits(path, None)
+    assert 0 < reference.error(ours, stock) < 0.2
+    for width, repack in [(1, True), (4, True), (5, False)]:
+        assert np.array_equal(last_logits(path, kernels, width, 1 + width % 2, 17 * width, repack), ours)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F16"])
+def test_listed_output_rows_keep_their_bits_as_the_list_changes(kernels, tmp_path, kind):
+    words = tiny.tokens() + [f"word-{n}" for n in range(3000)]
+    path = tiny.write_gguf(tmp_path / "m.gguf", vocabulary=words, kind=kind)
+    model = Solo.load(path, context_size=64, threads=2, kernels=kernels)
+
+    def logits(width):
+        model.truncate(0)
+        return model.extend(TOKENS[:width], 0, width).copy()
+
+    whole, order = logits(6), np.random.default_rng(0).permutation(len(words)).astype(np.int32)
+    for rows in (order[:100], order[:103], order[:1500], order[:50], order[2000:2600], order[:0]):
+        model.context.limit_outputs(2000, rows)
+        listed = np.isin(np.arange(len(words)), rows) | (not len(rows))
+        for width in (1, 1, 6):
+            scores = logits(width)
+            assert np.array_equal(scores[:, listed], whole[:width, listed])
+            assert (scores[:, ~listed] < -1e20).all()
+    model.close()
