@@ -133,9 +133,8 @@ class Engine:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind and not issubclass(
-            kind, Exception
-        ):  # Whoever pressed Ctrl-C does not want to wait for the disk.
+        # Whoever pressed Ctrl-C does not want to wait for the disk.
+        if kind and not issubclass(kind, Exception):
             self._runtime.prompt_cache.is_written = False
         self.close()
 

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -24,10 +23,9 @@ from draftline.engine import Engine, pull
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.settings.resolve import resolve
-from draftline.settings.schema import key
 from draftline.terminal.reporter import TerminalReporter
 from draftline.terminal.table import print_table
-from lab.fresh import PAIR_OPTIONS
+from lab.fresh import PAIR_OPTIONS, command_line
 
 _PROMPTS = Path(__file__).with_name("crowd_prompts.txt")
 _CHUNKS, _WARM_UP = 3, "Count to ten."
@@ -55,11 +53,7 @@ def crowd(
     reporter = TerminalReporter()
     options: dict[str, object] = {"max_tokens": USUAL_TOKENS, **for_engine(flags), "seed": 1}
     settings, texts = resolve(profile, options), [case.prompt for case in read_prompts(prompts)]
-    command = [sys.executable, "-m", "draftline", "batch", str(prompts), "--no-prompt-cache", "--no-stats"]
-    command += [
-        *(["-P", profile] if profile else []),
-        *(f"--{key(name)}={value}" for name, value in options.items()),
-    ]
+    command = command_line(["batch", str(prompts), "--no-prompt-cache", "--no-stats"], profile, options)
     commands = peers.filled_in(
         peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **for_engine(flags))
     )

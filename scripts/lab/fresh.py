@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -29,17 +29,13 @@ from draftline.terminal.reporter import TerminalReporter
 PAIR_OPTIONS = ("model", "draft", "threads", "instruction_set", "max_tokens", "temperature", "json")
 
 
-def run_command(profile: str | None, options: Mapping[str, object]) -> list[str]:
+def command_line(words: Sequence[str], profile: str | None, options: Mapping[str, object]) -> list[str]:
     flags = [f"--{key(name)}={value}" for name, value in options.items()]
-    return [
-        sys.executable,
-        "-m",
-        "draftline",
-        "run",
-        *(["-P", profile] if profile else []),
-        *flags,
-        "--no-save",
-    ]
+    return [sys.executable, "-m", "draftline", *words, *(["-P", profile] if profile else []), *flags]
+
+
+def run_command(profile: str | None, options: Mapping[str, object]) -> list[str]:
+    return command_line(["run", "--no-save"], profile, options)
 
 
 @dataclass

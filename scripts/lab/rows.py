@@ -12,7 +12,7 @@ import typer
 
 from draftline.commands.options import for_engine, whole_numbers, with_options
 from draftline.errors import RunError
-from draftline.settings.schema import key
+from lab.fresh import command_line
 
 
 @with_options(["model", "draft", "threads", "parallel", "max_tokens"])
@@ -22,23 +22,15 @@ def rows(
     counts: Annotated[str, typer.Option(metavar="N,N", help="Rows in each batch.")] = "1000,10000",
 ) -> None:
     """Print the peak resident megabytes of a batch of each size."""
-    options = [f"--{key(name)}={value}" for name, value in ({"max_tokens": 4} | for_engine(flags)).items()]
+    options = {"max_tokens": 4} | for_engine(flags)
     peaks = {}
     shared = "Think it over. " * 30  # Long prompts would show a leak soonest. Their start is read once.
     for count in whole_numbers(counts, "--counts", 10**7):
         with tempfile.TemporaryDirectory() as folder:
             prompts = Path(folder) / "prompts.txt"
             prompts.write_text("".join(f"{shared} Add {row} and 7.\n" for row in range(count)))
-            command = [
-                sys.executable,
-                "-m",
-                "draftline",
-                "batch",
-                str(prompts),
-                "-o",
-                f"{folder}/results.jsonl",
-            ]
-            child = subprocess.Popen([*command, *(["-P", profile] if profile else []), *options])
+            words = ["batch", str(prompts), "-o", f"{folder}/results.jsonl"]
+            child = subprocess.Popen(command_line(words, profile, options))
             _, child.returncode, usage = os.wait4(child.pid, 0)
         if child.returncode:
             raise RunError(f"The batch of {count} rows failed: see its message above.")
