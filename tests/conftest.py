@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from draftline import Engine, Reporter, folders
 from lab.loopback_hub import LoopbackHub
+from lab.loopback_workers import LoopbackWorker
 from tests.rigs import tiny
 
 settings.register_profile(
@@ -91,3 +93,25 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     yield hub
     hub.close()
+
+
+@pytest.fixture(scope="session")
+def worker():
+    """It stands in for a GPU too: to llama.cpp, it is one."""
+    with closing(LoopbackWorker("-t", 1, "--kernels", "off")) as started:
+        yield started
+
+
+@pytest.fixture
+def new_worker():
+    with ExitStack() as running:
+        yield lambda *options: running.enter_context(
+            closing(LoopbackWorker("-t", 1, "--kernels", "off", *options))
+        )
+
+
+@pytest.fixture(scope="session")
+def llama_source(request):
+    from tests.rigs.llama_source import unpacked
+
+    return unpacked(request.config.cache.mkdir("llama-source"))

@@ -54,7 +54,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(kernels, tmp_path, main,
         counted_clock(engine, lambda width: 1 + width / 100)
         crowds, runtime, answers, kept = crowds_of(engine), engine._runtime, [], []
         # The steps are taken here, not by the engine's thread, so that a seed gives one schedule.
-        runtime.worker.close()
+        runtime.passes.close()
         for prompt, options in asked:
             answers.append(runtime.prepare(engine._request(prompt, options | DRAFTING[rng.integers(4)])))
             answers[-1].waits_for_reader = False

@@ -64,7 +64,7 @@ def test_no_option_is_ignored_or_outlives_its_request(engine, option):
     assert engine.generate("Hi", **SAMPLED).tokens == usual
 
 
-@pytest.mark.parametrize("call", ["llama_decode", "llama_memory_seq_cp", "llama_memory_seq_rm"])
+@pytest.mark.parametrize("call", ["llama_process", "llama_memory_seq_cp", "llama_memory_seq_rm"])
 @pytest.mark.parametrize("after", [0, 1, 2, 5, 9, 14])
 def test_ctrl_c_at_any_native_call_leaves_the_next_request_right(engine, monkeypatch, ctrl_c, call, after):
     expected = engine.generate("Hi", strategy="off", **SAMPLED).tokens
@@ -100,7 +100,7 @@ def test_ctrl_c_ends_a_long_pass_early_and_spares_the_cache(engine, monkeypatch,
     expected = engine.generate("long " * 40, **SAMPLED).tokens
     engine.reset()
     engine.generate("Hi", **SAMPLED)
-    real, statuses = llama_cpp.llama_decode, []
+    real, statuses = llama_cpp.llama_process, []
 
     def interrupted(*arguments):
         monkeypatch.undo()
@@ -108,7 +108,7 @@ def test_ctrl_c_ends_a_long_pass_early_and_spares_the_cache(engine, monkeypatch,
         statuses.append(real(*arguments))
         return statuses[-1]
 
-    monkeypatch.setattr(llama_cpp, "llama_decode", interrupted)
+    monkeypatch.setattr(llama_cpp, "llama_process", interrupted)
     with pytest.raises(KeyboardInterrupt):
         engine.generate("long " * 40, strategy="off", **SAMPLED)
     reply = engine.generate("long " * 40, **SAMPLED)
@@ -159,7 +159,7 @@ def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
 ):
     expected = engine.generate("Hi", strategy="fixed", **SAMPLED)
     engine.reset()
-    decode, calls = llama_cpp.llama_decode, []
+    decode, calls = llama_cpp.llama_process, []
 
     def failing(context, batch):
         calls.append(context)
@@ -172,7 +172,7 @@ def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
         return code
 
     with monkeypatch.context() as patch:
-        patch.setattr(llama_cpp, "llama_decode", failing)
+        patch.setattr(llama_cpp, "llama_process", failing)
         with pytest.raises(RunError, match=rf"could not run .*\(code {code}\)"):
             engine.generate("Hi", **SAMPLED)
     reply = engine.generate("Hi", strategy="fixed", **SAMPLED)

@@ -6,10 +6,15 @@ import sys
 from types import ModuleType
 from typing import NoReturn
 
-from draftline.errors import Terminated, terminate
+from draftline.errors import RunError, Terminated, terminate
+from draftline.platforms import refuse_windows
 
 
 def main() -> NoReturn:
+    try:
+        refuse_windows()
+    except RunError as error:
+        sys.exit(f"Error: {error}")
     # Starting makes many objects and frees few, so frequent collections would only delay the first token.
     gc.set_threshold(50_000)
     # llama-cpp-python's own high-level API, which we never use, takes a tenth of a second to import.

@@ -10,7 +10,8 @@ from draftline.doorbell import Doorbell
 from draftline.errors import RunError
 from draftline.reply import FinishReason, Reply
 from draftline.settings.schema import Settings
-from draftline.text.streaming import THINK, Piece, TextStreamer
+from draftline.text.reasoning import mark_of
+from draftline.text.streaming import Piece, TextStreamer
 
 _MOST_UNREAD = 64
 """Pieces that are written ahead of a reader. A stream that nobody reads then costs nothing more."""
@@ -22,6 +23,8 @@ class ModelFacts(NamedTuple):
     context_size: int
     end_tokens: Container[int]
     piece: Callable[[int], bytes]
+    marked: Container[int]
+    """The control tokens that the streamer is to see."""
     kernels: bool
     width_matters: Callable[[], bool]
     """Asked at the end: whether a pass's width may have changed its bits."""
@@ -35,6 +38,7 @@ class Answer:
         prompt: Sequence[int],
         settings: Settings,
         model: ModelFacts,
+        streamer: TextStreamer,
         constraint: Constraint | None = None,
     ) -> None:
         self.tally = Tally()
@@ -54,8 +58,7 @@ class Answer:
         self.notify: Callable[[], None] = self.changed.ring
         """Called after each token, and at the end."""
         self._model = model
-        opened = b"".join(map(model.piece, prompt[-16:])).rstrip().endswith(THINK.encode())
-        self._streamer = TextStreamer(settings.stop, None if settings.raw or constraint else opened)
+        self._streamer = streamer
         self._tokens: list[Token] = []
         self._pieces: list[Piece] = []
         self._outcome: Reply | BaseException = RunError("This request was cancelled before its end.")
@@ -67,7 +70,8 @@ class Answer:
     def take(self, token: Token) -> bool:
         self._tokens.append(token)
         if token.id not in self._model.end_tokens:
-            self._add(self._streamer.push(self._model.piece(token.id), token.source))
+            piece = mark_of(token.id) if token.id in self._model.marked else self._model.piece(token.id)
+            self._add(self._streamer.push(piece, token.source))
         if self.waits_for_reader:
             self.notify()
         return not self._streamer.stopped

@@ -106,8 +106,12 @@ class Engine:
         with self._open() as runtime:
             answer = runtime.prepare(self._request(prompt, options))
             answer.waits_for_reader = False
-            runtime.worker.submit(answer.job)
+            runtime.passes.submit(answer.job)
         return answer
+
+    def with_model_defaults(self, settings: Settings) -> Settings:
+        """Not public. What a request with these settings would run with."""
+        return settings.with_defaults(self._runtime.sampling_defaults)
 
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would read for the same arguments, template included."""
@@ -150,7 +154,7 @@ class Engine:
     def _open(self) -> Iterator[Runtime]:
         # After a fork, a thread that held the lock is gone, and would never release it.
         is_forked = os.getpid() != self._process
-        if self._runtime.worker.is_orphan or (is_forked and not self._lock.acquire(blocking=False)):
+        if self._runtime.passes.is_orphan or (is_forked and not self._lock.acquire(blocking=False)):
             raise RunError("This process was forked while the engine was busy: make a new Engine in it.")
         if is_forked:
             self._process = os.getpid()
@@ -161,12 +165,12 @@ class Engine:
             yield self._runtime
 
     def _request(self, prompt: Prompt, options: dict[str, object]) -> Request:
-        return Request.of(prompt, request_settings(self._settings, options))
+        return Request.of(prompt, self.with_model_defaults(request_settings(self._settings, options)))
 
     def _stream(self, prompt: Prompt, options: dict[str, object]) -> Stream:
         with self._open() as runtime:
             stream = Stream(
-                runtime.prepare(self._request(prompt, options)), runtime.worker, self._reporter, self
+                runtime.prepare(self._request(prompt, options)), runtime.passes, self._reporter, self
             )
             self._streams.add(stream)
         return stream

@@ -26,6 +26,14 @@ class RunError(DraftlineError):
     """A failure while running: network, disk, memory or llama.cpp."""
 
 
+class NoRoomError(RunError):
+    """llama.cpp could not allocate a model's weights, its cache or its working memory."""
+
+
+class WorkerError(RunError):
+    """A worker is absent or lost. Its part of the model is gone, so no later request can be answered."""
+
+
 class Terminated(BaseException):
     """The command got SIGTERM, or its terminal has closed. It tidies up as after Ctrl-C, and then ends."""
 

@@ -53,7 +53,8 @@ class PromptCache:
         """The slots that are to be stored, each with the steps that are left of that."""
 
     def store_for(self, context: Context) -> Store | None:
-        return _ModelStore(self, context) if self._most_bytes else None
+        # A block would take two round trips to a worker for each layer, and its arithmetic is not known here.
+        return _ModelStore(self, context) if self._most_bytes and not context.weights.offload.links else None
 
     def has(self, name: str) -> bool:
         return os.path.exists(self._folder / name)  # noqa: PTH110 (It never raises.)
@@ -124,8 +125,9 @@ class _ModelStore:
 
     def __init__(self, cache: PromptCache, context: Context) -> None:
         weights = context.weights
-        self._cache, self._is_whole = cache, weights.is_recurrent
+        self._cache, self._is_whole, self._window = cache, weights.is_recurrent, weights.window
         self._block = min(weights.window or ALIGNMENT, ALIGNMENT) if not self._is_whole else ALIGNMENT
+        self._lacking: set[str] = set()
         self._identity = repr(
             (_FORMAT, records.file_identity(weights.path.resolve()), context.arithmetic)
         ).encode()
@@ -141,12 +143,17 @@ class _ModelStore:
             if not (state := self._cache.read(names[at])):
                 break
             if not self._is_whole:
-                slot.rewind(tokens[: at * self._block])
-                if not cache.make_room(self._block):
+                start = at * self._block
+                if (at == first and slot.rewind(tokens[:start]) < start) or not cache.make_room(self._block):
                     break
             if not slot.restore(tokens, (at + 1) * self._block, state):
                 self._cache.drop(names[at])
                 break
+        # Blocks that were saved after a sliding window had passed them serve only with later ones. If they
+        # are the last, they are read again, and may then be saved whole.
+        end = len(slot.tokens)
+        if slot.rewind(slot.tokens) < end:
+            self._lacking.update(names[max(end - self._window, 0) // self._block : end // self._block])
 
     def keep(self, slot: Slot) -> None:
         names = self._names(slot.tokens)
@@ -173,13 +180,17 @@ class _ModelStore:
         if (queue := self._cache.queue) and next(queue[0][1], _DONE) is _DONE:
             queue.popleft()
 
+    def _is_stored(self, name: str) -> bool:
+        return name not in self._lacking and self._cache.has(name)
+
     def _blocks(self, slot: Slot, names: Sequence[str]) -> Iterator[_Block]:
         for at, name in enumerate(names):
-            if not self._cache.has(name):
+            if not self._is_stored(name):
+                self._lacking.discard(name)
                 yield name, slot.model.save(slot.number, at * self._block, (at + 1) * self._block)
 
     def _steps(self, used: Sequence[str], wanted: Sequence[str], blocks: Iterator[_Block]) -> Iterator[None]:
-        if self._cache.is_written and not all(map(self._cache.has, wanted)):
+        if self._cache.is_written and not all(map(self._is_stored, wanted)):
             yield from self._cache.write(blocks, spared=wanted)
         self._cache.touch(used)
 

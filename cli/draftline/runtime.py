@@ -2,30 +2,30 @@
 
 import time
 from contextlib import ExitStack
-from functools import cached_property
 
 from draftline.answer import Answer, ModelFacts
 from draftline.backend.context import Context
-from draftline.backend.grammar import Grammars
 from draftline.backend.library import AbortFlag
-from draftline.decoding.constraint import Constraint
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.costs import GENTLE, STEEP
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
 from draftline.drafting.planner import Planner
+from draftline.models.sampling_defaults import sampling_defaults
+from draftline.pass_thread import PassThread
 from draftline.placement.knowledge import PairMemory
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair, fetch_pair
 from draftline.prompt_cache import PromptCache
+from draftline.reply_reader import ReplyReader
 from draftline.reporting import Reporter
 from draftline.request import Request
 from draftline.settings.schema import Settings
 from draftline.text.constraints import read_grammar
 from draftline.text.prompts import PromptEncoder, read_template
-from draftline.text.template import Sandbox
-from draftline.worker import Worker
+from draftline.text.reasoning import Format
+from draftline.text.template import Sandbox, Thinking
 
 
 class Runtime:
@@ -49,47 +49,42 @@ class Runtime:
             self._resources.callback(lambda: sandbox.close())
             pair = fetch_pair(settings, reporter, with_draft=self._draft_sought)
             self._loader = Loader(settings, reporter, crowd)
+            self._resources.callback(self._loader.placer.leave_workers)
+            self.sampling_defaults = sampling_defaults(pair.main)
             self.main = main = self._loader.main(pair, self._abort)
             self.vocabulary = main.weights.vocabulary
-            slope = GENTLE if main.weights.uses_kernels or main.weights.uses_gpu else STEEP
+            slope = GENTLE if main.weights.uses_kernels or main.weights.offload else STEEP
             self.planner = Planner(main, time.perf_counter, slope)
             self.scheduler = Scheduler(
                 self._cache_of(main), self.planner, time.perf_counter, settings.parallel
             )
-            self.worker = Worker(self.scheduler, self._abort.set)
+            self.passes = PassThread(self.scheduler, self._abort.set)
             self._encoder = PromptEncoder(self.vocabulary, main.context_size, sandbox)
+            self._reader = ReplyReader(self.vocabulary)
             if grammar:
-                self._grammars.start(*grammar)
+                self._reader.grammars.start(*grammar)
             self._load_drafters(pair)
             self._resources = undo.pop_all()
 
     def tokenize(self, request: Request) -> list[int]:
-        settings = request.settings
-        template = None if settings.raw else self._encoder.template(request.template)
-        if not (template or settings.raw):
-            self._note_once("The model has no chat template, so it continues the prompt as plain text.")
-        if settings.think is not None and not (template and template.knows_thinking):
-            self._note_once(
-                "--think and --no-think change nothing here, as the chat template has no such switch."
-            )
-        think = False if request.grammar else settings.think
-        return self._encoder.encode(request.messages, template, raw=settings.raw, think=think)
+        return self._prompt(request)[0]
 
     def prepare(self, request: Request) -> Answer:
         """Its job is not submitted yet."""
         for context in self._contexts:
-            context.weights.check_file()
-        tokens, main, vocabulary = self.tokenize(request), self.main, self.vocabulary
-        constraint = request.grammar and Constraint(self._grammars.start(*request.grammar), len(tokens))
+            context.weights.check()
+        (tokens, reasoning), main, vocabulary = self._prompt(request), self.main, self.vocabulary
+        streamer, marked, constraint = self._reader.start(request, tokens, reasoning)
         self._ready_drafters(request.settings, len(tokens))
         facts = ModelFacts(
             main.context_size,
             vocabulary.end_tokens,
             vocabulary.piece,
+            marked,
             main.weights.uses_kernels,
             lambda: main.node_left is not None,
         )
-        return Answer(tokens, request.settings, facts, constraint)
+        return Answer(tokens, request.settings, facts, streamer, constraint)
 
     def reset(self) -> None:
         def forget() -> None:
@@ -98,21 +93,39 @@ class Runtime:
             self.planner.forget()
             self.prompt_cache.is_read = False
 
-        self.worker.call(forget)
+        self.passes.call(forget)
 
     def close(self) -> None:
         """It waits for a prompt that is being stored, unless Ctrl-C comes."""
+        self._loader.placer.leave_workers()  # Or it might wait for one that has gone silent.
         try:
-            self.worker.close()
+            self.passes.close()
         finally:
             self.prompt_cache.is_written = False
-            self.worker.close()
+            self.passes.close()
             self._keep_knowledge()
             self._resources.close()
 
-    @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.vocabulary)
+    def _prompt(self, request: Request) -> tuple[list[int], Format | None]:
+        """Its tokens, and the format in which it lets the model reason."""
+        settings = request.settings
+        template = None if settings.raw else self._encoder.template(request.template)
+        reasoning, think = template.reasoning if template else None, settings.think
+        if not (template or settings.raw):
+            self._note_once("The model has no chat template, so it continues the prompt as plain text.")
+        if think is not None and not reasoning:
+            self._note_once(
+                "--think and --no-think change nothing here, as the chat template has no such switch."
+            )
+        is_effort_known = settings.reasoning_effort and template and template.knows_effort
+        if settings.reasoning_effort and not is_effort_known:
+            self._note_once("--reasoning-effort changes nothing here, as the chat template does not know it.")
+        # With a grammar, a model thinks only if it is asked to, or if it was trained always to.
+        if request.grammar and think is None and not (is_effort_known or (reasoning and reasoning.skip)):
+            think = False
+        thinking = Thinking(think, settings.reasoning_effort)
+        tokens = self._encoder.encode(request.messages, template, raw=settings.raw, think=thinking)
+        return tokens, None if think is False else reasoning
 
     def _cache_of(self, context: Context) -> KvCache:
         self._resources.callback(context.weights.close)
@@ -132,7 +145,7 @@ class Runtime:
             self.planner.sources.update(sources)
             self.planner.start_from(known)
 
-        self.worker.call(start)
+        self.passes.call(start)
 
     def _keep_knowledge(self) -> None:
         if self.memory and self.planner.experience.main.timed:
@@ -145,7 +158,7 @@ class Runtime:
         """
         if settings.drafts_with("model") and settings.draft and not self._draft_sought:
             pair = fetch_pair(settings, self._reporter, with_draft=True)
-            self.worker.call(self._keep_knowledge)
+            self.passes.call(self._keep_knowledge)
             self._load_drafters(pair)
             self._draft_sought = True
         if settings.strategy == "off":

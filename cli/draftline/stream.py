@@ -8,10 +8,10 @@ from typing import Self
 from draftline.answer import Answer
 from draftline.decoding.job import Job
 from draftline.errors import RunError
+from draftline.pass_thread import PassThread
 from draftline.reply import Reply
 from draftline.reporting import Reporter
 from draftline.text.streaming import Piece
-from draftline.worker import Worker
 
 _PATIENCE_SECONDS = 0.5
 """Progress is shown only for a prompt that takes longer, and is brought up to date this often."""
@@ -20,10 +20,10 @@ _PATIENCE_SECONDS = 0.5
 class Stream:
     """Yields the answer as text, piece by piece. When that is exhausted, `reply` is the whole of it."""
 
-    def __init__(self, answer: Answer, worker: Worker, reporter: Reporter, owner: object = None) -> None:
+    def __init__(self, answer: Answer, passes: PassThread, reporter: Reporter, owner: object = None) -> None:
         """Nothing is computed until it is read. It keeps `owner` alive."""
         self.tally = answer.tally
-        self._answer, self._worker, self._reporter, self._owner = answer, worker, reporter, owner
+        self._answer, self._passes, self._reporter, self._owner = answer, passes, reporter, owner
         self._reply: Reply | None = None
         self._is_started = self._is_closed = self._is_cut_off = False
         weakref.finalize(self, _abandon, answer.job)
@@ -58,7 +58,7 @@ class Stream:
         """Stop early. The engine is ready for its next request with or without this."""
         self._is_closed = True
         if not self._answer.has_ended:
-            self._worker.cancel(self._answer.job)
+            self._passes.cancel(self._answer.job)
 
     def _cut_off(self) -> None:
         self._is_cut_off = self._reply is None
@@ -79,10 +79,10 @@ class Stream:
             self._is_closed = True
             self._reply = answer.result()
         elif self._is_started:
-            self._worker.wake()
+            self._passes.wake()
         else:
             self._is_started = True
-            self._worker.submit(answer.job)
+            self._passes.submit(answer.job)
         return None
 
     def _wait(self) -> None:

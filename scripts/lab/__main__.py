@@ -21,9 +21,10 @@ from lab.reference import reference
 from lab.rows import rows
 from lab.soak import soak
 from lab.start import start
+from lab.workers import workers
 
 app = typer.Typer(add_completion=False, help="draftline's benchmarks. Run them on an idle machine.")
-_MEASURING = (cost, fresh, lengths, crowd, rows, start, draft_step, accuracy, overhead, flat, fit)
+_MEASURING = (cost, fresh, lengths, crowd, workers, rows, start, draft_step, accuracy, overhead, flat, fit)
 for command in (*_MEASURING, random_model, article, soak, picture, reference):
     app.command()(command)
 

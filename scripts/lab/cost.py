@@ -56,7 +56,7 @@ def cost(
     reporter = TerminalReporter()
     settings = resolve(profile, flags)
     threads, context = settings.threads or default_threads(), all_contexts[-1] + all_widths[-1]
-    settings = replace(settings, draft=None, gpu_layers=0, ctx_size=context, threads=threads)
+    settings = replace(settings, draft=None, gpu_layers=0, rpc=(), ctx_size=context, threads=threads)
     pair = fetch_pair(settings, reporter, with_draft=False)
     header = pair.main
     with ExitStack() as loaded:

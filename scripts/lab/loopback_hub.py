@@ -7,9 +7,12 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+_LFS_BYTES, _MOST_HASHED = 2**20, 2**32
 
 
 class LoopbackHub(ThreadingHTTPServer):
@@ -22,6 +25,17 @@ class LoopbackHub(ThreadingHTTPServer):
         self.requests: list[tuple[str, str]] = []
         """Each method and path. The method of a request for a part of a file is RANGE."""
         self.seconds_per_file = 0.0
+        self.bytes_sent = 0
+        self.resumed: list[int] = []
+        """Where each request for the whole rest of a file began."""
+        self.ignores_ranges = False
+        self.stall_at: int | None = None
+        """No byte of a file from this one on is sent, and the connection stays open."""
+        self.break_after: int | None = None
+        """Each connection is closed after so many bytes."""
+        self.damaged: dict[str, Path] = {}
+        """By name, what is sent in place of a file."""
+        self.extra_headers: dict[str, str] = {}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def add(self, repo: str, files: Mapping[str, Path], revision: str = "main") -> None:
@@ -58,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
         commit = _digest(f"{repo} {revision} {sorted(files)}")[:40]
         if name in files:
-            return self._send_file(files[name], commit)
+            return self._send_file(files[name], hub.damaged.get(name, files[name]), commit)
         if name:
             return self._start(404, {"X-Error-Code": "EntryNotFound"})
         listing = json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
@@ -71,19 +85,29 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_: object) -> None:
         pass
 
-    def _send_file(self, path: Path, commit: str) -> None:
-        start, end = 0, (size := path.stat().st_size)
-        headers: dict[str, object] = {"X-Repo-Commit": commit, "ETag": f'"{_digest(f"{path} {size}")}"'}
-        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+    def _send_file(self, path: Path, sent: Path, commit: str) -> None:
+        hub, start, end = self.server, 0, (size := (found := path.stat()).st_size)
+        etag = _checksum(path, size, found.st_mtime_ns)
+        headers: dict[str, object] = {"X-Repo-Commit": commit, "ETag": f'"{etag}"', **hub.extra_headers}
+        wanted = "" if hub.ignores_ranges else self.headers.get("Range", "")
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", wanted):
             start, end = int(asked[1]), min(int(asked[2] or size) + 1, size)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         self._start(206 if asked else 200, headers | {"Content-Length": end - start})
-        if self.command == "GET" and (half := (end - start + 1) // 2):
-            with suppress(ConnectionError), path.open("rb") as file:
-                self.connection.sendfile(file, start, half)
-                time.sleep(0 if asked else self.server.seconds_per_file)
-                if end > start + half:
-                    self.connection.sendfile(file, start + half, end - start - half)
+        if self.command != "GET":
+            return
+        if is_rest := start > 0 and end == size:
+            hub.resumed.append(start)
+        last = min(end, hub.stall_at or end, start + (hub.break_after or size))
+        middle = (start + last + 1) // 2
+        with suppress(ConnectionError), sent.open("rb") as file:
+            for first, count in ((start, middle - start), (middle, last - middle)):
+                if count > 0:
+                    hub.bytes_sent += count
+                    self.connection.sendfile(file, first, count)
+                time.sleep(hub.seconds_per_file if first == start and (is_rest or not asked) else 0)
+            if last == hub.stall_at:
+                self.connection.recv(1)
 
     def _start(self, status: int, headers: Mapping[str, object]) -> None:
         self.send_response(status)
@@ -94,3 +118,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@cache
+def _checksum(path: Path, size: int, modified: int) -> str:
+    """As on the Hub: Git's own hash for a small file, and SHA-256 for one in LFS."""
+    if size > _MOST_HASHED:  # A sparse file that only stands for a size.
+        return f"{size}-{modified}"
+    start = hashlib.sha1(b"blob %d\0" % size) if size < _LFS_BYTES else hashlib.sha256()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest()

@@ -20,6 +20,7 @@ from draftline.drafting.planner import Planner
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, Settings
 from draftline.terminal.table import print_table
+from draftline.text.streaming import TextStreamer
 
 _TOKENS, _PROMPT = 400, list(range(100))
 _PATTERNS = 512
@@ -66,6 +67,9 @@ class _Instant:
 
     def close_slot(self, slot: int) -> None:
         self._positions = []
+
+    def usable(self, slot: int, length: int) -> int:
+        return length
 
     def share(self, source: int, target: int, length: int) -> None:
         raise ValueError("there is only one slot")
@@ -115,8 +119,8 @@ def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: S
     planner.sources[DraftModel.name] = DraftModel(KvCache(models[1]), models[0].vocab_size)
     planner.start_from(Knowledge())
     scheduler = Scheduler(KvCache(models[0]), planner, clock)
-    facts = ModelFacts(models[0].context_size, (), lambda _: b"word ", False, lambda: True)
-    answer = Answer(_PROMPT, settings, facts)
+    facts = ModelFacts(models[0].context_size, (), lambda _: b"word ", (), False, lambda: True)
+    answer = Answer(_PROMPT, settings, facts, TextStreamer())
     answer.waits_for_reader = False
     scheduler.submit(answer.job)
     began = time.perf_counter()

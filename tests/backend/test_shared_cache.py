@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from draftline.backend.context import Context
+from draftline.backend.layout import Layout
 from draftline.backend.solo import Solo
 from tests.rigs import architectures
 from tests.rigs.slots import Text, cache_of
@@ -14,7 +15,10 @@ from tests.rigs.slots import Text, cache_of
 def test_texts_that_come_and_go_in_one_cache_have_their_own_bits(kernels, tmp_path, name, seed):
     """Each round, texts read some tokens and a small tree, or leave holes, or start as a copy."""
     path, rng = architectures.write(tmp_path / "m.gguf", name), np.random.default_rng(seed)
-    cache, alone = cache_of(path, kernels, 400, cells=1024), Text(cache_of(path, kernels, 400, threads=1))
+    cache, alone = (
+        cache_of(path, kernels, 400, layout=Layout(1024)),
+        Text(cache_of(path, kernels, 400, threads=1)),
+    )
     texts = {}
     for _ in range(60):
         if len(texts) == 5 or (texts and rng.random() < 0.2):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 
 import pytest
 
@@ -14,9 +15,9 @@ from draftline.backend.thread_tuner import ThreadTuner
 class Machine:
     """A pass takes 0.4 s of one core. With more threads than free cores, it takes twenty times as long."""
 
-    def __init__(self, cores, *, tells=True, slow=0, explores=True):
+    def __init__(self, cores, *, tells=True, slow=0, **options):
         self.free, self.fast = cores, cores - slow
-        self.tuner = ThreadTuner(cores, lambda: self.free if tells else None, explores=explores)
+        self.tuner = ThreadTuner(cores, lambda: self.free if tells else None, **options)
         self.used = []
 
     def seconds(self, threads):
@@ -48,6 +49,13 @@ def test_it_gives_way_to_other_programs_and_comes_back(cores, taken, tells):
     machine.free = cores
     machine.run(2 if tells else 600)
     assert machine.run(100) > 0.98
+
+
+@pytest.mark.parametrize(("slow", "settled"), [(8, 6), (0, 14)])
+def test_efficiency_cores_are_added_only_if_that_is_faster(slow, settled):
+    machine = Machine(14, slow=slow, first=6)
+    machine.run(1000)
+    assert (machine.used[0], statistics.mode(machine.used[-200:])) == (6, settled)
 
 
 def test_slow_cores_are_left_out_until_they_are_fast_again():

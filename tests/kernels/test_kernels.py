@@ -1,6 +1,7 @@
 """Each kernel against the plain reference: inside ggml, on every instruction set, and under sanitizers."""
 
 import re
+import shutil
 
 import gguf
 import numpy as np
@@ -13,6 +14,7 @@ from draftline.kernels.instruction_sets import SETS
 from draftline.kernels.reference import Variant
 from draftline.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
 from tests.rigs import instruction_sets
+from tests.rigs.process import json_of
 from tests.rigs.tensors import attention_inputs
 
 every_format = pytest.mark.parametrize("kind", [GGMLQuantizationType[name] for name in FORMATS], ids=FORMATS)
@@ -35,6 +37,41 @@ def runner(request, kernels, tmp_path_factory):
     if request.param == "ggml":
         return InsideGgml(kernels)
     return instruction_sets.Harness(request.param, tmp_path_factory.mktemp(request.param))
+
+
+def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, tmp_path, monkeypatch, main_gguf):
+    instruction_sets.need(shutil.which("clang"), "clang")
+    asked = (
+        "run",
+        "A prompt that takes several blocks. " * 4,
+        "-m",
+        main_gguf,
+        "--seed",
+        1,
+        "--logprobs",
+        2,
+        "-n",
+        40,
+    )
+    expected = json_of(*asked, "--kernels", "on")["logprobs"]
+    monkeypatch.setenv("CC", f"clang {' '.join(instruction_sets.WARNINGS)}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert json_of(*asked, "--kernels", "on")["logprobs"] == expected
+    assert b"clang version" in next(tmp_path.rglob("*.so")).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["neon", "neon-i8mm"])
+def test_clang_compiles_them_for_arm(tmp_path, name):
+    instruction_sets.need(shutil.which("clang"), "clang")
+    instruction_sets.toolchain("aarch64")  # For its headers.
+    flags = [
+        "--target=aarch64-linux-gnu",
+        *SETS[name].flags,
+        *instruction_sets.WARNINGS,
+        *instruction_sets.QUICKLY,
+    ]
+    instruction_sets.compile_all(["clang", *flags], tmp_path)
+    assert (tmp_path / "attention.o").exists()
 
 
 def test_the_sources_compile_without_a_warning(kernels, tmp_path):

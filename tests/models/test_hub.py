@@ -137,23 +137,26 @@ def test_a_disk_that_fills_keeps_what_was_finished(hub, tmp_path, main_gguf):
     done = draftline(*pull, preexec_fn=fill_up)
     assert (done.returncode, "o/d cannot be saved" in done.stderr) == (1, True)
     assert Path(json_of(*pull)["draft"]).read_bytes() == (tmp_path / "d.gguf").read_bytes()
-    assert hub.downloads() == ["d.gguf", "d.gguf", "m.gguf"]
+    assert hub.downloads() == ["d.gguf", "m.gguf"]  # The rerun asks only for the rest.
 
 
 def test_a_killed_download_is_never_used_and_two_at_once_make_one(hub, tmp_path, main_gguf):
+    def parts():
+        return list(tmp_path.rglob("draftline-unfinished/m.gguf/*"))
+
     hub.add("o/m", {"m.gguf": main_gguf})
     hub.seconds_per_file, pull = SECONDS, [DRAFTLINE, "pull", "-m", "o/m", "--json"]
     with subprocess.Popen(pull) as child:
-        while not hub.downloads() and child.poll() is None:
+        while not any(part.stat().st_size for part in parts()) and child.poll() is None:
             time.sleep(0.01)
         child.kill()
-    assert len(list(tmp_path.rglob("*.incomplete"))) == 1
+    assert len(parts()) == 1
     assert_refused(draftline("pull", "-m", "o/m", "--offline"), "not on disk")
     hub.seconds_per_file = 0.5
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(lambda _: json_of("pull", "-m", "o/m"), range(2))
     assert (first, Path(first["model"]).read_bytes()) == (second, main_gguf.read_bytes())
-    assert (len(hub.downloads()), list(tmp_path.rglob("*.incomplete"))) == (2, [])
+    assert (len(hub.resumed), parts()) == (1, [])
 
 
 def test_no_network(hub, monkeypatch):

@@ -22,6 +22,10 @@ PAGE = "https://huggingface.co/own/re.po"
         (PAGE, {}),
         (f"{PAGE}/", {}),
         ("hf.co/own/re.po:Q8_0", {"quant": "Q8_0"}),
+        ("hf.co/own/re.po:latest", {}),
+        ("hf://own/re.po", {}),
+        ("hf://own/re.po/x.gguf", {"path": "x.gguf"}),
+        ("hf://models/own/re.po@dev/sub/x.gguf", {"revision": "dev", "path": "sub/x.gguf"}),
         (f"{PAGE}/tree/main", {}),
         (f"{PAGE}/tree/dev/Q8_0", {"revision": "dev", "path": "Q8_0"}),
         (f"{PAGE}/blob/main/sub/a%20b.gguf", {"path": "sub/a b.gguf"}),
@@ -90,6 +94,20 @@ def test_the_quant_when_none_is_named():
     assert choose(FILES, None, MAIN_QUANTS, "repo") == ["M-Q4_K_M.gguf"]
     assert choose(FILES, None, DRAFT_QUANTS, "repo") == choose(SHARDS, None, MAIN_QUANTS, "repo") == SHARDS
     assert choose(["only.gguf"], None, MAIN_QUANTS, "repo") == ["only.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        ("big-MXFP4.gguf", ["eagle3-big-Q8_0.gguf", "dflash-big-Q4_K_M.gguf", "DSpark-big-Q8_0.gguf"]),
+        ("big-UD-Q5_K_XL.gguf", ["MTP/big-MTP-Q8_0.gguf", "heads/eagle3/big-Q4_K_M.gguf"]),
+        ("x-MTP-IQ2_M.gguf", ["mtp-x-Q8_0.gguf"]),
+        ("tiny-Q4_K_M-imatrix.gguf", ["tiny-imatrix.gguf", "tiny-F16.imatrix.gguf", "imatrix.gguf"]),
+        ("imatrix/tiny-IQ3_M.gguf", ["imatrix/tiny_imatrix.gguf"]),
+    ],
+)
+def test_heads_and_importance_matrices_are_not_taken_for_the_model(model, others):
+    assert choose([model, *others], None, MAIN_QUANTS, "repo") == [model]
 
 
 def test_a_model_offered_whole_and_split_is_one_model():

@@ -8,6 +8,7 @@ from draftline import Engine, InputError
 from draftline.models.header import Header, read_model
 from draftline.placement import loading as loader
 from draftline.placement import memory, siblings
+from draftline.placement.footprint import cache_bytes
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
 from draftline.text.sizes import size
@@ -66,7 +67,7 @@ def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
 def test_the_estimate_of_a_cache_is_what_llama_cpp_allocates(tmp_path, kernels):
     path = architectures.write(tmp_path / "h.gguf", "lfm2")
     log = draftline("run", "Hi", "-m", path, "-n", 1, "-c", 2048, "-v").stderr
-    assert f"KV buffer size = {memory.cache_bytes(read_model(path), 2048) / 2**20:8.2f} MiB" in log
+    assert f"KV buffer size = {cache_bytes(read_model(path), 2048) / 2**20:8.2f} MiB" in log
 
 
 def test_weights_larger_than_memory_run_with_a_note_and_caches_are_refused(
@@ -205,7 +206,7 @@ def test_weights_are_copied_only_if_both_models_fit_in_what_is_free(
     copied, load = [], loader.Weights
     monkeypatch.setattr(loader, "Weights", lambda *a, **k: (copied.append(k["repack"]), load(*a, **k))[1])
     header = read_model(main_gguf)
-    one_model = header.weight_bytes + memory.cache_bytes(header, 512)
+    one_model = header.weight_bytes + cache_bytes(header, 512)
     for models in (1.5, 2.5):
         monkeypatch.setattr(memory, "available", lambda models=models: memory.RESERVE + models * one_model)
         Engine(model=main_gguf, draft=draft_gguf, ctx_size=512).close()

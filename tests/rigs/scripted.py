@@ -16,6 +16,7 @@ from draftline.drafting.experience import Knowledge
 from draftline.drafting.planner import Planner
 from draftline.settings.schema import Settings
 from draftline.stream import Stream
+from draftline.text.streaming import TextStreamer
 
 VOCAB = 257
 END = 256
@@ -67,6 +68,9 @@ class ScriptedModel:
 
     def close_slot(self, slot):
         del self._slots[slot]
+
+    def usable(self, slot, length):
+        return length
 
     def share(self, source, target, length):
         assert self._slots[source].parents[:length] == list(range(-1, length - 1)), "not a chain"
@@ -178,9 +182,11 @@ class Rig:
         options = {"strategy": "fixed" if self.draft else "off", **asdict(sampler or Sampler()), **options}
         del options["constraint"]
         facts = ModelFacts(
-            self.main.context_size, {END}, lambda token: bytes([token % 256]), False, lambda: True
+            self.main.context_size, {END}, lambda token: bytes([token % 256]), (), False, lambda: True
         )
-        answer = Answer(prompt, Settings(max_tokens=n, **options), facts)
+        answer = Answer(
+            prompt, Settings(max_tokens=n, **options), facts, TextStreamer(options.get("stop", ()))
+        )
         answer.job.rule = rule or answer.job.rule
         return answer
 
@@ -195,7 +201,7 @@ class Rig:
         while self.scheduler.has_work:
             self.scheduler.step()
 
-    # These three stand in for the worker.
+    # These three stand in for the pass thread.
     def submit(self, job):
         self.scheduler.submit(job)
         self.wake()

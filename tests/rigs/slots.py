@@ -1,12 +1,13 @@
 """A real model's cache, fed by hand."""
 
 from draftline.backend.context import Context
+from draftline.backend.devices import Offload
 from draftline.backend.weights import Weights
 from draftline.decoding.kv_cache import KvCache
 
 
-def cache_of(path, kernels, context_size=1024, threads=2, **options):
-    weights = Weights(path, gpu_layers=0, kernels=kernels)
+def cache_of(path, kernels, context_size=1024, threads=2, offload=None, **options):
+    weights = Weights(path, kernels=kernels, offload=offload or Offload())
     return KvCache(Context(weights, context_size=context_size, threads=threads, **options))
 
 

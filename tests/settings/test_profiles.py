@@ -129,7 +129,7 @@ def test_a_bad_profile_is_explained(personal, text, message):
 
 
 def test_llama_cpp_spellings_of_no_limit():
-    flags = {"max_tokens": "-1", "seed": -1, "threads": "-1", "gpu_layers": "all"}
+    flags = {"max_tokens": "-1", "seed": -1, "threads": "-1", "gpu_layers": "auto"}
     assert resolve("smollm2", flags) == resolve("smollm2", {})
 
 

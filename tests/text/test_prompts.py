@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from draftline import Engine, InputError
-from draftline.text.template import ChatTemplate, Sandbox
+from draftline.text.template import ChatTemplate, Sandbox, Thinking
 from tests.rigs import tiny
 from tests.rigs.tiny import BOS, IM_END, IM_START
 
@@ -19,7 +19,9 @@ def turn(role, text):
 
 
 def render(source, messages=(USER,), think=None):
-    return ChatTemplate(source, "The chat template", sandbox(), "<s>", "</s>").render(messages, think)
+    return ChatTemplate(source, "The chat template", sandbox(), "<s>", "</s>").render(
+        messages, Thinking(think)
+    )
 
 
 def test_the_template_frames_system_and_user(engine):

@@ -2,8 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftline.text.reasoning import FORMATS
 from draftline.text.streaming import TextStreamer
 
+ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|start|>assistant"
 letters = st.text("abé天", min_size=1, max_size=3)
 
 
@@ -46,10 +48,23 @@ def test_only_a_possible_stop_is_held_back():
         (" <thin ice> </think>", False, "", " <thin ice> </think>"),
         (" <thi", False, "", " <thi"),
         ("<think>a</think>b", None, "", "<think>a</think>b"),
+        ("<think>a</think><think>b", False, "a", "<think>b"),
+        ("[THINK]ok[/THINK]Yes", False, "ok", "Yes"),
+        ("[THINK]a</think>b", False, "a</think>b", ""),
+        ("[1] is [THINK]", False, "", "[1] is [THINK]"),
+        ("<|channel>thought\nok<channel|>Yes", False, "ok", "Yes"),
+        (f"{ANALYSIS}ok<|end|>Yes", False, "ok", "Yes"),
+        (f"{ANALYSIS}ok<|end|>{NEXT}<|channel|>final<|message|>Yes", False, "ok", "Yes"),
+        (f"{ANALYSIS}a<|end|>{NEXT}{ANALYSIS}b<|end|>{NEXT}<|channel|>final<|message|>c", False, "ab", "c"),
+        (f"{ANALYSIS}ok<|end|>{NEXT}<|channel|>fin", False, "ok", ""),
+        ("<|channel|>final <|constrain|>json<|message|>{}", False, "", "{}"),
+        (f"<|channel|>commentary<|message|>a <|end|>{NEXT}<|channel|>final<|message|>b", False, "", "a b"),
+        ("<|channel|>" + "no header " * 9, False, "", "<|channel|>" + "no header " * 9),
     ],
 )
 def test_thinking_is_kept_apart_and_meets_no_stop(text, opened, thinking, answer, size):
-    streamer, pieces = TextStreamer(["."], opened), []
+    formats = () if opened is None else [*FORMATS.values()]
+    streamer, pieces = TextStreamer(["."], formats, FORMATS["think"] if opened else None), []
     for at in range(0, len(text), size):
         pieces += [] if streamer.stopped else streamer.push(text[at : at + size].encode())
     pieces += streamer.finish()

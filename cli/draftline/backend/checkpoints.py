@@ -1,10 +1,11 @@
 """Takes a recurrent or hybrid model back, which `sequences.py` cannot: its state has no cell for each token.
 
-The state is copied before tokens that may be rejected. Going back restores the latest copy that is early
-enough, and the caller reads the rest again. There are no trees, as each branch would need a state of its own.
+Some architectures keep a snapshot of the state after each token of a short pass, and go back to one for free.
+Otherwise the state is copied before tokens that may be rejected. Going back restores the latest copy that is
+early enough, and the caller reads the rest again. There are no trees, as each branch would need its own
+state.
 """
 
-import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,6 @@ import llama_cpp
 
 from draftline.backend.sequences import Place, read_state, write_state
 from draftline.decoding.model import Read
-
-_RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 _MOST_REREAD = 8
 """Once this many tokens are read again in every round, they get a pass of their own, and then a copy."""
@@ -23,7 +22,7 @@ _PROMPT, _PROMPT_TAIL, _PROMPTS_KEPT = 32, 16, 2
 
 class _Copy(NamedTuple):
     length: int
-    state: ctypes.Array[ctypes.c_uint8]
+    state: bytes
     of_prompt: bool
 
 
@@ -35,6 +34,9 @@ class Checkpoints:
     def __init__(self, context: llama_cpp.llama_context_p) -> None:
         self._context = context
         self._memory = llama_cpp.llama_get_memory(context)
+        self._widest_undone = llama_cpp.llama_n_rs_seq(context) + 1
+        """The widest pass that leaves snapshots."""
+        self._has_snapshots = False
         self._copies: list[_Copy] = []
         self._length = 0
         self._calls = 0
@@ -46,6 +48,9 @@ class Checkpoints:
 
     def close_slot(self, slot: int) -> None:
         self.clear(slot)
+
+    def usable(self, slot: int, length: int) -> int:
+        return 0
 
     def share(self, source: int, target: int, length: int) -> None:
         raise ValueError("a recurrent model has only one slot")
@@ -59,9 +64,18 @@ class Checkpoints:
         first = known if known >= _MOST_REREAD and outputs > 1 else 0
         if is_prompt:
             first = count - max(outputs, _PROMPT_TAIL)
+        elif 1 < outputs <= self._widest_undone:
+            self._due = None
+            return known if count > self._widest_undone else 0
         may_be_undone = is_prompt or outputs > 1 or (self._calls == 2 and not read.more)
         self._due = (read.start + first, is_prompt) if may_be_undone else None
         return first
+
+    def make_room(self, width: int) -> None:
+        self._has_snapshots = False
+
+    def note_read(self, read: Read) -> None:
+        self._has_snapshots = 1 < len(read.tokens) <= self._widest_undone
 
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
         if start != self._length or list(parents) != list(range(start - 1, start + len(parents) - 1)):
@@ -77,18 +91,15 @@ class Checkpoints:
         if length == self._length:
             return length
         self._copies = [copy for copy in self._copies if copy.length <= length]
+        had_snapshots, self._has_snapshots = self._has_snapshots, False  # They serve once.
+        if had_snapshots and self._remove_from(length):
+            return length
         if not self._copies:
             return None
-        self._length, state, _ = self._copies[-1]
-        restored = llama_cpp.llama_state_seq_set_data_ext(
-            self._context, state, len(state), 0, _RECURRENT_PART
-        )
-        # That leaves a hybrid's attention layers as they were.
-        return (
-            self._length
-            if restored and llama_cpp.llama_memory_seq_rm(self._memory, 0, self._length, -1)
-            else None
-        )
+        length, state, _ = self._copies[-1]
+        # Restoring leaves a hybrid's attention layers as they were.
+        restored = write_state(self._context, 0, state, partial=True) and self._remove_from(length)
+        return length if restored else None
 
     def save(self, slot: int, start: int, end: int) -> bytes | None:
         """The state holds all the tokens so far, so `start` must be 0."""
@@ -105,13 +116,16 @@ class Checkpoints:
 
     def clear(self, slot: int) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)
-        self._copies, self._length, self._calls = [], 0, 0
+        self._copies, self._length, self._calls, self._has_snapshots = [], 0, 0, False
+
+    def _remove_from(self, length: int) -> bool:
+        if removed := bool(llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1)):
+            self._length = length
+        return removed
 
     def _copy(self, *, of_prompt: bool) -> None:
         if self._copies and self._copies[-1].length == self._length:
             return
-        size = llama_cpp.llama_state_seq_get_size_ext(self._context, 0, _RECURRENT_PART)
-        state = (ctypes.c_uint8 * size)()
-        if llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, 0, _RECURRENT_PART):
+        if state := read_state(self._context, 0, partial=True):
             prompts = [copy for copy in self._copies if copy.of_prompt]
             self._copies = [*prompts[-_PROMPTS_KEPT:], _Copy(self._length, state, of_prompt)]

@@ -1,38 +1,41 @@
 """A llama.cpp context: a cache that slots share, and passes over one model's weights."""
 
 import ctypes
+import os
 import resource
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline.backend import layout as layouts
 from draftline.backend import library
+from draftline.backend.batch import Batch
 from draftline.backend.checkpoints import Checkpoints
 from draftline.backend.hook import Workspace
+from draftline.backend.layout import CELL_PADDING, Layout
 from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.weights import Weights
+from draftline.backend.windows import WindowedSequences
 from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read
-from draftline.errors import RunError
-
-# On a CPU, smaller chunks of a prompt are read as fast, and take less memory.
-_CPU_CHUNK, _GPU_CHUNK = 128, 512
-
-_CELL_PADDING = 256  # llama.cpp rounds a cache up to a multiple of this.
+from draftline.errors import InputError, NoRoomError, RunError
 
 _ABORTED = 2
 _DECODE_FAILURES = {1: "its cache is full", -1: "the batch was invalid"}
+_BANNED = -1e9
+"""The score of a suppressed token. It is finite, so that sums and JSON can hold it."""
+_NO_ROW_LISTS = "LLAMA_KV_ROWS_DISABLE"
+_USUAL = Layout()
 
 
 class Context:
     """Implements `decoding.model.Model`. It lasts until its weights are closed.
 
-    `cells` is the size of the cache, by default that of one full context. With a `tuner`, `threads` is only
-    the most that a pass will use.
+    With a `tuner`, `threads` is only the most that a pass will use.
     """
 
     def __init__(
@@ -41,36 +44,37 @@ class Context:
         *,
         context_size: int,
         threads: int,
-        cells: int = 0,
+        layout: Layout = _USUAL,
         tuner: ThreadTuner | None = None,
         abort: library.AbortFlag | None = None,
     ) -> None:
         self.weights, self.vocab_size, self.can_branch = weights, weights.vocab_size, not weights.is_recurrent
+        cells = layout.cells
         if context_size <= weights.original_context:  # Room for other requests must not change the text.
-            cells = min(cells, weights.original_context // _CELL_PADDING * _CELL_PADDING)
+            cells = min(cells, weights.original_context // CELL_PADDING * CELL_PADDING)
         self.context_size, self.cells = context_size, max(cells, context_size)
-        self.chunk_size = _GPU_CHUNK if weights.uses_gpu else _CPU_CHUNK
+        self.chunk_size = layouts.chunk_size(on_gpu=bool(weights.offload))
         self.threads = threads
         """Of the latest pass."""
-        self._capacity = max(self.chunk_size, MAX_WIDTH)
+        self._capacity = layouts.widest_pass(on_gpu=bool(weights.offload))
         self._tuner, self._abort = tuner, abort
         self._workspace: Workspace | None = None
+        self._layout = layout._replace(windows=layout.windows if weights.window and self.can_branch else 0)
         self._context = self._open(threads)
         self.arithmetic = (
             *weights.arithmetic,
             0 < weights.original_context < llama_cpp.llama_n_ctx(self._context),
+            *(layout.key_type, layout.value_type, bool(self._layout.windows)),
         )
-        """Contexts on one file give the same bits if they agree in this."""
-        self._slots = (
-            Sequences(self._context, weights.window) if self.can_branch else Checkpoints(self._context)
-        )
+        """Contexts on one file give the same bits, and save them alike, if they agree in this."""
+        self._slots = self._new_slots()
         self.most_slots = self._slots.most_slots
-        self._batch = llama_cpp.llama_batch_init(self._capacity, 0, SEQUENCES)
-        weights.resources.callback(llama_cpp.llama_batch_free, self._batch)
-        self._owners = (ctypes.c_int32 * self._capacity)()
+        self._batch = weights.resources.enter_context(closing(Batch(self._context, self._capacity)))
+        if self.can_branch:
+            self._batch.allow_all_sequences(self._context)
         if abort:
             abort.watch(self._context)
-        if not weights.uses_gpu:  # llama.cpp has cleared a row of logits for each sequence. Few will be used.
+        if not weights.offload:  # llama.cpp has cleared a row of logits for each sequence. Few will be used.
             library.release_zeros(self._logits(llama_cpp.llama_n_seq_max(self._context)))
 
     @property
@@ -98,6 +102,9 @@ class Context:
     def close_slot(self, slot: int) -> None:
         self._slots.close_slot(slot)
 
+    def usable(self, slot: int, length: int) -> int:
+        return self._slots.usable(slot, length)
+
     def share(self, source: int, target: int, length: int) -> None:
         self._slots.share(source, target, length)
 
@@ -118,7 +125,7 @@ class Context:
         # llama.cpp aborts the process on most of these, and a freed context would crash it.
         if not (self.weights.close.alive and outputs <= MAX_WIDTH and all(map(self._is_valid, reads))):
             raise ValueError(f"cannot score {outputs} of {sum(len(read.tokens) for read in reads)} tokens")
-        self.weights.check_file()
+        self.weights.check()
         # The scored tokens all go in the last call, because each call overwrites the logits. As many others
         # as fit go too, as a call of their own would read all the weights again.
         excess, tails = sum(len(read.tokens) for read in reads) - self._capacity, []
@@ -131,7 +138,11 @@ class Context:
             tails.append(read.part(head, len(read.tokens)))
         if any(tail.tokens for tail in tails):
             self._decode(tails)
-        return self._logits(outputs)
+        logits = self._logits(outputs)
+        self.weights.check()  # A worker that was lost meanwhile has left zeros.
+        if self.weights.suppressed:
+            logits[:, self.weights.suppressed] = _BANNED
+        return logits
 
     def _is_valid(self, read: Read) -> bool:
         fits = read.start + len(read.tokens) <= self.context_size and read.outputs <= len(read.tokens)
@@ -144,67 +155,116 @@ class Context:
             return np.empty((0, self.vocab_size), np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self.vocab_size))
 
-    def _fill_batch(self, reads: Sequence[Read]) -> int:
-        batch, width = self._batch, 0
-        for read in reads:
-            places = self._slots.place(read.slot, read.start, read.parents)
-            for at, (position, sequences) in enumerate(places):
-                batch.token[width], batch.pos[width] = read.tokens[at], position
-                batch.logits[width] = at >= len(places) - read.outputs
-                batch.n_seq_id[width], self._owners[width] = len(sequences), read.slot
-                tags = batch.seq_id[width]
-                for number, sequence in enumerate(sequences):
-                    tags[number] = sequence
-                width += 1
-        batch.n_tokens = width
-        return width
-
     def _decode(self, reads: Sequence[Read]) -> None:
-        width = self._fill_batch(reads)
+        batch, width = self._batch, sum(len(read.tokens) for read in reads)
+        self._slots.make_room(width)
+        batch.clear()
+        for read in reads:
+            batch.add(read, self._slots.place(read.slot, read.start, read.parents))
         if self._workspace:
-            self._workspace.begin_pass(width, self._batch.pos, self._owners)
+            self._workspace.begin_pass(width, batch.positions, batch.owners)
         if self._tuner and (threads := self._tuner.choose(width)) != self.threads:
             llama_cpp.llama_set_n_threads(self._context, threads, threads)
             self.threads = threads
         began, cpu_began, disk_reads = time.monotonic(), time.process_time(), _disk_reads()
-        status = llama_cpp.llama_decode(self._context, self._batch)
+        status = llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch.handle)
         if status == _ABORTED:
             raise AbortedError
         if status:
+            self.weights.check()
             cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
             raise RunError(
                 f"llama.cpp could not run {self.weights.path.name}, because {cause} (code {status}): "
                 "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
             )
-        if self._tuner and _disk_reads() == disk_reads:  # Waiting for the disk says nothing about the cores.
+        for read in reads:
+            self._slots.note_read(read)
+        # Waiting for the disk, or for a device, says nothing about the cores.
+        if self._tuner and _disk_reads() == disk_reads and not self.weights.offload:
             self._tuner.record(width, time.monotonic() - began, time.process_time() - cpu_began)
 
-    def _open(self, threads: int) -> llama_cpp.llama_context_p:
-        weights, params = self.weights, llama_cpp.llama_context_default_params()
+    def _new_slots(self) -> Sequences | Checkpoints:
+        window, windows = self.weights.window, self._layout.windows
+        if not self.can_branch:
+            return Checkpoints(self._context)
+        cells = layouts.window_cells(window, windows, on_gpu=bool(self.weights.offload))
+        if windows and cells < llama_cpp.llama_n_ctx(self._context):
+            return WindowedSequences(self._context, window, cells, self._capacity, self.context_size)
+        return Sequences(self._context, window)
+
+    def _parameters(self, threads: int) -> llama_cpp.llama_context_params:
+        weights, layout = self.weights, self._layout
+        params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
         params.n_batch = params.n_ubatch = self._capacity
         params.n_ctx = max(self.cells, self._capacity)  # Or llama.cpp would clamp its batch to the context.
         params.n_outputs_max = MAX_WIDTH
-        if self.can_branch:  # A recurrent model would keep a whole state for each sequence.
-            params.kv_unified, params.n_seq_max = True, SEQUENCES
+        if self.can_branch:
+            # Trees use all the sequences in any case: see `Batch.allow_all_sequences`. With 1, some
+            # architectures would take sequence 0 for the only one.
+            params.kv_unified, params.n_seq_max = (
+                True,
+                layout.windows or (2 if weights.offload else SEQUENCES),
+            )
+        else:
+            params.n_rs_seq = layout.snapshots
+        params.swa_full = not layout.windows
+        params.type_k, params.type_v = _type_number(layout.key_type), _type_number(layout.value_type)
         params.n_threads = params.n_threads_batch = threads
-        params.swa_full = True  # Or a rollback could need cells that the window has already dropped.
         params.no_perf = True
         if weights.packed:
             self._workspace = weights.resources.enter_context(closing(weights.packed.workspace(threads)))
             params.cb_eval = ctypes.cast(self._workspace.hook, llama_cpp.ggml_backend_sched_eval_callback)
-            params.cb_eval_user_data = self._workspace.pointer
-        with library.slow_call(weights.unloadable("its shapes failed a consistency check")):
+            params.cb_eval_user_data = ctypes.c_void_p(self._workspace.pointer)
+        return params
+
+    def _open(self, threads: int) -> llama_cpp.llama_context_p:
+        weights, params = self.weights, self._parameters(threads)
+        blame = weights.unloadable("its shapes failed a consistency check")
+        with weights.registry(), _row_lists(wanted=not weights.offload), library.slow_call(blame):
             context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(
                 weights.handle, params
             )
             if context:
                 weights.resources.callback(llama_cpp.llama_free, context)
+        weights.check()
         if not context:
-            raise RunError(
-                f"llama.cpp cannot fit {weights.path.name} with a context of {self.context_size:,} "
-                f"({library.take_error()}): lower --ctx-size or --gpu-layers."
-            )
+            reason = library.take_error()
+            if library.is_lack_of_memory(reason):
+                raise NoRoomError(
+                    f"llama.cpp cannot fit {weights.path.name} with a context of {self.context_size:,} "
+                    f"({reason}): lower --ctx-size or --gpu-layers."
+                )
+            if {self._layout.key_type, self._layout.value_type} != {"f16"}:
+                raise InputError(
+                    f"{weights.path.name} cannot have this cache ({reason}): drop -ctk and -ctv."
+                )
+            raise RunError(f"llama.cpp cannot run {weights.path.name} ({reason}): see what -v prints.")
+        if count := len(weights.adapters):
+            handles = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*weights.adapters)
+            llama_cpp.llama_set_adapters_lora(context, handles, count, (ctypes.c_float * count)(*[1] * count))
         return context
+
+
+@contextmanager
+def _row_lists(*, wanted: bool) -> Iterator[None]:
+    """Whether a new context lists each sequence's cells for attention, or just masks the others.
+
+    With lists, Metal reserves a copy of a layer's cache for each sequence, and CUDA cannot use its kernel for
+    one token. llama.cpp takes this setting only from the environment.
+    """
+    if wanted or _NO_ROW_LISTS in os.environ:
+        yield
+        return
+    os.environ[_NO_ROW_LISTS] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_ROW_LISTS]
+
+
+def _type_number(name: str) -> int:
+    name_of = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("ggml_type_name", library.ggml()))
+    return next(number for number in range(llama_cpp.GGML_TYPE_COUNT) if name_of(number) == name.encode())
 
 
 def _disk_reads() -> int:

@@ -24,6 +24,7 @@ class Grammars:
         # llama.cpp would match a control token by its name and stop at a zero byte, but neither is what the
         # answer gets. It also takes some bytes for characters that are not UTF-8.
         self.usable = np.array([bool(piece) and 0 not in piece for piece in self.pieces])
+        self.usable[list(vocabulary.control_tokens.values())] = False
         self.usable[list(vocabulary.end_tokens)] = True
         self._latest: tuple[str, State] | None = None
         self.whole = np.array([_left_over(piece) == b"" for piece in self.pieces])

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import DraftlineError, RunError, terminate
+from draftline.rpc.link import in_plain_words
 
 VERSION: str = llama_cpp.__version__
 
@@ -72,17 +74,16 @@ def echo_log(enabled: bool) -> None:
     _log.echo = enabled
 
 
-def has_gpu() -> bool:
-    start()
-    return bool(llama_cpp.llama_supports_gpu_offload())
-
-
 def take_error() -> str:
     """The first error logged since this was last asked: the log alone says why a call failed."""
     first = _log.errors[0] if _log.errors else "it gave no reason"
     _log.errors.clear()
-    function, _, rest = first.partition(": ")
+    function, _, rest = in_plain_words(first).partition(": ")
     return (rest if rest and function.isidentifier() else first).strip().partition("\n")[0].rstrip(".")
+
+
+def is_lack_of_memory(error: str) -> bool:
+    return bool(re.search(r"(?i)alloc|out ?of ?(device ?)?memory|insufficient memory", error))
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from draftline.decoding.model import Read
 
 SEQUENCES = 256
 """As many as llama.cpp allows."""
+SCRATCH = 0
+"""The sequence that cells are saved from. A saved state leaves out any that is not below `n_seq_max`."""
 
 
 class Place(NamedTuple):
@@ -42,6 +44,10 @@ class _Tree:
     def settle(self, length: int) -> None:
         self.settled, self.places, self.tips = length, [], {self.trunk[0]: length - 1}
 
+    def settle_chain(self, length: int) -> None:
+        """The first `length` cells are a chain. The tree after them stays."""
+        self.settled, self.places = length, self.places[length - self.settled :]
+
 
 class Sequences:
     """The methods are those of `decoding.model.Model`. A slot's number is that of its trunk."""
@@ -54,7 +60,7 @@ class Sequences:
         # llama.cpp overwrites a cell that a sliding window has passed, unless it has two sequences. A
         # rollback may need that cell, so there a trunk is two.
         self._trunk_size = 2 if window else 1
-        self._free = list(reversed(range(SEQUENCES)))
+        self._free = list(reversed(range(SCRATCH + 1, SEQUENCES)))
         self._trees: dict[int, _Tree] = {}
 
     @property
@@ -72,6 +78,9 @@ class Sequences:
         tree = self._trees.pop(slot)
         self._free += [*tree.parked, *tree.trunk]
 
+    def usable(self, slot: int, length: int) -> int:
+        return length
+
     def share(self, source: int, target: int, length: int) -> None:
         self.clear(target)
         self._append(self._trees[target], source, length)
@@ -79,6 +88,12 @@ class Sequences:
     def cut(self, read: Read) -> int:
         """Any tokens can share a pass."""
         return 0
+
+    def make_room(self, width: int) -> None:
+        """Before a pass. Here the scheduler has seen to that."""
+
+    def note_read(self, read: Read) -> None:
+        """After a pass that has run to its end."""
 
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
         """Make ready for one pass, whose tokens will be the slot's cells from `start` on."""
@@ -103,7 +118,7 @@ class Sequences:
         kept, source = length + len(path), tree.place_of(path[-1]).sequences[0] if path else slot
         removed = [self._remove(sequence, kept if source == slot else length) for sequence in tree.trunk]
         for sequence in tree.trunk if source != slot else ():
-            llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, length, kept)
+            self._copy(source, sequence, length, kept)
         for sequence, prefix in tree.parked.items():
             if prefix > length:
                 self._remove(sequence, length)
@@ -123,26 +138,20 @@ class Sequences:
 
     def save(self, slot: int, start: int, end: int) -> bytes | None:
         """llama.cpp leaves out cells that a sliding window has passed, so the stretch must be no longer."""
-        if not self.spare_leaves:
-            return None
-        spare = self._take()
-        llama_cpp.llama_memory_seq_cp(self._memory, slot, spare, start, end)
-        state = read_state(self._context, spare)
-        self._give_back(spare)
+        self._copy(slot, SCRATCH, start, end)
+        state = read_state(self._context, SCRATCH)
+        self._remove(SCRATCH, 0)
         return state
 
     def restore(self, slot: int, end: int, state: bytes) -> bool:
-        if not self.spare_leaves:
-            return False
-        spare = self._take()
-        if restored := write_state(self._context, spare, state):
-            self._append(self._trees[slot], spare, end)
-        self._give_back(spare)
+        if restored := write_state(self._context, SCRATCH, state):
+            self._append(self._trees[slot], SCRATCH, end)
+        self._remove(SCRATCH, 0)
         return restored
 
     def _append(self, tree: _Tree, source: int, end: int) -> None:
         for sequence in tree.trunk:
-            llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, tree.settled, end)
+            self._copy(source, sequence, tree.settled, end)
         tree.settle(end)
 
     def _fork(self, tree: _Tree, parent: int, start: int, parents: Sequence[int]) -> int:
@@ -153,7 +162,7 @@ class Sequences:
             tree.place_of(parent).sequences.append(sequence)
             parent = parents[parent - start]
         position, (source, *_) = tree.place_of(parent)
-        llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, prefix, position + 1)
+        self._copy(source, sequence, prefix, position + 1)
         return sequence
 
     def _take(self) -> int:
@@ -169,16 +178,24 @@ class Sequences:
         self._remove(sequence, 0)
         self._free.append(sequence)
 
+    def _copy(self, source: int, target: int, start: int, end: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+
     def _remove(self, sequence: int, position: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, position, -1))
 
 
-def read_state(context: llama_cpp.llama_context_p, sequence: int) -> bytes | None:
-    state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(context, sequence))()
-    written = llama_cpp.llama_state_seq_get_data(context, state, len(state), sequence)
+def read_state(context: llama_cpp.llama_context_p, sequence: int, *, partial: bool = False) -> bytes | None:
+    """A `partial` state has only the recurrent layers, or only those with a sliding window."""
+    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * partial
+    state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags))()
+    written = llama_cpp.llama_state_seq_get_data_ext(context, state, len(state), sequence, flags)
     return bytes(state) if written == len(state) else None
 
 
-def write_state(context: llama_cpp.llama_context_p, sequence: int, state: bytes) -> bool:
+def write_state(
+    context: llama_cpp.llama_context_p, sequence: int, state: bytes, *, partial: bool = False
+) -> bool:
+    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * partial
     source = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
-    return bool(llama_cpp.llama_state_seq_set_data(context, source, len(state), sequence))
+    return bool(llama_cpp.llama_state_seq_set_data_ext(context, source, len(state), sequence, flags))

@@ -20,7 +20,7 @@ class Solo:
         cls, path: Path, *, context_size: int, threads: int, kernels: Kernels | None, repack: bool = True
     ) -> Self:
         """On the CPU."""
-        weights = Weights(path, gpu_layers=0, kernels=kernels, repack=repack)
+        weights = Weights(path, kernels=kernels, repack=repack)
         return cls(Context(weights, context_size=context_size, threads=threads))
 
     def extend(self, tokens: Sequence[int], start: int, outputs: int) -> Logits:

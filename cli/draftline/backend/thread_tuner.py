@@ -28,15 +28,18 @@ class _Trial:
 class ThreadTuner:
     """`free` gives the CPUs that other programs leave, if that is known.
 
-    Unless it `explores`, it uses fewer than `most` only while the machine is busy.
+    It starts on `first` threads, by default the `most`. Unless it `explores`, it uses fewer only while the
+    machine is busy.
     """
 
-    def __init__(self, most: int, free: Callable[[], int | None], *, explores: bool = True) -> None:
+    def __init__(
+        self, most: int, free: Callable[[], int | None], *, first: int = 0, explores: bool = True
+    ) -> None:
         self._most, self._free, self._explores = most, free, explores
-        self._best = most
+        self._best = self._first = first or most
         self._usual: dict[int, float] = {}
         """Seconds by width, on `_usual_count` threads."""
-        self._usual_count = self._used = self._limit = most
+        self._usual_count = self._used = self._limit = self._first
         self._trial: _Trial | None = None
         self._downwards = False
         self._wait = _LEAST_WAIT
@@ -81,8 +84,9 @@ class ThreadTuner:
         return _Trial(settled - step if self._downwards else min(settled + step, self._limit))
 
     def _judge(self, trial: _Trial, seconds: float, usual: float) -> None:
-        # More threads need only be no slower: they are the default, and prompts gain from them in any case.
-        trial.wins = trial.wins + 1 if seconds < usual * (_BETTER if self._downwards else 1.03) else 0
+        # Going back up towards the default need only be no slower, as prompts gain from that in any case.
+        is_return = not self._downwards and trial.count <= self._first
+        trial.wins = trial.wins + 1 if seconds < usual * (1.03 if is_return else _BETTER) else 0
         if not trial.wins:
             self._trial, self._wait = None, min(max(_PATIENCE * (seconds - usual), _LEAST_WAIT), _MOST_WAIT)
         elif trial.wins == _WINS:

@@ -1,18 +1,34 @@
 """How many threads to use. ggml's threads spin at barriers, so one too many is far worse than one too few."""
 
 import os
+import re
 import subprocess
 import sys
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """One for each physical core that the affinity mask and the container's quota allow."""
-    return max(1, int(min([_cores(root), *_quotas(root)])))
+    """One for each physical core that the affinity mask and the container's quota allow.
+
+    Efficiency cores are left out, as at each barrier the other threads would wait for them.
+    """
+    return min(_cores(root, _efficiency_cpus(root)) or most_threads(root), most_threads(root))
 
 
-def _cores(root: Path) -> int:
+def most_threads(root: Path = Path("/")) -> int:
+    """With Intel's efficiency cores, which `thread_tuner.py` uses if it finds that faster."""
+    return max(1, int(min([_cores(root, ()), *_quotas(root)])))
+
+
+def _efficiency_cpus(root: Path) -> set[int]:
+    """Linux lists them like `12-19,22`."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_atom/cpus"))
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _cores(root: Path, left_out: Container[int]) -> int:
     if sys.platform == "darwin":
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             performance_cores = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
@@ -22,6 +38,7 @@ def _cores(root: Path) -> int:
     siblings = {
         _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
         for cpu in os.sched_getaffinity(0)
+        if cpu not in left_out
     }
     return len(siblings)
 

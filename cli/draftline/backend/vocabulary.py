@@ -1,6 +1,7 @@
 """A loaded model's tokenizer."""
 
 import ctypes
+import re
 import string
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ import llama_cpp
 from draftline import records
 
 _CONTROL_OR_UNKNOWN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_OF_GPT_OSS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+"""Control tokens that llama.cpp turns into ordinary ones as it loads them."""
 
 
 class _Census(NamedTuple):
@@ -35,10 +38,21 @@ class Vocabulary:
 
         census = self._census(path)
         self.control_tokens = {self._text(token): token for token in census.controls}
+        self._disguised = self._disguised_controls()
+        self.control_tokens |= self._disguised
         self.end_tokens = frozenset(census.ends)
         self.longest_piece = census.longest_piece
 
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
+        if parse_control or not self._disguised:
+            return self._tokenize(text, parse_control=parse_control)
+        # llama.cpp would find those even now, unless the text is cut inside their names.
+        inside = "(?<=<)(?=" + "|".join(re.escape(name[1:]) for name in self._disguised) + ")"
+        return [
+            token for part in re.split(inside, text) for token in self._tokenize(part, parse_control=False)
+        ]
+
+    def _tokenize(self, text: str, *, parse_control: bool) -> list[int]:
         data = text.encode()
         # A token covers at least a byte, but SentencePiece may put a space before each part.
         room = 2 * len(data) + 8
@@ -56,12 +70,17 @@ class Vocabulary:
         return spelt | {*self.control_tokens.values(), *self.end_tokens}
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes. A control token has none."""
+        """A token's bytes. A control token has none, unless it is one of gpt-oss's."""
         if not 0 <= token < self.size:  # llama.cpp would abort.
             raise IndexError(f"token {token} is outside a vocabulary of {self.size}")
         buffer = ctypes.create_string_buffer(4 * self.longest_piece + 16)
         length = llama_cpp.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, False)
         return buffer.raw[:length]
+
+    def _disguised_controls(self) -> dict[str, int]:
+        found = {name: self._tokenize(name, parse_control=False) for name in _OF_GPT_OSS}
+        whole = {name: tokens[0] for name, tokens in found.items() if len(tokens) == 1}
+        return whole if "<|channel|>" in whole else {}
 
     def _census(self, path: Path) -> _Census:
         """It takes three calls for each token, so it is kept for the next command."""

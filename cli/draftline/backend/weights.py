@@ -3,38 +3,63 @@
 import ctypes
 import os
 import weakref
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
-from draftline.backend import library
+from draftline import records
+from draftline.backend import devices, library
+from draftline.backend.devices import Offload
 from draftline.backend.hook import Kernels, PackedWeights
 from draftline.backend.vocabulary import Vocabulary
-from draftline.errors import InputError, RunError, brief
+from draftline.errors import InputError, NoRoomError, RunError, brief
+
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+"""Found in the names of the tensors that --n-cpu-moe moves."""
+
+_ALL_ON_CPU = Offload()
 
 
 class Weights:
-    """`gpu_layers` of -1 means all.
+    """With `repack`, the CPU's are copied into the order that is fastest for its kernels, ours or
+    llama.cpp's.
 
-    With `repack`, they are copied into the order that is fastest for the kernels, ours or llama.cpp's.
+    `adapters` are LoRA files.
     """
 
-    def __init__(self, path: Path, *, gpu_layers: int, kernels: Kernels | None, repack: bool = True) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        kernels: Kernels | None,
+        repack: bool = True,
+        offload: Offload = _ALL_ON_CPU,
+        adapters: Sequence[Path] = (),
+    ) -> None:
         library.start()
-        self.path = path
-        self.uses_kernels, self.uses_gpu = kernels is not None, gpu_layers != 0
-        self.arithmetic = library.VERSION, kernels and kernels.fingerprint, gpu_layers, repack and not kernels
+        self.path, self.offload, self._links = path, offload, offload.links
+        self.uses_kernels = kernels is not None
+        self.arithmetic = (
+            library.VERSION,
+            kernels and kernels.fingerprint,
+            offload.identity,
+            repack and not kernels,
+            [records.file_identity(adapter.resolve()) for adapter in adapters],
+        )
         """Weights from one file give the same bits if they agree in this."""
         self.packed: PackedWeights | None = None
         self.resources = ExitStack()
         """What `close` frees. Contexts add themselves, so they go first."""
-        self.close = weakref.finalize(self, self.resources.close)
+        self.close = weakref.finalize(self, _free, self.resources, offload)
         try:
             self._file = self._open()
             self._version = self._file_version()
-            self.handle = self._load(gpu_layers, repack and not kernels)
+            self.handle = self._load(repack and not kernels)
+            self.adapters = [self._load_adapter(adapter) for adapter in adapters]
             if kernels:
                 # More than the weights, for padding. Only what is used is taken.
                 room = repack * (llama_cpp.llama_model_size(self.handle) * 9 // 8 + 2**24)
@@ -59,8 +84,22 @@ class Weights:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.handle, self.path)
 
-    def check_file(self) -> None:
-        """The file is mapped, so writing to it changes the weights. Deleting or replacing it does not."""
+    @cached_property
+    def suppressed(self) -> list[int]:
+        """The tokens that the file says must never be written."""
+        count, vocab = ctypes.c_int32(), llama_cpp.llama_model_get_vocab(self.handle)
+        tokens = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
+        return [int(tokens[at]) for at in range(count.value)] if tokens else []
+
+    def registry(self) -> AbstractContextManager[object]:
+        """Around a call in which llama.cpp looks for backends for them."""
+        return devices.without_accelerators() if self.uses_kernels else devices.registry_lock
+
+    def check(self) -> None:
+        """Raises if they are no longer what was loaded."""
+        for link in self._links:
+            link.check()
+        # The file is mapped, so writing to it changes the weights. Deleting or replacing it does not.
         if self._file_version() != self._version:
             raise RunError(f"{self.path} has been changed since it was loaded: start again to load it anew.")
 
@@ -86,27 +125,58 @@ class Weights:
         found = os.fstat(self._file)
         return found.st_size, found.st_mtime_ns
 
-    def _load(self, gpu_layers: int, repack: bool) -> llama_cpp.llama_model_p:
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = gpu_layers
+    def _load(self, repack: bool) -> llama_cpp.llama_model_p:
+        params, layers = llama_cpp.llama_model_default_params(), self.offload.layers
         params.use_extra_bufts = repack
-        no_devices = (ctypes.c_void_p * 1)()
-        if not gpu_layers:  # Or a GPU build would still send it the wide passes.
-            params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
-        with library.slow_call(self.unloadable("it failed a consistency check")) as interrupted:
-            go_on = llama_cpp.llama_progress_callback(lambda *_: not interrupted.is_set())
+        # Each list ends with a null. With no list at all, llama.cpp would use every GPU.
+        handles = (ctypes.c_void_p * (len(layers) + 1))(*(device.handle for device, _ in layers))
+        split = (ctypes.c_float * llama_cpp.llama_max_devices())(*(count for _, count in layers))
+        params.devices, params.tensor_split = ctypes.addressof(handles), split
+        params.n_gpu_layers = self.offload.count
+        first_layers = "|".join(map(str, range(self.offload.cpu_experts)))
+        pattern = ctypes.create_string_buffer(rf"^blk\.({first_layers}){EXPERTS}".encode())
+        overrides = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), devices.cpu_buffer_type())
+        if self.offload.cpu_experts:
+            params.tensor_buft_overrides = ctypes.addressof(overrides)
+        with self.registry(), library.slow_call(self.unloadable("it failed a consistency check")) as stopped:
+            go_on = llama_cpp.llama_progress_callback(
+                lambda *_: not (stopped.is_set() or any(link.has_failed for link in self._links))
+            )
             params.progress_callback = go_on
             model: llama_cpp.llama_model_p | None
             model = llama_cpp.llama_model_load_from_file(os.fsencode(self.path), params)
             if model:
                 self.resources.callback(llama_cpp.llama_model_free, model)
-        if not model and "alloc" in (reason := library.take_error()):
-            raise RunError(
+        self.check()
+        if not model and library.is_lack_of_memory(reason := library.take_error()):
+            raise NoRoomError(
                 f"llama.cpp cannot fit {self.path.name} ({reason}): "
-                "lower --gpu-layers, or choose a smaller quant."
+                "lower --gpu-layers or leave it out, or choose a smaller quant."
             )
         if not model:
             raise self.unloadable(reason)
         if llama_cpp.llama_model_has_encoder(model) or llama_cpp.llama_model_is_diffusion(model):
             raise InputError(f"{self.path} does not write text token by token: choose a decoder-only model.")
         return model
+
+    def _load_adapter(self, path: Path) -> Any:
+        """The model frees it."""
+
+        def unusable(reason: str) -> InputError:
+            return InputError(
+                f"{path} does not suit {self.path.name} ({reason}): give --lora one made for it."
+            )
+
+        with library.slow_call(unusable("it failed a consistency check")):
+            adapter = llama_cpp.llama_adapter_lora_init(self.handle, os.fsencode(path))
+        self.check()
+        if not adapter:
+            raise unusable(library.take_error().removeprefix("failed to apply lora adapter: "))
+        return adapter
+
+
+def _free(resources: ExitStack, offload: Offload) -> None:
+    if not any(
+        link.is_inherited for link in offload.links
+    ):  # llama.cpp would wait for a thread that is gone.
+        resources.close()

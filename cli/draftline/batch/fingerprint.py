@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ VERSION = 1
 _OF_THE_MACHINE = (
     *("offline", "threads", "instruction-set", "parallel", "prompt-cache", "prompt-cache-size"),
     *("gpu-layers", "gpu-layers-draft", "ctx-size", "ctx-size-draft"),
+    *("tensor-split", "n-cpu-moe", "rpc", "rpc-timeout"),
 )
 _SAMPLE_BYTES = 2**20
 
@@ -35,20 +37,29 @@ def of_settings(settings: Settings) -> str:
 
     Files count by what they hold, and may move.
     """
-    values = {name: value for name, value in standalone(settings).items() if name not in _OF_THE_MACHINE}
+    plain = standalone(replace(settings, chosen=frozenset()))
+    values = {name: value for name, value in plain.items() if name not in _OF_THE_MACHINE}
     for name in FILES:
         if key(name) in values:
             values[key(name)] = read_setting(getattr(settings, name), f"--{key(name)} file")
     for name in values.keys() & {"model", "draft"}:
-        with suppress(OSError, ValueError), Path(str(values[name])).open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - _SAMPLE_BYTES, 0))
-            values[name] = [size, hashlib.sha256(file.read()).hexdigest()]
+        values[name] = _sample(str(values[name]))
+    if settings.lora:
+        values["lora"] = [_sample(str(path)) for path in settings.lora]
     return _digest(values)
 
 
 def of_row(row: Row, settings: str) -> Fingerprint:
     return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system]))
+
+
+def _sample(name: str) -> object:
+    """Of a file that is too large to read whole. A name that is no file stands for itself."""
+    with suppress(OSError, ValueError), Path(name).open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _SAMPLE_BYTES, 0))
+        return [size, hashlib.sha256(file.read()).hexdigest()]
+    return name
 
 
 def _digest(value: object) -> str:

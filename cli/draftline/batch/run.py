@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 
@@ -11,10 +11,12 @@ from draftline.batch import fingerprint
 from draftline.batch.results import Result, Results
 from draftline.batch.rows import Row, Rows
 from draftline.engine import Engine
-from draftline.errors import DraftlineError, InputError
+from draftline.errors import DraftlineError, InputError, WorkerError
+from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import main_context
+from draftline.placement.pair import find_pair
 from draftline.reporting import Reporter
-from draftline.settings.schema import OPTIONS, Settings
+from draftline.settings.schema import MODEL_DEFAULTS, OPTIONS, Settings
 
 _USUAL_CROWD = 32
 _WINDOW = 256
@@ -39,7 +41,9 @@ def run_batch(
     rows: Rows, results: Results, settings: Settings, reporter: Reporter, *, overwrite: bool
 ) -> Outcome:
     """Rows that failed before are tried again, as they may have been corrected."""
-    outcome, made_with = Outcome(_survey(rows, reporter)), fingerprint.of_settings(settings)
+    outcome = Outcome(_survey(rows, reporter))
+    settings = _with_sampling(settings, None if overwrite else results, reporter)
+    made_with = fingerprint.of_settings(settings)
     context_size = cache(lambda: settings.ctx_size or main_context(settings, reporter))
 
     def is_due(result: Result | None) -> bool:
@@ -78,6 +82,21 @@ def run_batch(
         for result in answered((row, None) for row in islice(rows, earlier, None)):
             results.append(result)
     return outcome
+
+
+def _with_sampling(settings: Settings, results: Results | None, reporter: Reporter) -> Settings:
+    """With the model's own sampling defaults, unless the batch was begun on draftline's: it goes on as it
+    began.
+    """
+    made_with = (
+        (result["fingerprint"].split(":")[1:2] for result in results.read() if "error" not in result)
+        if results
+        else iter(())
+    )
+    if next(made_with, None) != [fingerprint.of_settings(settings)]:
+        (source,) = find_pair(settings, reporter, with_draft=False)
+        settings = settings.with_defaults(sampling_defaults(source.header(reporter)))
+    return replace(settings, chosen=frozenset(MODEL_DEFAULTS))
 
 
 def _in_order(
@@ -146,6 +165,8 @@ def _started(engine: Engine, row: Row) -> Answer | Result:
         return {"error": row.error}
     try:
         return engine.submit(row.prompt, **({} if row.system is None else {"system": row.system}))
+    except WorkerError:  # Every other row would fail too.
+        raise
     except DraftlineError as error:
         return {"error": f"Line {row.line}: {error}"}
 
@@ -153,5 +174,7 @@ def _started(engine: Engine, row: Row) -> Answer | Result:
 def _finished(row: Row, answer: Answer) -> Result:
     try:
         return answer.result().to_dict()
+    except WorkerError:  # Every other row would fail too.
+        raise
     except DraftlineError as error:
         return {"error": f"Line {row.line}: {error}"}

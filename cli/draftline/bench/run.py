@@ -23,7 +23,7 @@ def measure(
     reporter: Reporter,
 ) -> Report:
     """`settings` are the engine's, with a seed."""
-    cases = [*(own_cases or built_in())] * repeats
+    settings, cases = engine.with_model_defaults(settings), [*(own_cases or built_in())] * repeats
     for case in cases:
         engine.tokenize(case.prompt)  # One that is too long is refused now, not minutes in.
     ours = [Ours(name, engine, {**options, "seed": settings.seed}) for name, options in ways.items()]

@@ -5,12 +5,12 @@ import sys
 from draftline import folders
 from draftline.chat import slash
 from draftline.chat.session import Session
-from draftline.errors import DraftlineError
+from draftline.errors import DraftlineError, WorkerError
 from draftline.text.files import read_lines
 
 
 def from_keyboard(session: Session) -> None:
-    """Neither an error nor Ctrl-C ends it."""
+    """Ctrl-C does not end it, nor does any error but the loss of a worker."""
     from draftline.terminal.keyboard import Keyboard
 
     keyboard = Keyboard(slash.completions, folders.data("history") if session.autosave else None)
@@ -25,6 +25,8 @@ def from_keyboard(session: Session) -> None:
                 slash.take(session, line, literal=pasted)
         except KeyboardInterrupt:
             session.reporter.aside("Stopped.")
+        except WorkerError:
+            raise
         except DraftlineError as error:
             session.reporter.error(str(error))
         except EOFError:

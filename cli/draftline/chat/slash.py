@@ -66,7 +66,7 @@ def _system(session: Session, text: str) -> str:
 
 
 def _set(session: Session, text: str) -> str:
-    before = as_options(session.settings, "request")
+    before = _in_effect(session)
     written_key, value = [*re.split(r"\s*=\s*|\s+", text, maxsplit=1), ""][:2]
     names = [name_of(written_key, str)] if text else _SETTABLE
     if names[0] not in _SETTABLE:
@@ -74,19 +74,26 @@ def _set(session: Session, text: str) -> str:
             f"{key(names[0])} cannot change during a chat: leave, and give it to chat --continue."
         )
     if value:
-        given = getattr(Settings, names[0]) if value.lower() == "default" else _unquoted(value)
+        given = (
+            as_options(Settings(), "request")[names[0]] if value.lower() == "default" else _unquoted(value)
+        )
         given = given.replace("\\n", "\n") if names[0] == "stop" and given else given
         layer = check_layer({names[0]: None if (names[0], value) == ("system", "none") else given}, key)
         # Undoing a draft's shape does not ask for a chain, as giving one does.
         session.change(
             ({"strategy": session.settings.strategy} if value.lower() == "default" else {}) | layer
         )
-    after = as_options(session.settings, "request")
+    after = _in_effect(session)
     shown = [name for name in _SETTABLE if name in names or after[name] != before[name]]
     values = written(after)
     return "\n".join(
         f"{key(name)} = {'unset' if after[name] is None else toml(values[key(name)])}" for name in shown
     )
+
+
+def _in_effect(session: Session) -> dict[str, object]:
+    settings = session.engine.with_model_defaults(session.settings)
+    return {name: getattr(settings, name) for name in _SETTABLE}
 
 
 def _drafts(session: Session, _: str) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from draftline.errors import InputError
-from draftline.settings.schema import COMMAND_ONLY, OPTIONS, SWITCHES, TYPES, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, SWITCHES, TYPES, Settings, key
 
 Command = Callable[..., None]
 
@@ -30,11 +30,13 @@ _PROFILE = typer.Option(
 )
 
 
-def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command], Command]:
+def with_options(
+    names: Collection[str] = OPTIONS.keys(), *, profiles: bool = True
+) -> Callable[[Command], Command]:
     """The command's first two parameters receive the profile, and the flags that were really given."""
 
     def decorate(command: Command) -> Command:
-        def call(profile: str | None, **values: Any) -> None:
+        def call(profile: str | None = None, **values: Any) -> None:
             flags = {name: values.pop(name) for name in spellings}
             if flags.get("stop"):
                 flags["stop"] = _with_escapes(flags["stop"])
@@ -44,7 +46,8 @@ def with_options(names: Collection[str] = OPTIONS.keys()) -> Callable[[Command],
 
         spellings = [name for setting in names for name in _spellings(setting)]
         own = list(inspect.signature(command).parameters.values())[2:]
-        shared = [_parameter("profile", str, _PROFILE), *(item for name in names for item in _setting(name))]
+        shared = [_parameter("profile", str, _PROFILE)] if profiles else []
+        shared += [item for name in names for item in _setting(name)]
         call.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
         call.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
         call.__name__, call.__doc__ = command.__name__, command.__doc__
@@ -93,7 +96,7 @@ def _setting(name: str) -> list[inspect.Parameter]:
     flag, *aliases = (f"--{key(spelling)}" for spelling in _spellings(name))
     sentences = [option.help]
     if name not in SWITCHES and default not in (None, ()):
-        sentences.append(f"Default: {default}.")
+        sentences.append(f"Default: {default}{', unless the model has its own' * (name in MODEL_DEFAULTS)}.")
     if aliases:
         sentences.append(f"Also {', '.join(aliases)}.")
     info = typer.Option(

@@ -63,7 +63,10 @@ class KvCache:
             and len(best.tokens) - shared <= _WORTH_KEEPING
             and not (self.store and self.store.awaits(best))
         )
-        if best and (is_spare or not self.model.can_branch):
+        is_last_place = self._idle == [best] and len(self.slots) == self.model.most_slots
+        if best and (is_spare or is_last_place):
+            if self.model.can_branch:
+                self._finish_storing(best)
             self._idle.remove(slot := best)
         else:
             if len(self._idle) > _MOST_IDLE or len(self.slots) == self.model.most_slots:
@@ -80,7 +83,7 @@ class KvCache:
         """Let a slot share the longest prefix of `tokens` that any slot has read. Returns how many it has."""
         held = slot.rewind(tokens)
         shared, source = _longest_prefix(self.slots, tokens)
-        if source and shared > held:
+        if source and shared > held and (shared := self.model.usable(source.number, shared)) > held:
             slot.share_from(source, shared)
         return len(slot.tokens)
 
@@ -135,9 +138,12 @@ class KvCache:
         if slot.is_mid_prompt and not reading.more and (state := self.model.save(slot.number, 0, length)):
             slot.snapshot = length, state
 
-    def _drop(self, slot: Slot) -> None:
+    def _finish_storing(self, slot: Slot) -> None:
         while self.store and self.store.awaits(slot):
             self.store.write_some()
+
+    def _drop(self, slot: Slot) -> None:
+        self._finish_storing(slot)
         self._idle.remove(slot)
         self.model.close_slot(slot.number)
 

@@ -58,8 +58,15 @@ class Model(Protocol):
 
     def close_slot(self, slot: int) -> None: ...
 
+    def usable(self, slot: int, length: int) -> int:
+        """The most of a slot's first `length` cells that a text could go on from.
+
+        It is fewer if a sliding window has passed them.
+        """
+        ...
+
     def share(self, source: int, target: int, length: int) -> None:
-        """Let `target` hold the first `length` cells of `source`, and nothing else."""
+        """Let `target` hold the first `length` cells of `source`, which are usable, and nothing else."""
 
     def extend(self, reads: Sequence[Read]) -> Logits:
         """One pass. Returns the scored rows of all the reads, which are valid until the next call.

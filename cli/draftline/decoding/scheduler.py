@@ -42,7 +42,7 @@ class _Running:
 
 
 class Scheduler:
-    """Only one thread at a time may use it: see `draftline.worker`.
+    """Only one thread at a time may use it: see `draftline.pass_thread`.
 
     `parallel` of None is left to the proposer.
     """

@@ -68,7 +68,7 @@ def _measure(name: str, kernels: Kernels, threads: int) -> FormatCosts | None:
         for used, repack in ((kernels, True), (None, True), (None, False)):
             model = Solo.load(path, context_size=256, threads=threads, kernels=used, repack=repack)
             models.append(loaded.enter_context(closing(model)))
-        # On a thread that ends, and takes llama.cpp's team of threads with it: see `draftline.worker`.
+        # On a thread that ends, and takes llama.cpp's team of threads with it: see `draftline.pass_thread`.
         timer = loaded.enter_context(ThreadPoolExecutor(1))
         # The models take turns at each width, so that none finds its weights still in the CPU's cache.
         seconds: dict[tuple[Solo, int], list[float]] = {(m, w): [] for w in WIDTHS for m in models}

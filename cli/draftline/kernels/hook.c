@@ -175,6 +175,8 @@ static bool try_to_take(workspace *w, tensor *node) {
 EXPORT bool dl_hook(tensor *node, bool ask, void *argument) {
     workspace *w = argument;
     if (!ask) return false;
+    // The graph is split here. The CPU's part so far has run, and its next part may move the scratch memory.
+    if (!in_host_memory(node)) w->product = NULL;
     if (!ggml_is_empty(node) && !try_to_take(w, node) && !w->left[0] && !is_repeatable_in_ggml(node))
         describe(node, w->left, sizeof w->left);
     if (node->op == GGML_OP_SET_ROWS) {
@@ -194,6 +196,31 @@ EXPORT void dl_begin_pass(workspace *w, int64_t tokens, const int32_t *positions
     w->tokens = (pass_tokens){tokens, positions, owners};
     memset(w->writes, 0, sizeof w->writes);
     memset(w->masks, 0, sizeof w->masks);
+}
+
+// A worker's server has no scheduler, and so no `cb_eval`. There the CPU backend's own `graph_compute` is wrapped.
+// The tokens' positions are taken from RoPE. Their owners are not known, so the mask alone keeps requests apart.
+enum { MOST_TOKENS = 512 };
+typedef enum ggml_status graph_compute(void *backend, struct ggml_cgraph *graph);
+static graph_compute *wrapped;
+static workspace *of_server;
+
+static enum ggml_status compute_on_kernels(void *backend, struct ggml_cgraph *graph) {
+    static int32_t positions[MOST_TOKENS], one_owner[MOST_TOKENS];
+    int64_t tokens = 0;
+    for (int i = 0; i < ggml_graph_n_nodes(graph) && !tokens; i++) {
+        const tensor *node = ggml_graph_node(graph, i), *given = node->src[1];
+        if (node->op != GGML_OP_ROPE || given->op != GGML_OP_NONE || node->ne[2] > MOST_TOKENS) continue;
+        memcpy(positions, given->data, (tokens = node->ne[2]) * sizeof *positions);
+    }
+    dl_begin_pass(of_server, tokens, positions, one_owner);
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) dl_hook(ggml_graph_node(graph, i), true, of_server);
+    return wrapped(backend, graph);
+}
+
+EXPORT graph_compute *dl_wrap(workspace *w, graph_compute *usual) {
+    of_server = w, wrapped = usual;
+    return compute_on_kernels;
 }
 
 // The layout of a custom op's parameters is private, so they are copied from a node that ggml makes.

@@ -17,6 +17,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dl_open": (c_void_p, c_int, c_void_p),
     "dl_close": (None, c_void_p),
     "dl_begin_pass": (None, c_void_p, c_int64, c_void_p, c_void_p),
+    "dl_wrap": (c_void_p, c_void_p, c_void_p),
     "dl_taken": (c_int64, c_void_p),
     "dl_left": (c_char_p, c_void_p),
     "dl_survey": (None, c_void_p),
@@ -88,6 +89,10 @@ class Workspace:
 
     def begin_pass(self, tokens: int, positions: object, owners: object) -> None:
         self._functions.dl_begin_pass(self.pointer, tokens, positions, owners)
+
+    def wrap(self, graph_compute: int) -> int:
+        """Implements `backend.rpc_server.Wrap`, for one backend in a process."""
+        return int(self._functions.dl_wrap(self.pointer, graph_compute))
 
     @property
     def nodes_taken(self) -> int:

@@ -62,7 +62,7 @@ attention attention_of(const tensor *node, attention_numbers numbers, int64_t sl
 bool is_product(const tensor *node) { return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID; }
 bool is_attention(const tensor *node) { return node->op == GGML_OP_FLASH_ATTN_EXT; }
 
-static bool in_host_memory(const tensor *t) { return t->buffer && ggml_backend_buffer_is_host(t->buffer); }
+bool in_host_memory(const tensor *t) { return t->buffer && ggml_backend_buffer_is_host(t->buffer); }
 
 // A product of two activations, or with the cache, may have cells or tokens among the terms of its sums.
 static bool is_weights(const tensor *t) {
@@ -114,7 +114,9 @@ bool is_repeatable_in_ggml(const tensor *node) {
 
 void describe(const tensor *node, char *out, size_t room) {
     const tensor *first = node->src[0];
-    if (is_attention(node))
+    if (!in_host_memory(node))
+        snprintf(out, room, "the layers that are not on the CPU");
+    else if (is_attention(node))
         snprintf(out, room, "attention with heads of %d and a cache in %s", (int)first->ne[0],
                  ggml_type_name(node->src[1]->type));
     else if (is_product(node) && is_weights(first))

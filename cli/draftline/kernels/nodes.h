@@ -17,6 +17,8 @@ attention attention_of(const tensor *node, attention_numbers numbers, int64_t sl
 bool is_product(const tensor *node);
 bool is_attention(const tensor *node);
 
+bool in_host_memory(const tensor *t);
+
 // Whether a product or an attention node is one that the kernels can run.
 bool is_covered(const tensor *node);
 

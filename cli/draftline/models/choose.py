@@ -7,14 +7,25 @@ from pathlib import PurePosixPath
 from draftline.errors import InputError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|^imatrix|[-_.]imatrix\.gguf$|^mtp-", re.IGNORECASE)
+# Projectors, importance matrices, and trained heads, which are named for their kind or lie in a folder of it.
+_HEADS = "mtp|eagle3|dflash|dspark"
+_COMPANION = re.compile(rf"mmproj[^/]*$|(?:^|/)(?:imatrix[^/]*$|(?:{_HEADS})(?:/|-[^/]*$))", re.IGNORECASE)
+_IMATRIX = re.compile(r"[-_.]imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F(?:16|32)|FP16|MXFP4)(?![A-Z0-9])")
 
 
 def model_files(files: Collection[str]) -> list[str]:
     """The GGUFs that hold a model, or a shard of one."""
     ggufs = (name for name in files if name.lower().endswith(".gguf"))
-    return sorted(name for name in ggufs if not _COMPANION.search(PurePosixPath(name).name))
+    return sorted(name for name in ggufs if not _is_companion(name))
+
+
+def _is_companion(name: str) -> bool:
+    """`x-imatrix.gguf` is an importance matrix, but `x-Q4_K_M-imatrix.gguf` is a model that was made with
+    one.
+    """
+    quant = _quant_of(PurePosixPath(name).name) or ""
+    return bool(_COMPANION.search(name) or (_IMATRIX.search(name) and "Q" not in quant and quant != "MXFP4"))
 
 
 def choose(files: Collection[str], quant: str | None, preferred: Sequence[str], where: str) -> list[str]:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from glob import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from urllib.parse import quote
@@ -14,6 +13,7 @@ from urllib.parse import quote
 from huggingface_hub import constants as hf_constants
 
 from draftline import folders, records
+from draftline.models import hub_cache
 from draftline.models.disk import Need
 from draftline.models.header import CutShortError, Header, parse_header, read_header
 from draftline.models.spec import HubSpec
@@ -53,7 +53,7 @@ class Repo:
     @classmethod
     def in_cache(cls, spec: HubSpec) -> Self | None:
         """Only the files in the standard cache, whichever program put them there."""
-        root = _cache_folder(spec.repo)
+        root = hub_cache.repo_folder(spec.repo)
         try:
             reference = root / "refs" / spec.revision
             commit = reference.read_text().strip() if reference.is_file() else spec.revision
@@ -64,7 +64,7 @@ class Repo:
         return cls(spec.repo, spec.revision, commit, files) if files else None
 
     def cached(self, name: str) -> Path | None:
-        if os.path.isfile(path := _cache_folder(self.name) / "snapshots" / self.commit / name):  # noqa: PTH113
+        if os.path.isfile(path := hub_cache.repo_folder(self.name) / "snapshots" / self.commit / name):  # noqa: PTH113
             return path
         return _client(self.name, self.revision).cached(name, self.commit)
 
@@ -72,7 +72,9 @@ class Repo:
         """The room for those that are not on disk. Asking also shows whether they may be downloaded."""
         if not (missing := [name for name in names if not self.cached(name)]):
             return []
-        return [Need(Path(hf_constants.HF_HUB_CACHE), sum(map(self.size, missing)), "HF_HOME")]
+        begun = (part for repo, name, part in hub_cache.parts() if repo == self.name and name in missing)
+        left = sum(map(self.size, missing)) - sum(part.stat().st_size for part in begun)
+        return [Need(Path(hf_constants.HF_HUB_CACHE), max(left, 0), "HF_HOME")]
 
     def size(self, name: str) -> int:
         """0 if the Hub does not tell."""
@@ -100,13 +102,7 @@ class Repo:
     def _download(self, name: str, reporter: Reporter) -> Path:
         label = f"Downloading {self.name.partition('/')[2]}/{name}"
         with reporter.progress(label, in_bytes=True) as advance:
-            path = _client(self.name, self.revision).download(name, advance)
-        # A download that was killed has left its part behind, under a name that nothing will use again.
-        with suppress(OSError):
-            blob = path.parent / path.readlink()
-            for leftover in blob.parent.glob(f"{escape(blob.name)}*.incomplete"):
-                leftover.unlink()
-        return path
+            return _client(self.name, self.revision).download(name, advance)
 
 
 def offline_by_environment() -> bool:
@@ -122,10 +118,6 @@ def _client(repo: str, revision: str) -> "Client":
     from draftline.models.hub_client import Client
 
     return Client(repo, revision)
-
-
-def _cache_folder(repo: str) -> Path:
-    return Path(hf_constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
 def _records(spec: HubSpec) -> Path:

@@ -1,9 +1,10 @@
 """Requests to Hugging Face, and what their failures mean. A warm run never imports this."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
 
 import httpx2
 import huggingface_hub as hf
@@ -12,9 +13,14 @@ from huggingface_hub import errors as hf_errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from draftline.errors import DraftlineError, InputError, RunError, brief
+from draftline.models.download import InterruptionError, Remote, download
+from draftline.models.hub_cache import repo_folder
 from draftline.reporting import Advance
 
 _TIMEOUT = 30
+_LONGEST_RANGE = 2**32
+"""The Hub does not serve a file of over 50 GB in one piece."""
+_PASSING_FAILURES = (500, 502, 503, 504)
 
 
 class Client:
@@ -58,45 +64,59 @@ class Client:
 
     def download(self, name: str, advance: Advance) -> Path:
         with _explained(self._repo, self._revision):
-            bar = _bar_class(advance)
-            return Path(hf.hf_hub_download(self._repo, name, revision=self._revision, tqdm_class=bar))
+            about = hf.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT)
+            commit, etag = about.commit_hash or "", about.etag or ""
+            # All three become parts of paths.
+            is_plain = all(re.fullmatch(r"\w[\w.+=-]*", part) for part in (commit, etag))
+            if not is_plain or about.size is None or {"", ".", ".."} & {*name.split("/")}:
+                raise RunError(
+                    f"{hf_constants.ENDPOINT} does not describe {name} as the Hub does: check HF_ENDPOINT."
+                )
+            remote = Remote(name, commit, etag, about.size)
+            return download(
+                repo_folder(self._repo), self._revision, remote, partial(self._stream, remote), advance
+            )
+
+    @contextmanager
+    def _stream(self, remote: Remote, start: int) -> Iterator[tuple[int, Iterator[bytes]]]:
+        """By plain HTTP, which the Hub also offers for files in Xet, and which can go on from any byte."""
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if start or remote.size > _LONGEST_RANGE:
+            headers["Range"] = f"bytes={start}-{min(start + _LONGEST_RANGE, remote.size) - 1}"
+        timeout = max(hf_constants.HF_HUB_DOWNLOAD_TIMEOUT, _TIMEOUT)
+        url = self._url(remote.name)
+        try:
+            with hf.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=timeout
+            ) as response:
+                if response.status_code in _PASSING_FAILURES:
+                    raise InterruptionError(f"HTTP {response.status_code}")
+                hf_raise_for_status(response)
+                is_part = response.status_code == 206
+                if is_part and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                    raise InterruptionError("the server sent another part than was asked for")
+                if not is_part and response.headers.get("Content-Length", str(remote.size)) != str(
+                    remote.size
+                ):
+                    raise InterruptionError("the server sent something else than the file")
+                yield start * is_part, response.iter_bytes()
+        except httpx2.TransportError as error:
+            raise InterruptionError(brief(error)) from error
 
     def _url(self, name: str) -> str:
         return hf.hf_hub_url(self._repo, name, revision=self._revision)
-
-
-def _bar_class(advance: Advance) -> Any:
-    class Bar:
-        """As much of tqdm as a download uses, by plain HTTP or by Xet."""
-
-        def __init__(self, total: float | None = None, initial: float = 0, **_: object) -> None:
-            self.total, self.n = total, initial
-
-        def update(self, amount: float = 1) -> None:
-            self.n += amount
-            advance(self.n, self.total)
-
-        def __enter__(self) -> Self:
-            return self
-
-        def _ignore(self, *_: object, **__: object) -> None:
-            pass
-
-        __exit__ = close = refresh = set_postfix_str = _ignore
-        update_transfer = set_transfer_postfix_str = _ignore
-
-        @property
-        def format_dict(self) -> dict[str, object]:
-            return {}
-
-    return Bar
 
 
 @contextmanager
 def _explained(repo: str, revision: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, httpx2.HTTPError, hf_errors.XetDownloadError) as error:
+    except InterruptionError as error:
+        raise RunError(
+            f"The download of {repo} broke off ({error}): "
+            "check the network and run it again, to go on from there."
+        ) from error
+    except (OSError, ValueError, httpx2.HTTPError) as error:
         raise _explain(error, repo, revision) from error
 
 

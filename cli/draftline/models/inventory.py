@@ -14,7 +14,7 @@ from huggingface_hub import constants as hf_constants
 
 from draftline import folders
 from draftline.errors import InputError, RunError, nearest
-from draftline.models import choose, hub
+from draftline.models import choose, hub, hub_cache
 from draftline.models.convert import store
 from draftline.models.spec import HubSpec, parse
 
@@ -45,7 +45,7 @@ class Entry:
 
 def entries() -> list[Entry]:
     """Every GGUF in Hugging Face's cache, our conversions, the safetensors fetched for those, and prompts."""
-    found = [*_converted(), *_unfinished(), *_downloaded(), *_prompt_cache()]
+    found = [*_converted(), *_unfinished(), *_downloaded(), *_partial(), *_caches()]
     counts = Counter(entry.spec for entry in found)
     return sorted(
         (replace(one, has_namesake=counts[one.spec] > 1) for one in found), key=lambda one: one.spec
@@ -64,6 +64,9 @@ def matching(name: str) -> list[Entry]:
 def remove(entry: Entry) -> None:
     if entry.kind == "cache":
         shutil.rmtree(entry.files[0])
+        return
+    if entry.kind == "partial":
+        entry.files[0].unlink()
         return
     if entry.kind in ("converted", "unfinished"):
         store.remove(entry.files[0])
@@ -90,14 +93,23 @@ def _unfinished() -> Iterator[Entry]:
         )
 
 
-def _prompt_cache() -> Iterator[Entry]:
-    if any((folder := folders.cache("prompts")).glob("*")):
-        yield Entry("prompt-cache", "", "cache", "", (folder,))
+def _partial() -> Iterator[Entry]:
+    for repo, name, part in hub_cache.parts():
+        yield Entry(repo, f"/{name}", "partial", part.name, (part,))
+
+
+def _caches() -> Iterator[Entry]:
+    for name, folder in (
+        ("prompt-cache", folders.cache("prompts")),
+        ("worker-cache", folders.cache("worker")),
+    ):
+        if any(folder.glob("*")):
+            yield Entry(name, "", "cache", "", (folder,))
 
 
 def _downloaded() -> Iterator[Entry]:
     for snapshot in Path(hf_constants.HF_HUB_CACHE).glob("models--*/snapshots/*"):
-        repo = snapshot.parts[-3].removeprefix("models--").replace("--", "/", 1)
+        repo = hub_cache.repo_of(snapshot.parents[1])
         names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
         for first in {choose.shards(name)[0] for name in choose.model_files(names)}:
             shards = tuple(snapshot / name for name in choose.shards(first) if name in names)
@@ -125,5 +137,5 @@ def _is_named(entry: Entry, name: str) -> bool:
         if not any(len(commit) >= 7 and entry.commit.startswith(commit) for commit in commits):
             return False
     if spec.path:
-        return entry.part == f"/{choose.shards(spec.path)[0]}"
+        return entry.part[1:] in choose.shards(spec.path)
     return not spec.quant or choose.has_quant(entry.part, spec.quant)

@@ -46,6 +46,7 @@ def parse(text: str) -> Spec:
     if local := _parse_local(text):
         return local
 
+    text = re.sub(r"(?i)^hf://(?:models/(?=[^/]+/[^/]))?", "hf.co/", text)
     is_link = re.match(_HOST, text)
     name, _, query = text.partition("#")[0].partition("?") if is_link else (text, "", "")
     found = _PAGE.fullmatch(name) or _NAME.fullmatch(name)
@@ -56,6 +57,7 @@ def parse(text: str) -> Spec:
         path = viewed[1] if viewed else found["path"]
         path = unquote(path) if path and is_link else path
         quant = found["quant"] and found["quant"].upper()
+        quant = None if quant == "LATEST" else quant  # Ollama's word for the default.
         if quant and path and path.lower().endswith(".gguf"):
             raise InputError(f"{text} names both a file and a quant: keep one of the two.")
         return HubSpec(found["repo"], unquote(found["revision"] or "main"), quant, path)

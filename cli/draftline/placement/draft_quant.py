@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from draftline.backend import library
+from draftline.backend import devices
 from draftline.backend.threads import default_threads
 from draftline.kernels import choice, loader
 from draftline.kernels.errors import UnavailableError
@@ -20,7 +20,7 @@ _ACCEPTANCE_8, _ACCEPTANCE_4 = 0.71, 0.68
 def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Reporter) -> bool:
     """`draft` is in Q8_0. Without timings, as on a GPU, it stays so."""
     eight = choice.pass_bytes(draft)
-    on_gpu = library.has_gpu() and settings.gpu_layers != 0
+    on_gpu = (settings.rpc or devices.local_gpus()) and settings.gpu_layers != 0
     if on_gpu or settings.kernels == "off" or not choice.is_worth_timing(eight):
         return False
     try:

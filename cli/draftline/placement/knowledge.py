@@ -10,8 +10,9 @@ from draftline.decoding.model import MAX_WIDTH
 from draftline.drafting.costs import roofline
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.experience import Knowledge
-from draftline.placement.loading import Loader, Placement
+from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair
+from draftline.placement.placing import Placement
 
 _LARGEST_WEIGHT = 50
 
@@ -20,10 +21,8 @@ class PairMemory:
     """For one pair of files, run in one way on this machine."""
 
     def __init__(self, pair: Pair, loader: Loader, main: Weights) -> None:
-        self._pair, self._loader, self._on_kernels = pair, loader, main.uses_kernels
-        placements = [
-            (records.file_identity(one.header.path), one.gpu_layers) for one in loader.placements(pair)
-        ]
+        self._pair, self._loader, self._on_kernels = pair, loader, main.uses_kernels and not main.offload
+        placements = [_identity(one) for one in loader.placer.placements(pair)]
         self._path = records.path_for("planner", placements, loader.threads, main.arithmetic[:2])
 
     def recall(self) -> Knowledge:
@@ -31,7 +30,7 @@ class PairMemory:
             known = _checked(**records.read(self._path))
         except (TypeError, ValueError, AttributeError):
             known = Knowledge()
-        main, *draft = self._loader.placements(self._pair)
+        main, *draft = self._loader.placer.placements(self._pair)
         name = DraftModel.name
         of_draft = {name: self._curve(known.draft_seconds.get(name), draft[0])} if draft else {}
         return replace(
@@ -47,6 +46,12 @@ class PairMemory:
         """It is foreseen only if none was kept: that may take a measurement."""
         curve = kept or self._loader.foreseen_seconds(placement)
         return roofline(curve) if self._on_kernels else curve
+
+
+def _identity(one: Placement) -> tuple[object, ...]:
+    """The devices' shares follow their free memory, so they are left out: the costs are soon corrected."""
+    places = [device.label for device, _ in one.offload.layers], one.computes_on_cpu
+    return records.file_identity(one.header.path), places, one.layout.key_type, one.layout.value_type
 
 
 def _checked(main_seconds: Any, draft_seconds: Any, acceptance: Any, unread: Any, read: Any) -> Knowledge:

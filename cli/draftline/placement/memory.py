@@ -1,11 +1,10 @@
-"""What a model needs of this machine's memory, and what there is."""
+"""This machine's main memory."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from draftline.errors import InputError
-from draftline.models.header import Header
 from draftline.text.sizes import size
 
 RESERVE = 300 * 10**6
@@ -32,22 +31,6 @@ def available() -> int:
         kilobytes = next(line.split()[1] for line in lines if line.startswith("MemAvailable:"))
         return min(1024 * int(kilobytes), total())
     return total()
-
-
-def cache_bytes(header: Header, context: int) -> int:
-    """Keys and values in F16, and the state of any recurrent layers."""
-    layers = header.number("block_count")
-    heads = header.per_layer("attention.head_count")
-    cached = header.per_layer("attention.head_count_kv") or heads
-    head_size = header.number("attention.key_length") or header.number("embedding_length") // max([*heads, 1])
-    row = head_size + (header.number("attention.value_length") or head_size)
-    if header.number("attention.kv_lora_rank") and header.number("attention.key_length_mla"):
-        row = head_size  # Its values are a part of its keys.
-    attending = sum(cached) // (header.number("full_attention_interval") or 1)
-    state = header.number("ssm.inner_size") * (
-        header.number("ssm.state_size") + header.number("ssm.conv_kernel")
-    )
-    return 2 * context * attending * row + 4 * layers * state
 
 
 def judge(weights: int, caches: int, context: int) -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from draftline.models import disk, sources, vocabularies
+from draftline.models.adapters import check_adapter
 from draftline.models.header import Header, read_model
 from draftline.placement import memory, siblings
 from draftline.reporting import Reporter
@@ -30,12 +31,15 @@ def find_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> li
 def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Pair:
     found = find_pair(settings, reporter, with_draft=with_draft)
     pair = Pair(*(source.header(reporter) for source in found))
+    for adapter in settings.lora:
+        check_adapter(adapter, pair.main)
     for note in pair_notes(pair):
         reporter.note(note)
     if not (needs := [need for source in found for need in source.needs(reporter)]):
         return pair
     disk.check_room(needs)
-    if (weights := sum(header.weight_bytes for header in (pair.main, pair.draft) if header)) > memory.total():
+    weights = sum(header.weight_bytes for header in (pair.main, pair.draft) if header)
+    if weights > memory.total() and not settings.rpc:
         reporter.note(f"These are {size(weights)} of weights, for {size(memory.total())} of memory.")
     return Pair(*(read_model(source.fetch(reporter)) for source in found))
 

@@ -46,7 +46,7 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
     # So that a second run makes no request either, the verdict is remembered.
     model = main.path.name, main.weight_bytes, len(main.array("tokenizer.ggml.tokens"))
     machine = cpu(), settings.threads, settings.instruction_set, settings.kernels, settings.gpu_layers
-    record = records.path_for("siblings", sibling, model, machine)
+    record = records.path_for("siblings", sibling, model, machine, bool(settings.rpc))
     match records.read(record):
         case {"declined": str(note)}:
             reporter.note(note)

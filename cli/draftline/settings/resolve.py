@@ -9,7 +9,7 @@ from typing import Any
 
 from draftline.errors import InputError
 from draftline.settings import profiles
-from draftline.settings.schema import COMMAND_ONLY, OPTIONS, Scope, Settings, key
+from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, Scope, Settings, key
 from draftline.settings.values import Layer, check_layer
 
 DEFAULT_PROFILE = "smollm2"
@@ -57,7 +57,12 @@ def origins(profile: str) -> tuple[Settings, dict[str, Path]]:
 
 
 def as_options(settings: Settings, *scopes: Scope) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name, option in OPTIONS.items() if option.scope in scopes}
+    """A setting that is left to the model's own default is None."""
+    return {
+        name: None if settings.is_left_to_model(name) else getattr(settings, name)
+        for name, option in OPTIONS.items()
+        if option.scope in scopes
+    }
 
 
 def engine_settings(profile: str | os.PathLike[str] | None, options: Mapping[str, object]) -> Settings:
@@ -88,7 +93,9 @@ def _apply(settings: Settings, layer: Layer) -> Settings:
         implied["lenience"] = None
     if layer.get("grammar") or layer.get("json_schema"):
         implied |= {"grammar": None, "json_schema": None}
-    result = replace(settings, **(implied | layer))
+    undone = {name: getattr(Settings, name) for name in MODEL_DEFAULTS if layer.get(name, 0) is None}
+    chosen = (settings.chosen | (MODEL_DEFAULTS.keys() & layer.keys())) - undone.keys()
+    result = replace(settings, **(implied | layer | undone), chosen=frozenset(chosen))
     return replace(result, draft=None) if (result.draft or "").strip().lower() == "none" else result
 
 
@@ -109,7 +116,7 @@ def _checked(settings: Settings) -> Settings:
         raise InputError(
             "--lenience is only for --accept lenient, which changes the text: add that, or drop it."
         )
-    for name in ("system", "think", "chat_template"):
+    for name in ("system", "think", "reasoning_effort", "chat_template"):
         if settings.raw and getattr(settings, name) not in (None, ""):
             raise InputError(
                 f"--{key(name)} needs the chat template, which --raw skips: drop one of the two."
@@ -118,8 +125,8 @@ def _checked(settings: Settings) -> Settings:
         raise InputError("--instruction-set is for draftline's kernels, which are off: drop one of the two.")
     if settings.grammar and settings.json_schema:
         raise InputError("--grammar and --json-schema would each decide the text: drop one of the two.")
-    if settings.constrained and settings.think:
+    if settings.reasoning_effort and settings.think is False:
         raise InputError(
-            "A grammar or schema holds from the first token, which leaves no room to --think: drop one."
+            "--reasoning-effort is for thinking, which --no-think turns off: drop one of the two."
         )
     return settings

@@ -37,7 +37,11 @@ def new_path(name: str) -> Path:
 def standalone(settings: Settings) -> dict[str, object]:
     """The keys and values that give an engine these settings, with no profile below them."""
     lasting = {name: getattr(settings, name) for name in OPTIONS if name not in {*COMMAND_ONLY, "verbose"}}
-    changed = {name: value for name, value in lasting.items() if value != getattr(Settings, name)}
+    changed = {
+        name: value
+        for name, value in lasting.items()
+        if value != getattr(Settings, name) or name in settings.chosen
+    }
     return written(changed | {"strategy": settings.strategy})
 
 
@@ -65,9 +69,11 @@ def save(path: Path, values: Mapping[str, object]) -> None:
 
 def _plain(name: str, value: Any) -> object:
     if value is None:  # It undoes what a lower level set.
-        return "" if name in FILES else -1
+        return "" if name in FILES or name == "reasoning_effort" else -1
     if name in FILES:
         return str(value.absolute())
+    if name == "lora":
+        return [str(path.absolute()) for path in value]
     return _anchored(value) if name in ("model", "draft") else value
 
 

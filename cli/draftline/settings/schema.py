@@ -1,8 +1,9 @@
 """Every setting, defined once: the command line, profiles and the Python API all read this table."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 MAX_DRAFT = 255
 MAX_PARALLEL = 64
@@ -16,6 +17,17 @@ INPUT = "{input}"
 DRAFTERS = ("model", "repeats", "phrases")
 
 InstructionSet = Literal["auto", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-i8mm"]
+
+CacheType = Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+
+MODEL_DEFAULTS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
+"""The settings whose defaults a GGUF can change, and its name for each."""
 
 Scope = Literal["engine", "request", "command"]
 """When a setting is read: as the models load, for each request, or by the command around the engine."""
@@ -52,6 +64,8 @@ class Settings:
     draft: str | None = _option(
         None, _MODELS, "engine", "Draft model, named like the main one; auto for a known sibling; or none.",
         "SPEC", ("-md", "--model-draft"))
+    lora: tuple[Path, ...] = _option(
+        (), _MODELS, "engine", "A LoRA adapter in GGUF, for the main model. Repeatable.", "FILE")
     offline: bool = _option(False, _MODELS, "engine", "Use only what is on disk.")
 
     strategy: Literal["auto", "fixed", "off"] = _option(
@@ -117,6 +131,9 @@ class Settings:
         None, _PROMPT, "request", f"Text to put each prompt into, at {INPUT}.", "TEXT")
     think: bool | None = _option(
         None, _PROMPT, "request", "Whether a reasoning model thinks first. Unset: as its template has it.")
+    reasoning_effort: Literal["low", "medium", "high"] | None = _option(
+        None, _PROMPT, "request", "How long a model thinks, if its template knows this, as gpt-oss's does.",
+        "low|medium|high")
     chat_template: Path | None = _option(
         None, _PROMPT, "request", "A Jinja chat template, in place of the model's.", "FILE")
 
@@ -127,10 +144,31 @@ class Settings:
         None, _MACHINE, "engine", "The draft model's context. Unset: the main model's.",
         "N", ("-cd",), low=0, high=MAX_CONTEXT)
     gpu_layers: int | None = _option(
-        None, _MACHINE, "engine", "Layers of the main model on the GPU. Unset or -1: all, if there is one.",
+        None, _MACHINE, "engine",
+        "Layers of the main model on GPUs and workers, or all. Unset or -1: as many as fit.",
         "N", ("-ngl",), low=0, high=2**31 - 1)
     gpu_layers_draft: int | None = _option(
         None, _MACHINE, "engine", "The same for the draft model.", "N", ("-ngld",), low=0, high=2**31 - 1)
+    tensor_split: tuple[float, ...] = _option(
+        (), _MACHINE, "engine",
+        "Each device's share of those layers, such as 3,1. Workers come first. Unset: by free memory.",
+        "X,X", ("-ts",))
+    n_cpu_moe: int | None = _option(
+        None, _MACHINE, "engine",
+        "Keep the experts of the first N layers on the CPU. Unset or -1: as many as do not fit.",
+        "N", ("-ncmoe",), low=0, high=2**31 - 1)
+    rpc: tuple[str, ...] = _option(
+        (), _MACHINE, "engine", "Put layers of the main model on this worker. Repeatable. none undoes it.",
+        "HOST:PORT")
+    rpc_timeout: float = _option(
+        30.0, _MACHINE, "engine", "Give up on a worker that is silent for this long.",
+        "SECONDS", low=1, high=10**6)
+    cache_type_k: CacheType = _option(
+        "f16", _MACHINE, "engine",
+        f"The format of the keys in the main model's cache: {', '.join(get_args(CacheType))}.",
+        "TYPE", ("-ctk",))
+    cache_type_v: CacheType = _option(
+        "f16", _MACHINE, "engine", "The same for the values.", "TYPE", ("-ctv",))
     threads: int | None = _option(
         None, _MACHINE, "engine",
         "A fixed number of threads. Unset or -1: one for each core, and fewer while that is faster.",
@@ -155,6 +193,15 @@ class Settings:
     show_drafts: bool = _option(False, _OUTPUT, "command", "Colour each token by where it came from.")
     verbose: bool = _option(False, _OUTPUT, "engine", "Show llama.cpp's log, and tracebacks.", "", ("-v",))
 
+    chosen: frozenset[str] = field(default=frozenset(), compare=False)
+    """Not an option. Those of `MODEL_DEFAULTS` that were given, if only as the usual default."""
+
+    def is_left_to_model(self, name: str) -> bool:
+        return name in MODEL_DEFAULTS.keys() - self.chosen and getattr(self, name) == getattr(Settings, name)
+
+    def with_defaults(self, of_model: Mapping[str, Any]) -> Self:
+        return replace(self, **{name: of_model[name] for name in of_model if self.is_left_to_model(name)})
+
     @property
     def longest_draft(self) -> int:
         unset = DEFAULT_CHAIN if self.strategy == "fixed" else MAX_DRAFT
@@ -169,9 +216,11 @@ class Settings:
 # fmt: on
 
 
-OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
+OPTIONS: dict[str, Option] = {
+    item.name: item.metadata["option"] for item in fields(Settings) if item.metadata
+}
 COMMAND_ONLY = frozenset(name for name, option in OPTIONS.items() if option.scope == "command")
-TYPES: dict[str, Any] = {item.name: item.type for item in fields(Settings)}
+TYPES: dict[str, Any] = {item.name: item.type for item in fields(Settings) if item.metadata}
 SWITCHES = frozenset(name for name, kind in TYPES.items() if kind in (bool, bool | None))
 FILES = frozenset(name for name, kind in TYPES.items() if kind == Path | None)
 

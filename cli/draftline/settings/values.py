@@ -1,5 +1,6 @@
 """Turn the keys and values that people write into typed settings, or say what is wrong with them."""
 
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter
 
 from draftline.errors import InputError, nearest
-from draftline.settings.schema import DRAFTERS, FILES, INPUT, OPTIONS, SWITCHES, TYPES, key
+from draftline.rpc.protocol import address_text, parse_address
+from draftline.settings.schema import DRAFTERS, FILES, INPUT, MODEL_DEFAULTS, OPTIONS, SWITCHES, TYPES, key
 
 Layer = dict[str, Any]
 """Checked values from one source, by setting name."""
@@ -19,7 +21,13 @@ _NAMES = {key(name): name for name in OPTIONS} | {
 _MEANT = {"profile": "extends"} | {
     alias.lstrip("-"): key(name) for name, option in OPTIONS.items() for alias in option.aliases
 }
-_WORDS_FOR_ALL_LAYERS = ("all", "auto")
+_ALL_LAYERS = 9999
+# What may separate the items of each, and what they must be.
+_LISTS = {
+    "rpc": (r"[,\s]+", "addresses such as 127.0.0.1:50052"),
+    "tensor_split": (r"[,/\s]+", "numbers from 0 up that are not all 0, such as 3,1"),
+    "lora": ("", "the path of a file"),
+}
 
 
 def normal_key(written: str) -> str:
@@ -52,19 +60,24 @@ def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) ->
 
 
 def choices(name: str) -> tuple[str, ...]:
-    return get_args(TYPES[name]) if get_origin(TYPES[name]) is Literal else ()
+    kinds = (TYPES[name], *get_args(TYPES[name]))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
 
 def _convert(name: str, value: object) -> Any:
     kind, option = TYPES[name], OPTIONS[name]
     if isinstance(value, bool) and name not in SWITCHES:
         raise ValueError
-    if name.startswith("gpu_layers") and value in _WORDS_FOR_ALL_LAYERS:
-        return None
+    if name.startswith("gpu_layers") and value in ("all", "auto"):
+        return _ALL_LAYERS if value == "all" else None
     if kind == int | None and value in (-1, "-1") and not name.startswith(("ctx_size", "draft_max")):
         return None
-    if name in FILES and value == "":  # As an empty system prompt does, it undoes a lower level's.
+    if name in MODEL_DEFAULTS and value is None:
         return None
+    if (name in FILES or name == "reasoning_effort") and value == "":  # It undoes a lower level's.
+        return None
+    if name in _LISTS:
+        value = _listed(name, value)
     if isinstance(value, Path) and name in ("model", "draft"):
         value = str(value)
     if isinstance(value, str) and choices(name):
@@ -79,6 +92,10 @@ def _convert(name: str, value: object) -> Any:
         result = tuple(word.strip().lower() for words in result for word in words.split(","))
         if not set(result) <= set(DRAFTERS):
             raise ValueError
+    if name == "rpc":
+        result = tuple(dict.fromkeys(address_text(*parse_address(address)) for address in result))
+    if name == "tensor_split" and result and (min(result) < 0 or not 0 < sum(result) < 10**15):
+        raise ValueError
     if name == "prompt_template" and result and INPUT not in result:
         raise ValueError
     too_low = option.low is not None and result < option.low
@@ -88,7 +105,23 @@ def _convert(name: str, value: object) -> Any:
     return result
 
 
+def _listed(name: str, value: object) -> list[object]:
+    """One value or several. Text may hold several too, and `none` is none at all."""
+    items = [*value] if isinstance(value, list | tuple) else [] if value is None else [value]
+    if any(isinstance(item, bool) for item in items):
+        raise ValueError
+    if separators := _LISTS[name][0]:
+        items = [
+            part
+            for item in items
+            for part in (re.split(separators, item.strip()) if isinstance(item, str) else [item])
+        ]
+    return [item for item in items if not (isinstance(item, str) and item.lower() in ("", "none"))]
+
+
 def _expected(name: str) -> str:
+    if name in _LISTS:
+        return _LISTS[name][1]
     kind, option = TYPES[name], OPTIONS[name]
     if words := choices(name):
         return " or ".join(words)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from draftline.errors import InputError, TooLongError
 from draftline.text.files import read_setting
-from draftline.text.template import ChatTemplate, Message, Sandbox
+from draftline.text.reasoning import FORMATS
+from draftline.text.streaming import answer_in
+from draftline.text.template import ChatTemplate, Message, Sandbox, Thinking
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -46,7 +48,7 @@ class PromptEncoder:
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
 
     def encode(
-        self, messages: Sequence[Message], template: ChatTemplate | None, *, raw: bool, think: bool | None
+        self, messages: Sequence[Message], template: ChatTemplate | None, *, raw: bool, think: Thinking
     ) -> list[int]:
         """Tokens that leave room for at least one more in the context."""
         # No token covers more than the longest piece, so hopeless input is refused without tokenizing it.
@@ -58,7 +60,8 @@ class PromptEncoder:
             text = "\n\n".join(message["content"] for message in messages)
             tokens = self._tokenizer.tokenize(text, parse_control=raw)
         else:
-            tokens = self._tokenize_chat(template.render([self._hide(item) for item in messages], think))
+            shown = [self._hide(_without_reasoning(item, template)) for item in messages]
+            tokens = self._tokenize_chat(template.render(shown, think))
 
         leading = self._tokenizer.leading_token
         if leading is not None and tokens[:1] != [leading]:
@@ -103,6 +106,14 @@ class PromptEncoder:
             f"The prompt has {count} tokens and the context holds {self._context_size:,}, answer "
             "included: shorten the prompt or raise --ctx-size."
         )
+
+
+def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
+    """Templates that know `<think>` see to that themselves. Of the others, gpt-oss's even refuses it."""
+    if message["role"] != "assistant" or (reasoning := template.reasoning) in (None, FORMATS["think"]):
+        return message
+    assert reasoning
+    return message | {"content": answer_in(message["content"], reasoning)}
 
 
 def read_template(file: Path) -> Template:

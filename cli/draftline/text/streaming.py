@@ -5,9 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-THINK, END_THINK = "<think>", "</think>"
+from draftline.text.reasoning import Format
+
+_LONGEST_HEADER = 80
 
 _Part = tuple[str, Literal["answer", "thinking", "markup"]]
+_Place = Literal["start", "opened", "thinking", "closed", "answer"]
 
 
 class Piece(NamedTuple):
@@ -19,31 +22,47 @@ class Piece(NamedTuple):
     thinking: bool = False
 
 
-class TextStreamer:
-    """Holds back an unfinished character, and any ending that may yet become a stop string or a tag.
+class _Share(NamedTuple):
+    """One token's share of the held text."""
 
-    Only the answer can meet a stop string. `thinking` says whether the reply starts inside a thinking block;
-    with None, tags are just text.
+    length: int
+    source: str | None
+    is_mark: bool
+
+
+class TextStreamer:
+    """Holds back an unfinished character, and any ending that may yet become a stop string or a marker.
+
+    The reply may start with reasoning in any of the `formats`. The prompt may have `opened` one, or `skipped`
+    its reasoning. Only the answer can meet a stop string.
     """
 
-    def __init__(self, stops: Sequence[str] = (), thinking: bool | None = None) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str] = (),
+        formats: Sequence[Format] = (),
+        opened: Format | None = None,
+        skipped: Format | None = None,
+    ) -> None:
         self.stopped = False
-        self._stops = stops
+        self._stops, self._formats, self._format = stops, formats, opened or skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._place = {None: "answer", False: "start", True: "opened"}[thinking]
+        self._place: _Place = "opened" if opened else "start" if formats else "answer"
         self._held = ""
-        self._tokens: deque[tuple[int, str | None]] = deque()
-        """The length and the source of each token's share of the held text."""
+        self._shares: deque[_Share] = deque()
 
-    def push(self, piece: bytes, source: str | None = None) -> list[Piece]:
-        """The text that this token makes final."""
-        text = self._decoder.decode(piece)
-        self._tokens.append((len(text), source))
+    def push(self, piece: bytes | str, source: str | None = None) -> list[Piece]:
+        """The text that this token makes final. A `str` is a control token's mark, which is never shown."""
+        text = piece if isinstance(piece, str) else self._decoder.decode(piece)
+        self._shares.append(_Share(len(text), source, isinstance(piece, str)))
         self._held += text
         return [one for part in self._parts() for one in self._release(part)]
 
     def finish(self) -> list[Piece]:
-        """What was held back in vain. Half a character, cut off by a token limit, is not text."""
+        """What was held back in vain. Half a character or half a header, cut off by a limit, is not text."""
+        headers = tuple(one.header_opens for one in self._formats if one.header_opens)
+        if self._place == "closed" or (self._place == "start" and self._held.lstrip().startswith(headers)):
+            return []
         if self._place == "start":
             self._place = "answer"
         pieces = self.push(b"") if not self.stopped else []
@@ -52,39 +71,85 @@ class TextStreamer:
 
     def _parts(self) -> Iterator[_Part]:
         """Each is taken off the held text before the next is looked for."""
-        if self._place == "start":
-            if self._held.lstrip().startswith(THINK):
-                yield self._held[: self._held.index(THINK) + len(THINK)], "markup"
-                self._place = "opened"
-            elif not THINK.startswith(self._held.lstrip()):
-                self._place = "answer"
-        yield from self._skip_space("opened", "thinking")
-        if self._place == "thinking":
-            yield self._held[: _before(self._held, [END_THINK])].rstrip(), "thinking"
-            if END_THINK in self._held:
-                yield self._held[: self._held.index(END_THINK) + len(END_THINK)], "markup"
-                self._place = "closed"
-        yield from self._skip_space("closed", "answer")
-        if self._place == "answer":
-            hits = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
-            self.stopped = bool(hits)
-            yield self._held[: min(hits) if hits else _before(self._held, self._stops)], "answer"
+        before = None
+        while before != (before := (self._place, self._held)) and not self.stopped:
+            if self._place == "opened":
+                yield self._space()
+                self._place = "thinking" if self._held else "opened"
+            elif self._place == "thinking":
+                yield from self._thinking()
+            elif self._place == "answer":
+                yield from self._answer()
+            else:
+                yield from self._between()
 
-    def _skip_space(self, place: str, following: str) -> Iterator[_Part]:
-        if self._place == place:
-            yield self._held.removesuffix(self._held.lstrip()), "markup"
-            self._place = following if self._held else place
+    def _between(self) -> Iterator[_Part]:
+        """At the start, or after a message: markers say what comes next."""
+        formats = self._formats
+        if self._place == "closed":
+            yield self._space()
+            formats = [self._format] if self._format and self._format.next_message else []
+        text, may_come = self._held.lstrip(), False
+        for one in formats:
+            in_header = bool(one.header_opens) and text.startswith(one.header_opens)
+            ways: list[tuple[bool, str, _Place]] = [
+                (text.startswith(one.opens), one.opens, "opened"),
+                (in_header and one.header_closes in text[:_LONGEST_HEADER], one.header_closes, "answer"),
+                (self._place == "closed" and text.startswith(one.next_message), one.next_message, "closed"),
+            ]
+            for is_there, last, place in ways:
+                if is_there:
+                    self._format, self._place = one, place
+                    yield self._through(last)
+                    return
+            may_come |= one.opens.startswith(text) or (in_header and len(text) < _LONGEST_HEADER)
+            may_come |= self._place == "closed" and one.next_message.startswith(text)
+        if text and not may_come:
+            self._place = "answer"
+
+    def _thinking(self) -> Iterator[_Part]:
+        assert self._format
+        closes = self._format.closes
+        yield self._held[: _before(self._held, [closes])].rstrip(), "thinking"
+        if closes in self._held:
+            yield self._through(closes)
+            self._place = "closed"
+
+    def _answer(self) -> Iterator[_Part]:
+        ends = [self._format.closes] if self._format and self._format.next_message else []
+        marks = [*self._stops, *ends]
+        hits = [(at, mark) for mark in marks if (at := self._held.find(mark)) >= 0]
+        at, mark = min(hits) if hits else (_before(self._held, marks), None)
+        yield self._held[:at], "answer"
+        if mark in self._stops:
+            self.stopped = True
+        elif mark:
+            yield self._through(mark)
+            self._place = "closed"
+
+    def _space(self) -> _Part:
+        return self._held.removesuffix(self._held.lstrip()), "markup"
+
+    def _through(self, marker: str) -> _Part:
+        return self._held[: self._held.index(marker) + len(marker)], "markup"
 
     def _release(self, part: _Part) -> Iterator[Piece]:
         text, kind = part
         self._held = self._held[len(text) :]
         while text:
-            length, source = self._tokens.popleft()
+            length, source, is_mark = share = self._shares.popleft()
             if length > len(text):
-                self._tokens.appendleft((length - len(text), source))
-            if length and kind != "markup":
+                self._shares.appendleft(share._replace(length=length - len(text)))
+            if length and kind != "markup" and not is_mark:
                 yield Piece(text[:length], source, kind == "thinking")
             text = text[length:]
+
+
+def answer_in(reply: str, written_in: Format) -> str:
+    """A whole reply, without its reasoning."""
+    streamer = TextStreamer((), [written_in], skipped=written_in)
+    pieces = [*streamer.push(reply.encode()), *streamer.finish()]
+    return "".join(piece.text for piece in pieces if not piece.thinking)
 
 
 def _before(text: str, marks: Sequence[str]) -> int:

@@ -8,11 +8,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from draftline.errors import InputError, RunError, brief
-from draftline.text.streaming import END_THINK, THINK
+from draftline.text.reasoning import Format, format_of
 
 Message = dict[str, str]
+
+
+class Thinking(NamedTuple):
+    """None leaves it to the template."""
+
+    wanted: bool | None = None
+    effort: str | None = None
+
+
+_AS_IT_HAS_IT = Thinking()
 
 
 class Sandbox:
@@ -69,10 +80,14 @@ class ChatTemplate:
     eos: str
 
     @property
-    def knows_thinking(self) -> bool:
-        return "enable_thinking" in self.source or THINK in self.source
+    def reasoning(self) -> Format | None:
+        return format_of(self.source)
 
-    def render(self, messages: Sequence[Message], think: bool | None = None) -> str:
+    @property
+    def knows_effort(self) -> bool:
+        return "reasoning_effort" in self.source
+
+    def render(self, messages: Sequence[Message], think: Thinking = _AS_IT_HAS_IT) -> str:
         """The conversation, ending where the assistant is to speak."""
         if [message["role"] for message in messages[:2]] != ["system", "user"]:
             return self._render(messages, think)
@@ -83,21 +98,25 @@ class ChatTemplate:
         # The template refused the system role, or dropped it: its text opens the first user turn.
         return self._render([user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest], think)
 
-    def _render(self, messages: Sequence[Message], think: bool | None) -> str:
+    def _render(self, messages: Sequence[Message], think: Thinking) -> str:
         variables = {
             "messages": messages,
             "add_generation_prompt": True,
             "bos_token": self.bos,
             "eos_token": self.eos,
         }
+        given = {"enable_thinking": think.wanted, "reasoning_effort": think.effort}
         answer = self.sandbox.render(
-            self.source, variables | ({} if think is None else {"enable_thinking": think})
+            self.source, variables | {name: value for name, value in given.items() if value is not None}
         )
         if "error" in answer:
             raise InputError(
                 f"{self.subject} failed ({brief(Exception(answer['error']))}): change the messages, give "
                 "another with --chat-template, or skip it with --raw."
             )
-        text = answer["text"]
-        # Some templates have no switch, and always open a thinking block.
-        return f"{text}\n{END_THINK}\n\n" if think is False and text.rstrip().endswith(THINK) else text
+        text, reasoning = answer["text"], self.reasoning
+        if think.wanted is not False or not reasoning:
+            return text
+        if text.rstrip().endswith(reasoning.opens):  # Some templates have no switch, and always open it.
+            return f"{text}\n{reasoning.closes}{reasoning.before_answer}"
+        return text if "enable_thinking" in self.source else text + reasoning.skip

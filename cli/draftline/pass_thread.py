@@ -19,7 +19,7 @@ from draftline.doorbell import Doorbell
 from draftline.errors import RunError
 
 
-class Worker:
+class PassThread:
     """`abort` is told whether the passes in flight should end early."""
 
     def __init__(self, scheduler: Scheduler, abort: Callable[[bool], None]) -> None:
@@ -32,7 +32,7 @@ class Worker:
         self.is_orphan = False
         """Whether this process was forked while the thread ran, and so has lost it in the middle of a step.
         """
-        _WORKERS.add(self)
+        _ALL.add(self)
 
     def submit(self, job: Job) -> None:
         self._send(partial(self._scheduler.submit, job), job)
@@ -115,14 +115,15 @@ class Worker:
         self.is_orphan = self._thread is not None or self._lock.locked()
 
 
-_WORKERS: weakref.WeakSet[Worker] = weakref.WeakSet()
+_ALL: weakref.WeakSet[PassThread] = weakref.WeakSet()
 
 
-def _for_each(method: Callable[[Worker], None]) -> None:
-    for worker in [*_WORKERS]:
-        method(worker)
+def _for_each(method: Callable[[PassThread], None]) -> None:
+    for passes in [*_ALL]:
+        method(passes)
 
 
 os.register_at_fork(
-    before=partial(_for_each, Worker._before_fork), after_in_child=partial(_for_each, Worker._in_child)
+    before=partial(_for_each, PassThread._before_fork),
+    after_in_child=partial(_for_each, PassThread._in_child),
 )

@@ -1,0 +1,215 @@
+"""The devices that can hold a model's layers: GPUs from ggml's registry, and those that workers lend."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from draftline.backend import library
+from draftline.errors import InputError, WorkerError
+from draftline.rpc.link import Link
+
+_CPU, _GPU, _INTEGRATED_GPU, _ACCELERATOR = range(4)
+
+# For each function, its result and then its arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "dev_count": (c_size_t,),
+    "dev_get": (c_void_p, c_size_t),
+    "dev_type": (c_int, c_void_p),
+    "dev_get_props": (None, c_void_p, c_void_p),
+    "dev_backend_reg": (c_void_p, c_void_p),
+    "dev_init": (c_void_p, c_void_p, c_char_p),
+    "free": (None, c_void_p),
+    "reg_name": (c_char_p, c_void_p),
+    "reg_dev_count": (c_size_t, c_void_p),
+    "reg_dev_get": (c_void_p, c_void_p, c_size_t),
+    "register": (None, c_void_p),
+    "unload": (None, c_void_p),
+    "cpu_buffer_type": (c_void_p,),
+}
+
+registry_lock = threading.RLock()
+"""Held while llama.cpp reads the registry or the environment, both of which we change for it."""
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("free", c_size_t),
+        ("total", c_size_t),
+        ("type", c_int),
+        ("id", c_char_p),
+        ("capabilities", ctypes.c_bool * 64),
+    )
+
+
+@dataclass(frozen=True)
+class Device:
+    """Its memory is as it was when it was found."""
+
+    label: str
+    free: int
+    total: int
+    is_integrated: bool = False
+    """Whether its memory is the CPU's too, as on a Mac."""
+    handle: int = 0
+    remote: "Remote | None" = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Offload:
+    """The part of a model that is not on the CPU. As in llama.cpp, that is its last layers."""
+
+    layers: tuple[tuple[Device, int], ...] = ()
+    """How many each device holds, in the model's order. The output matrix counts as the last."""
+    cpu_experts: int = 0
+    """So many of the model's first layers keep their experts on the CPU."""
+
+    def __bool__(self) -> bool:
+        return bool(self.layers)
+
+    @property
+    def count(self) -> int:
+        return sum(count for _, count in self.layers)
+
+    @property
+    def links(self) -> list[Link]:
+        return [device.remote.link for device, _ in self.layers if device.remote]
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same in every process."""
+        return (*((device.label, count) for device, count in self.layers), self.cpu_experts)
+
+
+class Remote:
+    """The connection to one worker, which lasts as long as any of its devices."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        # llama.cpp keeps a connection only while something uses it.
+        start = rpc_function("init", c_void_p, c_char_p, ctypes.c_uint32)
+        backend = start(link.endpoint.encode(), 0)
+        weakref.finalize(self, _disconnect, link, backend)
+        link.check()
+        if not backend:
+            raise WorkerError(
+                f"The worker {link.address} runs another version of llama.cpp ({library.take_error()}): "
+                "install the same draftline on both machines."
+            )
+
+    def devices(self) -> list[Device]:
+        registry = rpc_function("add_server", c_void_p, c_char_p)(self.link.endpoint.encode())
+        count, found = _call("reg_dev_count", registry) if registry else 0, []
+        for at in range(count):
+            about = _properties(handle := _call("reg_dev_get", registry, at))
+            label = f"the worker {self.link.address}" + (f" (device {at})" if count > 1 else "")
+            found.append(Device(label, about.free, about.total, False, handle, self))
+        self.link.check()
+        return found
+
+
+def lent_by(host: str, port: int, timeout: float) -> list[Device]:
+    require_rpc()
+    return Remote(Link(host, port, timeout)).devices()
+
+
+def local_gpus() -> list[Device]:
+    """The discrete ones, or if there are none, the integrated. A GPU that two backends see counts once."""
+    with registry_lock:
+        handles = _of_type(_GPU)
+        if not handles and (integrated := _of_type(_INTEGRATED_GPU)):
+            handles = [one for one in integrated if _backend_of(one) == _backend_of(integrated[0])]
+    found: dict[object, Device] = {}
+    for handle in handles:
+        about = _properties(handle)
+        found.setdefault(about.id or handle, _local(handle, about))
+    return list(found.values())
+
+
+def cpu() -> Device:
+    handle, *_ = _of_type(_CPU)
+    return _local(handle, _properties(handle))
+
+
+def cpu_buffer_type() -> int:
+    return int(_call("cpu_buffer_type"))
+
+
+def require_rpc() -> None:
+    library.start()
+    if not hasattr(library.ggml(), "ggml_backend_rpc_add_server"):
+        raise InputError(
+            "This build of llama.cpp has no RPC backend, which workers need: in a clone run "
+            '`scripts/setup rebuild`, or else reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_RPC=on".'
+        )
+
+
+def rpc_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_backend_rpc_{name}", library.ggml()))
+
+
+@contextmanager
+def without_accelerators() -> Iterator[None]:
+    """Around loading a model, or making a context, that is to run on our kernels.
+
+    llama.cpp adds BLAS, the default on a Mac, to every context. It would take the products of a wide pass,
+    and abort on finding that they have become our nodes.
+    """
+    with registry_lock, ExitStack() as undo:
+        for backend in dict.fromkeys(map(_backend_of, _of_type(_ACCELERATOR))):
+            _keep_loaded(backend)
+            _call("unload", backend)
+            undo.callback(_call, "register", backend)
+        yield
+
+
+def _keep_loaded(address: int) -> None:
+    """Unloading a backend closes its library, if ggml was the one to open it."""
+    found = (c_char_p * 4)()  # A Dl_info, which starts with the library's path.
+    if ctypes.CDLL(None).dladdr(c_void_p(address), found) and found[0]:
+        ctypes.CDLL(os.fsdecode(found[0]))
+
+
+def _disconnect(link: Link, backend: int | None) -> None:
+    link.cut()
+    if backend and not link.is_inherited:
+        _call("free", backend)
+
+
+def _local(handle: int, about: _Properties) -> Device:
+    name, description = (text.decode(errors="replace").strip() for text in (about.name, about.description))
+    is_metal = _call("reg_name", _backend_of(handle)) in (b"MTL", b"Metal")
+    is_integrated = about.type == _INTEGRATED_GPU or is_metal
+    return Device(f"{name} ({description})", about.free, about.total, is_integrated, handle)
+
+
+def _of_type(kind: int) -> list[int]:
+    handles = (_call("dev_get", at) for at in range(_call("dev_count")))
+    return [handle for handle in handles if _call("dev_type", handle) == kind]
+
+
+def _backend_of(device: int) -> int:
+    return int(_call("dev_backend_reg", device))
+
+
+def _properties(device: int) -> _Properties:
+    _call("dev_get_props", device, ctypes.byref(found := _Properties()))
+    return found
+
+
+def _call(name: str, *arguments: object) -> Any:
+    return _function(name)(*arguments)
+
+
+@cache
+def _function(name: str) -> Any:
+    library.start()
+    return ctypes.CFUNCTYPE(*_FUNCTIONS[name])((f"ggml_backend_{name}", library.ggml()))

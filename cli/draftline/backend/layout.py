@@ -1,0 +1,42 @@
+"""The shape of a context's cache, which both the backend and the memory estimates go by."""
+
+from typing import NamedTuple
+
+from draftline.decoding.model import MAX_WIDTH
+
+CELL_PADDING = 256
+"""llama.cpp rounds a cache up to a multiple of this."""
+
+WINDOW_SLACK = 32
+"""Positions that a slot keeps before its sliding window, so that it can always go back that far."""
+
+# On a CPU, smaller chunks of a prompt are read as fast, and take less memory.
+_CPU_CHUNK, _GPU_CHUNK = 128, 512
+
+
+class Layout(NamedTuple):
+    cells: int = 0
+    """If there are to be more than one context needs."""
+    key_type: str = "f16"
+    value_type: str = "f16"
+    windows: int = 0
+    """If not 0, layers with a sliding window hold only so many windows and one pass, and not every cell."""
+    snapshots: int = 0
+    """Tokens that a recurrent model is to be able to go back without a copy of its state."""
+
+
+def chunk_size(*, on_gpu: bool) -> int:
+    return _GPU_CHUNK if on_gpu else _CPU_CHUNK
+
+
+def widest_pass(*, on_gpu: bool) -> int:
+    return max(chunk_size(on_gpu=on_gpu), MAX_WIDTH)
+
+
+def padded(cells: int) -> int:
+    return -(-cells // CELL_PADDING) * CELL_PADDING
+
+
+def window_cells(window: int, windows: int, *, on_gpu: bool) -> int:
+    """llama.cpp's rule, with `windows` as its `n_seq_max`."""
+    return padded(window * windows + widest_pass(on_gpu=on_gpu))

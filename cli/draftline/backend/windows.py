@@ -1,0 +1,154 @@
+"""Keeps the cache of a model's sliding-window layers small.
+
+Those layers have cells of their own, for a few windows only. When these run short, the oldest positions are
+dropped, except for two windows of each slot: its latest, and the one at the end of its latest prompt, where
+the next turn of a chat will go back to. A slot can go back to any place whose window is still whole.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.backend.layout import WINDOW_SLACK
+from draftline.backend.sequences import SCRATCH, Sequences, read_state, write_state
+from draftline.decoding.model import Read
+from draftline.errors import RunError
+
+_PROMPT = 16
+"""A read of more unscored tokens than these is part of a prompt."""
+_DROPPED_AHEAD = 128
+"""Dropping takes a walk through the cache, so more go than must."""
+
+
+class WindowedSequences(Sequences):
+    def __init__(
+        self, context: llama_cpp.llama_context_p, window: int, cells: int, widest: int, context_size: int
+    ) -> None:
+        super().__init__(context, window)
+        self._window, self._context_size = window, context_size
+        self._cells = cells - 1  # `_drop` needs one.
+        self.most_slots = min(max((cells - widest - window) // (window + WINDOW_SLACK), 1), self.most_slots)
+        self._gone: dict[int, NDArray[np.bool_]] = {}
+        """For each slot, whether each position has been dropped."""
+        self._prompt_ends: dict[int, int] = {}
+        self._tail = self._take()
+        self._one_cell: tuple[int, bytes] | None = None
+        """A position, which is never dropped, and the saved state of one cell there: see `_drop`."""
+
+    def open_slot(self) -> int:
+        slot = super().open_slot()
+        self._gone[slot], self._prompt_ends[slot] = np.zeros(self._context_size, np.bool_), 0
+        return slot
+
+    def close_slot(self, slot: int) -> None:
+        super().close_slot(slot)
+        del self._gone[slot], self._prompt_ends[slot]
+
+    def usable(self, slot: int, length: int) -> int:
+        if not self._gone[slot][max(length - self._window, 0) : length].any():
+            return length
+        gone = np.flatnonzero(self._gone[slot][:length])
+        return int(gone[np.diff(gone, prepend=-self._window - 1) > self._window][-1])
+
+    def share(self, source: int, target: int, length: int) -> None:
+        super().share(source, target, length)
+        self._gone[target][:length], self._prompt_ends[target] = self._gone[source][:length], length
+
+    def keep(self, slot: int, length: int, path: Sequence[int]) -> int | None:
+        kept = super().keep(slot, length, path)
+        if kept and (usable := self.usable(slot, kept)) < kept:
+            kept = super().keep(slot, usable, ())
+        self._gone[slot][kept or 0 :] = False
+        self._prompt_ends[slot] = min(self._prompt_ends[slot], kept or 0)
+        return kept
+
+    def clear(self, slot: int) -> None:
+        super().clear(slot)
+        self._gone[slot][:], self._prompt_ends[slot] = False, 0
+
+    def note_read(self, read: Read) -> None:
+        known = len(read.tokens) - read.outputs
+        if known > _PROMPT:
+            self._prompt_ends[read.slot] = read.start + known
+        if known:  # No branch starts among those, so a long prompt's first cells can go while it is read.
+            self._trees[read.slot].settle_chain(read.start + known)
+
+    def save(self, slot: int, start: int, end: int) -> bytes | None:
+        state = super().save(slot, start, end)
+        return state and self._gone[slot][start:end].tobytes() + state
+
+    def restore(self, slot: int, end: int, state: bytes) -> bool:
+        start = self._trees[slot].settled
+        self.make_room(end - start)
+        if restored := super().restore(slot, end, state[end - start :]):
+            self._gone[slot][start:end] = np.frombuffer(state, np.bool_, end - start)
+        return restored
+
+    def make_room(self, width: int) -> None:
+        held = sum(
+            tree.settled + len(tree.places) - np.count_nonzero(self._gone[slot])
+            for slot, tree in self._trees.items()
+        )
+        if (short := int(held) + width - self._cells) <= 0:
+            return
+        victims: dict[int, list[int]] = {}
+        for slot, positions, is_spare in self._droppable():
+            if taken := positions[: max(short + _DROPPED_AHEAD * is_spare, 0)].tolist():
+                victims.setdefault(slot, []).extend(taken)
+                short -= len(taken)
+        for slot, dropped in victims.items():
+            self._drop(slot, dropped)
+
+    def _droppable(self) -> Iterator[tuple[int, NDArray[np.intp], bool]]:
+        """Slots and positions, the least useful first, and whether those have no foreseen use."""
+        spare, of_prompt, slack = [], [], []
+        for slot, tree in self._trees.items():
+            held = np.flatnonzero(~self._gone[slot][: max(tree.settled - self._window, 0)])
+            if len(held):
+                self._one_cell = self._one_cell or (int(held[0]), self._cell_state(slot, int(held[0])))
+                held = held[held != self._one_cell[0]]
+            end, reach = self._prompt_ends[slot], self._window + WINDOW_SLACK
+            is_slack = held >= tree.settled - reach
+            is_of_prompt = ~is_slack & (held >= end - reach) & (held < end)
+            spare.append((slot, held[~is_slack & ~is_of_prompt], True))
+            of_prompt.append((slot, held[is_of_prompt], False))
+            slack.append((slot, held[is_slack], False))
+        yield from (*spare, *of_prompt, *slack)
+
+    def _cell_state(self, slot: int, position: int) -> bytes:
+        self._copy(slot, SCRATCH, position, position + 1)
+        state = read_state(self._context, SCRATCH, partial=True)
+        self._remove(SCRATCH, 0)
+        if not state:
+            raise RunError("llama.cpp could not read its own cache: try again.")
+        return state
+
+    def _drop(self, slot: int, positions: Sequence[int]) -> None:
+        """llama.cpp has no call that takes a sequence off the sliding-window cells and leaves it on the
+        others.
+
+        But loading a partial state does just that, before it adds the state's own cells. So each sequence is
+        given a state of one cell, and is then put back on the cells that are to stay. No others are copied.
+        """
+        assert self._one_cell
+        tree, (stray, state) = self._trees[slot], self._one_cell
+        while tree.parked:
+            self._give_back(tree.parked.popitem()[0])
+        self._gone[slot][positions] = True
+        stays = ~self._gone[slot][: tree.settled]
+        stays[stray : stray + 1] = True  # Removing the loaded cell removes this position from all the layers.
+        runs = np.flatnonzero(np.diff(stays, prepend=False, append=False)).reshape(-1, 2).tolist()
+        for start, end in runs:
+            self._copy(slot, SCRATCH, start, end)
+        for sequence in {*tree.trunk, *tree.tips}:
+            self._copy(sequence, self._tail, tree.settled, -1)
+            if not write_state(self._context, sequence, state, partial=True):
+                raise RunError("llama.cpp could not make room in its sliding window's cache: try again.")
+            for start, end in [*runs, (tree.settled, -1)]:
+                llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, end)
+            self._copy(SCRATCH, sequence, 0, -1)
+            self._copy(self._tail, sequence, 0, -1)
+            self._remove(self._tail, 0)
+        self._remove(SCRATCH, 0)

@@ -1,0 +1,100 @@
+"""`draftline worker`."""
+
+from ipaddress import ip_address
+from typing import Annotated
+
+import typer
+
+from draftline.commands.options import with_options
+from draftline.errors import InputError, brief
+from draftline.rpc.protocol import DEFAULT_PORT, address_text
+
+_PANEL = "Worker"
+
+
+@with_options(["threads", "kernels", "verbose"], profiles=False)
+def worker(
+    _profile: None,
+    flags: dict[str, object],
+    host: Annotated[
+        str,
+        typer.Option(
+            "--host",
+            metavar="ADDRESS",
+            help="Where to listen. Only this machine can reach the default.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(
+            "--port",
+            metavar="N",
+            min=0,
+            max=65535,
+            help="0 takes any free one.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = DEFAULT_PORT,
+    lent: Annotated[
+        float | None,
+        typer.Option(
+            "--memory",
+            metavar="GB",
+            help="The most memory to lend, of each device. Unset: all that is free.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None,
+    cache: Annotated[
+        bool,
+        typer.Option(
+            "--cache",
+            help="Keep the weights that arrive on disk, so that they are sent only once.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = False,
+) -> None:
+    """Lend this machine's GPUs, or else its CPU, to another that runs draftline with --rpc.
+
+    The protocol has no security: whoever can connect can run code here. Reach it through an SSH tunnel.
+
+    \b
+    draftline worker
+    draftline worker --port 50053 --memory 12 --cache
+    """
+    from draftline import folders
+    from draftline.placement import memory
+    from draftline.rpc.servers import Options, Servers
+    from draftline.rpc.worker import Worker, listen
+    from draftline.settings.resolve import check_flags
+    from draftline.settings.schema import Settings
+    from draftline.terminal.reporter import TerminalReporter
+    from draftline.text.sizes import size
+
+    settings, reporter = Settings(**check_flags(flags)), TerminalReporter()
+    if lent is not None and not 0 < lent < 10**6:
+        raise InputError(f"--memory must be a number of gigabytes above 0, such as 12, not {lent:g}.")
+    folder = folders.cache("worker") if cache else None
+    try:
+        if folder:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be made ({brief(error)}): leave out --cache.") from None
+
+    with listen(host.strip("[]"), port) as listener:
+        servers = Servers(
+            Options(settings.threads, settings.kernels, str(folder) if folder else None, settings.verbose)
+        )
+        lender = Worker(servers, None if lent is None else round(lent * 1e9), memory.available, reporter)
+        address, port = listener.getsockname()[:2]
+        who = "any user of this machine" if ip_address(address).is_loopback else "anyone who can reach it"
+        reporter.note(
+            f"This protocol has no security, so {who} can run code as you: "
+            "keep it on loopback, and connect through an SSH tunnel."
+        )
+        devices = (
+            f"{one.label}, with {size(lender.free(at, one.free))} free"
+            for at, one in enumerate(servers.devices)
+        )
+        print(f"Listening on {address_text(address, port)}, and lending {', '.join(devices)}.", flush=True)
+        lender.serve(listener)

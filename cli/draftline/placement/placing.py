@@ -1,0 +1,194 @@
+"""Decide each model's context, the shape of its cache, and which device has which of its layers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from draftline.backend import devices
+from draftline.backend import layout as layouts
+from draftline.backend.devices import Device, Offload
+from draftline.backend.layout import WINDOW_SLACK, Layout
+from draftline.backend.sequences import SEQUENCES
+from draftline.errors import InputError
+from draftline.models.header import Header
+from draftline.placement import fitting, memory
+from draftline.placement.footprint import Footprint, footprint, sliding_window, state_bytes
+from draftline.placement.pair import Pair
+from draftline.rpc.protocol import parse_address
+from draftline.settings.schema import Settings
+
+DEFAULT_CONTEXT = 4096
+
+# Requests that share passes share one cache. It has this many cells for each, if that is more than one
+# context, and if the caches take no more than this share of the memory that the weights leave.
+_CELLS_EACH, _CACHE_SHARE = 256, 0.25
+
+# So much of a device is left for its driver and for other programs, but no more than these bytes.
+_MARGIN, _MOST_MARGIN = 0.1, 10**9
+_SQUEEZE = 0.85
+
+# A recurrent main model keeps snapshots for drafts of up to this length, in no more than these bytes.
+_MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 8, 2**29
+_MOST_DEVICES = 15  # ggml's scheduler takes 16 backends, with the CPU.
+
+
+@dataclass(frozen=True)
+class Placement:
+    header: Header
+    is_main: bool
+    context: int
+    layout: Layout
+    offload: Offload
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return footprint(self.header, self.context, self.layout, on_gpu=bool(self.offload))
+
+    @property
+    def cpu_layers(self) -> range:
+        return range(len(self.footprint.layers) - self.offload.count)
+
+    @property
+    def computes_on_cpu(self) -> bool:
+        return bool(self.cpu_layers or self.offload.cpu_experts)
+
+    @property
+    def on_devices(self) -> dict[Device, int]:
+        """The bytes that it takes of each."""
+        return fitting.needs(self.footprint, self.offload)
+
+    @property
+    def host_weights(self) -> int:
+        """The bytes of its weights that are in this machine's main memory."""
+        away = (self.footprint.weights_in(layers, self.offload.cpu_experts) for layers in self._away)
+        return max(self.header.weight_bytes - sum(away), 0)
+
+    @property
+    def host_cache(self) -> int:
+        whole = self.footprint.cache_in(range(len(self.footprint.layers)))
+        return whole - sum(map(self.footprint.cache_in, self._away))
+
+    @property
+    def _away(self) -> list[range]:
+        stretches = fitting.stretches(self.footprint, self.offload)
+        return [layers for device, layers in stretches.items() if not device.is_integrated]
+
+
+class Placer:
+    """`crowd` is how many requests to have room for, and `available` the main memory that is free."""
+
+    def __init__(self, settings: Settings, crowd: int, available: int) -> None:
+        self._settings, self._crowd, self._available = settings, crowd, available
+        self._shares = {True: 1.0, False: 1.0}
+        """Of the devices' room, that the main model and the draft may count on."""
+        self.loaded_main: Placement | None = None
+        """Once it is set, a draft has what that leaves."""
+        self._workers: list[Device] = []
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        """In llama.cpp's order, which is that of --tensor-split: workers first. This connects to them."""
+        for address in self._settings.rpc:
+            self._workers += devices.lent_by(*parse_address(address), self._settings.rpc_timeout)
+        found = [*self._workers, *devices.local_gpus()]
+        if len(found) > _MOST_DEVICES:
+            raise InputError(
+                f"llama.cpp takes {_MOST_DEVICES} devices, not {len(found)}: give fewer with --rpc."
+            )
+        if found and len(split := self._settings.tensor_split) > len(found):
+            raise InputError(
+                f"--tensor-split has {len(split)} numbers: give one for each device, in this order: "
+                f"{', '.join(device.label for device in found)}."
+            )
+        return found
+
+    def leave_workers(self) -> None:
+        for device in self._workers:
+            assert device.remote
+            device.remote.link.cut()
+
+    def placements(self, pair: Pair) -> list[Placement]:
+        """The main model's, and then any draft's."""
+        alone = self._for_one_request(pair)
+        for requests in range(self._crowd, 1, -1):
+            found = [one if one is self.loaded_main else self._widened(one, requests) for one in alone]
+            if self._can_afford(found, alone):
+                return found
+        return alone
+
+    def squeeze(self, failed: Placement) -> bool:
+        """After a device has refused what it was thought to have room for. Returns whether to try again."""
+        if not failed.offload or self._asked_layers(is_main=failed.is_main) is not None:
+            return False
+        self._shares[failed.is_main] *= _SQUEEZE
+        return True
+
+    def _for_one_request(self, pair: Pair) -> list[Placement]:
+        settings, main = self._settings, self.loaded_main
+        context = context_for(pair.main, settings.ctx_size)
+        rooms = Counter({device: room_of(device) for device in self.devices})
+        rooms.subtract(main.on_devices if main else {})
+        drafts = []
+        if pair.draft:
+            own = min(context_for(pair.draft, settings.ctx_size_draft, context), context)
+            drafts.append(self._fitted(pair.draft, own, rooms, is_main=False))
+            rooms.subtract(drafts[0].on_devices)
+        return [main or self._fitted(pair.main, context, rooms, is_main=True), *drafts]
+
+    def _fitted(self, header: Header, context: int, rooms: fitting.Rooms, *, is_main: bool) -> Placement:
+        settings, layout = self._settings, Layout()
+        if is_main:
+            snapshots = min(_SNAPSHOT_BYTES // max(state_bytes(header), 1), _MOST_SNAPSHOTS)
+            layout = Layout(
+                0, settings.cache_type_k, settings.cache_type_v, 0, snapshots * header.is_recurrent
+            )
+        one = self._widened(Placement(header, is_main, context, layout, Offload()), 1)
+        if not rooms:
+            return one
+        model, layers = (
+            footprint(header, context, one.layout, on_gpu=True),
+            self._asked_layers(is_main=is_main),
+        )
+        rooms = {device: int(room * self._shares[is_main]) for device, room in rooms.items()}
+        if is_main:
+            split, cpu_experts = settings.tensor_split, settings.n_cpu_moe
+            return replace(
+                one, offload=fitting.fit(model, rooms, layers=layers, split=split, cpu_experts=cpu_experts)
+            )
+        # A draft's many small passes must not wait for a network, nor for a second GPU.
+        local = sorted((device for device in rooms if not device.remote), key=rooms.__getitem__)[-1:]
+        return replace(
+            one, offload=fitting.fit(model, {device: rooms[device] for device in local}, layers=layers)
+        )
+
+    def _asked_layers(self, *, is_main: bool) -> int | None:
+        return self._settings.gpu_layers if is_main else self._settings.gpu_layers_draft
+
+    def _widened(self, one: Placement, requests: int) -> Placement:
+        """With room in its cache for so many requests. A recurrent model serves one at a time."""
+        if one.header.is_recurrent:
+            return one
+        cells, windows = requests * min(_CELLS_EACH, one.context), 0
+        if window := sliding_window(one.header):
+            # One for each request, and one to go back to: see `backend/windows.py`.
+            windows = min(max(requests + 1, -(-requests * (window + WINDOW_SLACK) // window)), SEQUENCES)
+            if layouts.window_cells(window, windows, on_gpu=bool(one.offload)) >= max(cells, one.context):
+                windows = 0
+        return replace(one, layout=one.layout._replace(cells=cells, windows=windows))
+
+    def _can_afford(self, wide: Sequence[Placement], alone: Sequence[Placement]) -> bool:
+        left = self._available - memory.RESERVE - sum(one.host_weights for one in alone)
+        before, after = (sum(one.host_cache for one in each) for each in (alone, wide))
+        fits_here = after <= max(before, _CACHE_SHARE * left)
+        old, new = (sum((Counter(one.on_devices) for one in each), Counter()) for each in (alone, wide))
+        return fits_here and all(need <= max(old[device], room_of(device)) for device, need in new.items())
+
+
+def room_of(device: Device) -> int:
+    return max(device.free - int(min(_MARGIN * device.total, _MOST_MARGIN)), 0)
+
+
+def context_for(header: Header, asked: int | None, default: int = DEFAULT_CONTEXT) -> int:
+    trained = header.number("context_length") or default
+    return min(default, trained) if asked is None else asked or trained

@@ -1,0 +1,9 @@
+# How scripts/setup builds llama.cpp. CMake reads this file at each project(), as CMAKE_PROJECT_INCLUDE.
+
+# Half of the build's time would go to llama.cpp's "common" library, which draftline never loads.
+# llama-cpp-python forces it on in CMake's cache, and only a plain variable hides a cached one.
+set(LLAMA_BUILD_COMMON OFF)
+
+# These two are defaults, which CMAKE_ARGS can change.
+set(LLAVA_BUILD OFF CACHE BOOL "The vision library, which draftline does not use")
+set(GGML_RPC ON CACHE BOOL "The backend behind --rpc and `draftline worker`")

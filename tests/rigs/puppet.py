@@ -1,0 +1,64 @@
+"""A model with a real vocabulary and a real template, which writes what it is told to."""
+
+import gguf
+import numpy as np
+
+from draftline.models.header import read_header
+
+_WIDTH = 32
+_KEPT = ("model", "pre", "bos_token_id", "eos_token_id", "add_bos_token", "add_space_prefix")
+
+
+def write(path, vocabulary, template, controls=()):
+    """`vocabulary` is a GGUF that has only that. Its weights are all zeros."""
+    source, writer = read_header(vocabulary).metadata, gguf.GGUFWriter(path, "llama")
+    for key, value in {"block_count": 1, "context_length": 2048, "attention.head_count": 1}.items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_embedding_length(_WIDTH)
+    writer.add_feed_forward_length(_WIDTH)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_chat_template(template.read_text())
+    for key in {f"tokenizer.ggml.{name}" for name in _KEPT} & source.keys():
+        add = {bytes: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}[type(source[key])]
+        add(key, source[key].decode() if isinstance(source[key], bytes) else source[key])
+    tokens = [*source["tokenizer.ggml.tokens"], *(name.encode() for name in controls)]
+    writer.add_token_list(tokens)
+    writer.add_token_types([*source["tokenizer.ggml.token_type"], *[gguf.TokenType.CONTROL] * len(controls)])
+    writer.add_token_merges([*source["tokenizer.ggml.merges"]])
+
+    writer.add_tensor("token_embd.weight", np.zeros((len(tokens), _WIDTH), np.float16))
+    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+        writer.add_tensor(f"{name}.weight", np.ones(_WIDTH, np.float32))
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+        writer.add_tensor(f"blk.0.{name}.weight", np.zeros((_WIDTH, _WIDTH), np.float16))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+class Puppet:
+    """Makes an engine's main model favour a text, token by token, and then its end."""
+
+    def __init__(self, engine):
+        self.engine, self.vocabulary, main = engine, engine._runtime.vocabulary, engine._runtime.main
+        self._script, self._prompt_length, extend = [], 0, main.extend
+
+        def scripted(reads):
+            (read,), logits = reads, extend(reads)
+            for row, scores in enumerate(logits):
+                at = read.start + len(read.tokens) - read.outputs + row + 1 - self._prompt_length
+                scores[min(self.vocabulary.end_tokens)] = 10
+                scores[self._script[at : at + 1]] = 20
+            return logits
+
+        main.extend = scripted
+
+    def says(self, text, messages, *, by_id=True, **options):
+        """Returns the reply, and the prompt as text."""
+        prompt = self.engine.tokenize(messages, **options)
+        self._script, self._prompt_length = self.vocabulary.tokenize(text, parse_control=by_id), len(prompt)
+        names = {token: name.encode() for name, token in self.vocabulary.control_tokens.items()}
+        shown = b"".join(names.get(token) or self.vocabulary.piece(token) for token in prompt).decode()
+        return self.engine.generate(messages, temperature=0, max_tokens=60, draft_max=3, **options), shown
