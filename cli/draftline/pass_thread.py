@@ -60,7 +60,7 @@ class PassThread:
     def cancel(self, job: Job) -> None:
         job.cancelled = True
         if job in self._jobs and not self.is_orphan:
-            if all(other.cancelled for other in self._scheduler.running):
+            if not job.listener.has_ended and all(other.cancelled for other in self._scheduler.running):
                 self._abort(True)
             self.wake()
 

@@ -125,7 +125,7 @@ class _ModelStore:
 
     def __init__(self, cache: PromptCache, context: Context) -> None:
         weights = context.weights
-        self._cache, self._is_whole, self._window = cache, weights.is_recurrent, weights.window
+        self._cache, self._is_whole, self._window = cache, not context.can_branch, weights.window
         self._block = min(weights.window or ALIGNMENT, ALIGNMENT) if not self._is_whole else ALIGNMENT
         self._lacking: set[str] = set()
         self._identity = repr(

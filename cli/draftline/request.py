@@ -7,6 +7,7 @@ from typing import Self
 from draftline.errors import InputError
 from draftline.settings.schema import Settings
 from draftline.text.constraints import Grammar, read_grammar
+from draftline.text.files import read_setting
 from draftline.text.prompts import Prompt, Template, read_template, to_messages
 from draftline.text.template import Message
 
@@ -17,8 +18,9 @@ class Request:
     template: Template | None
     """In place of the model's own."""
     grammar: Grammar | None
+    prediction: str
     settings: Settings
-    """With a seed, and without the paths that the two above were read from."""
+    """With a seed, and without the paths that those above were read from."""
 
     @classmethod
     def of(cls, prompt: Prompt, settings: Settings) -> Self:
@@ -29,6 +31,7 @@ class Request:
             tuple(messages),
             read_template(settings.chat_template) if settings.chat_template else None,
             read_grammar(settings.grammar, settings.json_schema),
+            read_setting(settings.prediction, "prediction") if settings.prediction else "",
             replace(
                 settings,
                 seed=secrets.randbits(32) if settings.seed is None else settings.seed,
@@ -36,5 +39,6 @@ class Request:
                 chat_template=None,
                 grammar=None,
                 json_schema=None,
+                prediction=None,
             ),
         )

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from draftline.answer import Answer, ModelFacts
 from draftline.backend.context import Context
 from draftline.backend.library import AbortFlag
+from draftline.costly_drafter import costly_drafter
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.costs import GENTLE, STEEP
-from draftline.drafting.drafters.draft_model import DraftModel
-from draftline.drafting.drafters.likely_tokens import LikelyTokens
+from draftline.drafting.drafters.prediction import Prediction
 from draftline.drafting.planner import Planner
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.pass_thread import PassThread
@@ -23,6 +23,7 @@ from draftline.reporting import Reporter
 from draftline.request import Request
 from draftline.settings.schema import Settings
 from draftline.text.constraints import read_grammar
+from draftline.text.files import read_setting
 from draftline.text.prompts import PromptEncoder, read_template
 from draftline.text.reasoning import Format
 from draftline.text.template import Sandbox, Thinking
@@ -43,6 +44,8 @@ class Runtime:
         grammar = read_grammar(settings.grammar, settings.json_schema)
         if settings.chat_template:
             read_template(settings.chat_template)
+        if settings.prediction:
+            read_setting(settings.prediction, "prediction")
         with ExitStack() as undo:
             self._resources = undo
             sandbox = Sandbox()
@@ -84,7 +87,12 @@ class Runtime:
             main.weights.uses_kernels,
             lambda: main.node_left is not None,
         )
-        return Answer(tokens, request.settings, facts, streamer, constraint)
+        answer = Answer(tokens, request.settings, facts, streamer, constraint)
+        if request.prediction and request.settings.drafts_with(Prediction.name):
+            answer.job.prediction = vocabulary.tokenize(request.prediction, parse_control=False)
+        elif request.prediction:
+            self._note_once("--prediction is not used, as --strategy or --drafters rules it out.")
+        return answer
 
     def reset(self) -> None:
         def forget() -> None:
@@ -133,16 +141,22 @@ class Runtime:
         return KvCache(context, self.prompt_cache.store_for(context))
 
     def _load_drafters(self, pair: Pair) -> None:
-        sources = dict(self.planner.sources)
-        if pair.draft:
-            context = self._loader.draft(pair, self._abort)
-            likely = LikelyTokens(context.vocab_size, self.vocabulary.basic_tokens(), context.limit_outputs)
-            sources[DraftModel.name] = DraftModel(self._cache_of(context), self.main.vocab_size, likely)
+        caches: list[KvCache] = []
+
+        def load() -> None:
+            caches.append(self._cache_of(self._loader.draft(pair, self.main, self._abort)))
+
+        if pair.draft and pair.draft.part and self.scheduler.jobs:
+            self.passes.call(load)  # It works on the main model's weights, which serve one pass at a time.
+        elif pair.draft:
+            load()
         self.memory = PairMemory(pair, self._loader, self.main.weights)
         known = self.memory.recall()
 
         def start() -> None:
-            self.planner.sources.update(sources)
+            for cache in caches:
+                source = costly_drafter(pair, self.scheduler.cache, cache)
+                self.planner.sources[source.name] = source
             self.planner.start_from(known)
 
         self.passes.call(start)

@@ -9,7 +9,9 @@ from lab.accuracy import accuracy
 from lab.article import article
 from lab.cost import cost
 from lab.crowd import crowd
+from lab.disk import disk
 from lab.draft_step import draft_step
+from lab.edit import edit
 from lab.fit import fit
 from lab.flat import flat
 from lab.fresh import fresh
@@ -24,7 +26,22 @@ from lab.start import start
 from lab.workers import workers
 
 app = typer.Typer(add_completion=False, help="draftline's benchmarks. Run them on an idle machine.")
-_MEASURING = (cost, fresh, lengths, crowd, workers, rows, start, draft_step, accuracy, overhead, flat, fit)
+_MEASURING = (
+    cost,
+    fresh,
+    lengths,
+    crowd,
+    workers,
+    disk,
+    edit,
+    rows,
+    start,
+    draft_step,
+    accuracy,
+    overhead,
+    flat,
+    fit,
+)
 for command in (*_MEASURING, random_model, article, soak, picture, reference):
     app.command()(command)
 

@@ -25,7 +25,7 @@ from draftline.terminal.reporter import TerminalReporter
 from lab.fresh import PAIR_OPTIONS
 
 
-@with_options([*(name for name in PAIR_OPTIONS if name != "json"), "ctx_size"])
+@with_options([*(name for name in PAIR_OPTIONS if name != "json"), "ctx_size", "drafters"])
 def lengths(
     profile: str | None,
     flags: dict[str, object],
@@ -39,8 +39,11 @@ def lengths(
     reporter, settings = TerminalReporter(), resolve(profile, flags)
     settings = replace(settings, seed=1, max_tokens=settings.max_tokens or USUAL_TOKENS)
     ways: dict[str, dict[str, object]] = {AUTO: {}, PLAIN: {"strategy": "off"}}
-    ways |= {f"fixed {n}": {"draft_max": n} for n in whole_numbers(fixed, "--fixed", MAX_DRAFT)}
+    ways |= {
+        f"fixed {n}": {"draft_max": n} for n in (whole_numbers(fixed, "--fixed", MAX_DRAFT) if fixed else ())
+    }
     seconds, tokens, cases = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0), read_prompts(prompts)
+    passes = dict.fromkeys(ways, 0)
     with ExitStack() as loaded, reporter.progress("Measuring") as advance:
         runtimes = {name: loaded.enter_context(closing(Runtime(settings, reporter))) for name in ways}
         for done, case in enumerate(cases):
@@ -67,6 +70,10 @@ def lengths(
                 seconds[name] += time.perf_counter() - began
             for name, runtime in runtimes.items():
                 tokens[name] += answers[name].result().generated_tokens - 1
+                passes[name] += answers[name].result().rounds
                 while runtime.scheduler.has_work:
                     runtime.scheduler.step()
     print(json.dumps({name: round(tokens[name] / seconds[name], 2) for name in ways}))
+    reporter.aside(
+        "Tokens a pass: " + ", ".join(f"{name} {tokens[name] / passes[name]:.2f}" for name in ways)
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs import tiny
+from tests.rigs import heads, tiny
 from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
 
 ASK = ("Hi", "-n", 8, "--temp", 0)
@@ -112,10 +112,10 @@ def test_a_fetched_name_stays_at_its_commit_when_the_repo_moves_on(hub, main_ggu
     assert (json_of("pull", "-m", "o/m:Q8_0"), hub.requests) == (first, [])
 
 
-def test_a_draft_that_does_not_match_is_refused_from_its_header(hub, tmp_path, main_gguf):
-    hub.add("o/m", {"m.gguf": main_gguf})
-    hub.add("o/d", {"d.gguf": tiny.write_gguf(tmp_path / "d.gguf", vocabulary=["zz", *tiny.tokens()[1:]])})
-    assert_refused(draftline("pull", "-m", "o/m", "-md", "o/d"), "token 0 is 'zz'")
+def test_a_head_that_does_not_match_is_refused_from_its_header(hub, tmp_path):
+    hub.add("o/m", {"m.gguf": tiny.write_gguf(tmp_path / "m.gguf", vocabulary=["zz", *tiny.tokens()[1:]])})
+    hub.add("o/d", {"d.gguf": heads.write(tmp_path / "d.gguf", "EAGLE-3")})
+    assert_refused(draftline("pull", "-m", "o/m", "-md", "o/d"), "token 0 is")
     assert hub.downloads() == []
 
 

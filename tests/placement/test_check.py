@@ -57,11 +57,8 @@ def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
         tmp_path / "o.gguf", vocabulary=["zz", *tiny.tokens()[1:]], edit=lambda w: w.add_block_count(2000)
     )
     done = draftline("check", "-m", other, "-md", main_gguf, "-c", 2**24)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (
-        2,
-        "This will not work here: see vocabulary and memory.",
-    )
-    assert all(word in done.stdout for word in ("token 0", "lower --ctx-size"))
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (2, "This will not work here: see memory.")
+    assert all(word in done.stdout for word in ("another vocabulary", "lower --ctx-size"))
 
 
 def test_the_estimate_of_a_cache_is_what_llama_cpp_allocates(tmp_path, kernels):
@@ -200,17 +197,19 @@ def test_removing_frees_a_shared_blob_and_spares_other_revisions_and_programs(
     assert (stored != blob, stored.exists(), Path(paths["draft"]).exists()) == (True, False, True)
 
 
-def test_weights_are_copied_only_if_both_models_fit_in_what_is_free(
+def test_the_draft_stays_in_memory_first_and_the_main_model_is_streamed_if_both_do_not_fit(
     kernels, main_gguf, draft_gguf, monkeypatch
 ):
-    copied, load = [], loader.Weights
-    monkeypatch.setattr(loader, "Weights", lambda *a, **k: (copied.append(k["repack"]), load(*a, **k))[1])
+    streamed, load = [], loader.Weights
+    monkeypatch.setattr(
+        loader, "Weights", lambda *a, **k: (streamed.append(bool(k["streaming"])), load(*a, **k))[1]
+    )
     header = read_model(main_gguf)
-    one_model = header.weight_bytes + cache_bytes(header, 512)
-    for models in (1.5, 2.5):
-        monkeypatch.setattr(memory, "available", lambda models=models: memory.RESERVE + models * one_model)
+    for models in (0.5, 1.5, 2.5):
+        room = memory.RESERVE + models * header.weight_bytes + 2 * cache_bytes(header, 512)
+        monkeypatch.setattr(memory, "available", lambda room=room: room)
         Engine(model=main_gguf, draft=draft_gguf, ctx_size=512).close()
-    assert copied == [False, False, True, True]
+    assert streamed == [True, True, True, False, False, False]
 
 
 @pytest.mark.parametrize("four_bits_exist", [True, False])

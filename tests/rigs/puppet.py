@@ -24,7 +24,8 @@ def write(path, vocabulary, template, controls=()):
     tokens = [*source["tokenizer.ggml.tokens"], *(name.encode() for name in controls)]
     writer.add_token_list(tokens)
     writer.add_token_types([*source["tokenizer.ggml.token_type"], *[gguf.TokenType.CONTROL] * len(controls)])
-    writer.add_token_merges([*source["tokenizer.ggml.merges"]])
+    for key in {"tokenizer.ggml.merges", "tokenizer.ggml.scores"} & source.keys():
+        writer.add_array(key, [*source[key]])
 
     writer.add_tensor("token_embd.weight", np.zeros((len(tokens), _WIDTH), np.float16))
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):

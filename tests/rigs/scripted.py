@@ -84,7 +84,7 @@ class ScriptedModel:
         self.seconds += self.cost(self.widths[-1])
         self._buffer.fill(np.nan)
         rows = count()
-        for number, tokens, start, outputs, parents, _ in reads:
+        for number, tokens, start, outputs, parents, *_ in reads:
             slot = self._latest = self._slots[number]
             assert start == len(slot.tokens), "a gap or an overlap in the cache"
             assert outputs <= len(tokens) <= self.context_size - start

@@ -2,12 +2,21 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Literal
 
 import llama_cpp
 
-from draftline.backend.sequences import SEQUENCES, Place
-from draftline.decoding.model import Read
+from draftline.backend.sequences import SCRATCH, SEQUENCES, Place
+from draftline.decoding.model import Read, States
 from draftline.errors import RunError
+
+StatesAs = Literal["state", "embedding", "alone"]
+"""How a head takes a hidden state: beside its token in one of two ways, or in its place."""
+
+_SETTERS = {
+    "state": llama_cpp.llama_batch_ext_set_embd_state,
+    "embedding": llama_cpp.llama_batch_ext_set_embd_token,
+}
 
 
 class _Limits(ctypes.Structure):
@@ -22,7 +31,7 @@ class Batch:
         self.width = 0
         self.positions, self.owners = (ctypes.c_int32 * capacity)(), (ctypes.c_int32 * capacity)()
         """Of each token. Its owner is its slot."""
-        self._position = ctypes.c_int32()
+        self._position = (ctypes.c_int32 * 4)()
 
     def allow_all_sequences(self, context: llama_cpp.llama_context_p) -> None:
         """A unified cache takes any of the 256, and only the batch holds them to the context's `n_seq_max`.
@@ -40,20 +49,40 @@ class Batch:
         llama_cpp.llama_batch_ext_clear(self.handle)
         self.width = 0
 
-    def add(self, read: Read, places: Sequence[Place]) -> None:
-        handle, position = self.handle, ctypes.byref(self._position)
-        first_scored = self.width + len(places) - read.outputs
-        for token, (self._position.value, (own, *others)) in zip(read.tokens, places, strict=True):
-            at = llama_cpp.llama_batch_ext_add_token(handle, own, token)
-            if at != self.width:
-                raise ValueError(f"token {token} of sequence {own} does not fit in the batch")
-            llama_cpp.llama_batch_ext_set_pos(handle, at, position)
+    def add(self, read: Read, places: Sequence[Place], states_as: StatesAs = "state") -> None:
+        handle, first_scored = self.handle, self.width + len(places) - read.outputs
+        for row, (position, (own, *others)) in enumerate(places):
+            state = None if read.states is None else _embedding(read.states[row])
+            if state and states_as == "alone":
+                at = llama_cpp.llama_batch_ext_add_embd(handle, own, state)
+            else:
+                at = llama_cpp.llama_batch_ext_add_token(handle, own, read.tokens[row])
+            if at != self.width or (
+                state and states_as in _SETTERS and not _SETTERS[states_as](handle, at, state)
+            ):
+                raise ValueError(f"token {read.tokens[row]} of sequence {own} does not fit in the batch")
             for sequence in others:
                 llama_cpp.llama_batch_ext_add_seq(handle, at, sequence)
-            if at >= first_scored:
-                llama_cpp.llama_batch_ext_set_output_logits(handle, at, True)
-            self.positions[at], self.owners[at] = self._position.value, read.slot
-            self.width += 1
+            self._finish(position, read.slot, is_scored=at >= first_scored)
+
+    def add_unplaced(self, states: States) -> None:
+        """For an encoder, which has no cache."""
+        for position, row in enumerate(states):
+            if llama_cpp.llama_batch_ext_add_embd(self.handle, SCRATCH, _embedding(row)) != self.width:
+                raise ValueError("a state does not fit in the batch")
+            self._finish(position, 0, is_scored=True)
+
+    def _finish(self, position: int, owner: int, *, is_scored: bool) -> None:
+        self._position[:3] = [position] * 3  # A state has one for each section of M-RoPE.
+        llama_cpp.llama_batch_ext_set_pos(self.handle, self.width, self._position)
+        if is_scored:
+            llama_cpp.llama_batch_ext_set_output_logits(self.handle, self.width, True)
+        self.positions[self.width], self.owners[self.width] = position, owner
+        self.width += 1
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self.handle)
+
+
+def _embedding(row: States) -> llama_cpp.llama_embd:
+    return llama_cpp.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))

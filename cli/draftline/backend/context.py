@@ -4,8 +4,9 @@ import ctypes
 import os
 import resource
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import NoReturn
 
 import llama_cpp
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from draftline.backend import layout as layouts
 from draftline.backend import library
-from draftline.backend.batch import Batch
+from draftline.backend.batch import Batch, StatesAs
 from draftline.backend.checkpoints import Checkpoints
 from draftline.backend.hook import Workspace
 from draftline.backend.layout import CELL_PADDING, Layout
@@ -21,12 +22,12 @@ from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.weights import Weights
 from draftline.backend.windows import WindowedSequences
-from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read
+from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read, States
 from draftline.errors import InputError, NoRoomError, RunError
 
 _ABORTED = 2
 _DECODE_FAILURES = {1: "its cache is full", -1: "the batch was invalid"}
-_BANNED = -1e9
+BANNED = -1e9
 """The score of a suppressed token. It is finite, so that sums and JSON can hold it."""
 _NO_ROW_LISTS = "LLAMA_KV_ROWS_DISABLE"
 _USUAL = Layout()
@@ -38,6 +39,9 @@ class Context:
     With a `tuner`, `threads` is only the most that a pass will use.
     """
 
+    is_head = False
+    states_as: StatesAs = "state"
+
     def __init__(
         self,
         weights: Weights,
@@ -48,7 +52,11 @@ class Context:
         tuner: ThreadTuner | None = None,
         abort: library.AbortFlag | None = None,
     ) -> None:
-        self.weights, self.vocab_size, self.can_branch = weights, weights.vocab_size, not weights.is_recurrent
+        self.weights, self.vocab_size = weights, weights.vocab_size
+        self.can_branch = self.is_head or not weights.is_recurrent
+        self.tap: Callable[[int], States] | None = None
+        """Gives the hidden states of the last pass, which had so many tokens."""
+        self._tapped: dict[int, list[States]] = {}
         cells = layout.cells
         if context_size <= weights.original_context:  # Room for other requests must not change the text.
             cells = min(cells, weights.original_context // CELL_PADDING * CELL_PADDING)
@@ -60,22 +68,22 @@ class Context:
         self._tuner, self._abort = tuner, abort
         self._workspace: Workspace | None = None
         self._layout = layout._replace(windows=layout.windows if weights.window and self.can_branch else 0)
-        self._context = self._open(threads)
-        self.arithmetic = (
+        self.handle = self._open(threads)
+        self.arithmetic: tuple[object, ...] = (
             *weights.arithmetic,
-            0 < weights.original_context < llama_cpp.llama_n_ctx(self._context),
+            0 < weights.original_context < llama_cpp.llama_n_ctx(self.handle),
             *(layout.key_type, layout.value_type, bool(self._layout.windows)),
         )
         """Contexts on one file give the same bits, and save them alike, if they agree in this."""
         self._slots = self._new_slots()
         self.most_slots = self._slots.most_slots
-        self._batch = weights.resources.enter_context(closing(Batch(self._context, self._capacity)))
+        self._batch = weights.resources.enter_context(closing(Batch(self.handle, self._capacity)))
         if self.can_branch:
-            self._batch.allow_all_sequences(self._context)
+            self._batch.allow_all_sequences(self.handle)
         if abort:
-            abort.watch(self._context)
+            abort.watch(self.handle)
         if not weights.offload:  # llama.cpp has cleared a row of logits for each sequence. Few will be used.
-            library.release_zeros(self._logits(llama_cpp.llama_n_seq_max(self._context)))
+            library.release_zeros(self._logits(llama_cpp.llama_n_seq_max(self.handle)))
 
     @property
     def node_left(self) -> str | None:
@@ -95,6 +103,15 @@ class Context:
         """Score only these tokens, and all others very low. It does nothing on llama.cpp's own kernels."""
         if self._workspace:
             self._workspace.shortlist(self.vocab_size, capacity, rows)
+
+    def skip_layers(self, layers: Sequence[int]) -> None:
+        """From now on, these add nothing to a token's state. It needs our kernels."""
+        assert self._workspace
+        self._workspace.skip(layers)
+
+    def tapped(self, slot: int) -> States:
+        """With a `tap`: the states of what that slot read in the last `extend`."""
+        return np.concatenate(self._tapped[slot])
 
     def open_slot(self) -> int:
         return self._slots.open_slot()
@@ -126,12 +143,14 @@ class Context:
         if not (self.weights.close.alive and outputs <= MAX_WIDTH and all(map(self._is_valid, reads))):
             raise ValueError(f"cannot score {outputs} of {sum(len(read.tokens) for read in reads)} tokens")
         self.weights.check()
+        self._tapped = {}
         # The scored tokens all go in the last call, because each call overwrites the logits. As many others
         # as fit go too, as a call of their own would read all the weights again.
         excess, tails = sum(len(read.tokens) for read in reads) - self._capacity, []
         for read in reads:
             unscored = len(read.tokens) - read.outputs
-            head = min(max(self._slots.cut(read), excess), unscored)
+            # A head's graph gives wrong rows if only some tokens of a pass are scored.
+            head = unscored if self.is_head else min(max(self._slots.cut(read), excess), unscored)
             for at in range(0, head, self.chunk_size):
                 self._decode([read.part(at, min(at + self.chunk_size, head))])
             excess -= head
@@ -141,7 +160,7 @@ class Context:
         logits = self._logits(outputs)
         self.weights.check()  # A worker that was lost meanwhile has left zeros.
         if self.weights.suppressed:
-            logits[:, self.weights.suppressed] = _BANNED
+            logits[:, self.weights.suppressed] = BANNED
         return logits
 
     def _is_valid(self, read: Read) -> bool:
@@ -151,46 +170,55 @@ class Context:
     def _logits(self, rows: int) -> Logits:
         if not rows:
             # Reading logits waits for a GPU, and timers need that.
-            llama_cpp.llama_synchronize(self._context)
+            llama_cpp.llama_synchronize(self.handle)
             return np.empty((0, self.vocab_size), np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self.vocab_size))
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), (rows, self.vocab_size))
 
     def _decode(self, reads: Sequence[Read]) -> None:
         batch, width = self._batch, sum(len(read.tokens) for read in reads)
         self._slots.make_room(width)
         batch.clear()
         for read in reads:
-            batch.add(read, self._slots.place(read.slot, read.start, read.parents))
+            batch.add(read, self._slots.place(read.slot, read.start, read.parents), self.states_as)
         if self._workspace:
             self._workspace.begin_pass(width, batch.positions, batch.owners)
         if self._tuner and (threads := self._tuner.choose(width)) != self.threads:
-            llama_cpp.llama_set_n_threads(self._context, threads, threads)
+            llama_cpp.llama_set_n_threads(self.handle, threads, threads)
             self.threads = threads
         began, cpu_began, disk_reads = time.monotonic(), time.process_time(), _disk_reads()
-        status = llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch.handle)
-        if status == _ABORTED:
-            raise AbortedError
+        status = llama_cpp.llama_process(self.handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch.handle)
         if status:
-            self.weights.check()
-            cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
-            raise RunError(
-                f"llama.cpp could not run {self.weights.path.name}, because {cause} (code {status}): "
-                "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
-            )
+            self._fail(status)
+        states = self.tap(width) if self.tap else None
         for read in reads:
             self._slots.note_read(read)
+            if states is not None:
+                self._tapped.setdefault(read.slot, []).append(states[: len(read.tokens)])
+                states = states[len(read.tokens) :]
         # Waiting for the disk, or for a device, says nothing about the cores.
         if self._tuner and _disk_reads() == disk_reads and not self.weights.offload:
             self._tuner.record(width, time.monotonic() - began, time.process_time() - cpu_began)
+        if self.weights.packed:
+            self.weights.packed.read_ahead()
+
+    def _fail(self, status: int) -> NoReturn:
+        if status == _ABORTED:
+            raise AbortedError
+        self.weights.check()
+        cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
+        raise RunError(
+            f"llama.cpp could not run {self.weights.path.name}, because {cause} (code {status}): "
+            "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
+        )
 
     def _new_slots(self) -> Sequences | Checkpoints:
         window, windows = self.weights.window, self._layout.windows
         if not self.can_branch:
-            return Checkpoints(self._context)
+            return Checkpoints(self.handle)
         cells = layouts.window_cells(window, windows, on_gpu=bool(self.weights.offload))
-        if windows and cells < llama_cpp.llama_n_ctx(self._context):
-            return WindowedSequences(self._context, window, cells, self._capacity, self.context_size)
-        return Sequences(self._context, window)
+        if windows and cells < llama_cpp.llama_n_ctx(self.handle):
+            return WindowedSequences(self.handle, window, cells, self._capacity, self.context_size)
+        return Sequences(self.handle, window)
 
     def _parameters(self, threads: int) -> llama_cpp.llama_context_params:
         weights, layout = self.weights, self._layout
@@ -268,4 +296,5 @@ def _type_number(name: str) -> int:
 
 
 def _disk_reads() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    return used.ru_majflt + used.ru_inblock

@@ -3,8 +3,8 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import llama_cpp
 from draftline import records
 from draftline.backend import devices, library
 from draftline.backend.devices import Offload
-from draftline.backend.hook import Kernels, PackedWeights
+from draftline.backend.hook import Kernels, PackedWeights, Streaming
 from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, NoRoomError, RunError, brief
 
@@ -28,7 +28,7 @@ class Weights:
     """With `repack`, the CPU's are copied into the order that is fastest for its kernels, ours or
     llama.cpp's.
 
-    `adapters` are LoRA files.
+    `adapters` are LoRA files. `with_head` is for a trained head, or a model whose MTP head is to be used.
     """
 
     def __init__(
@@ -39,10 +39,12 @@ class Weights:
         repack: bool = True,
         offload: Offload = _ALL_ON_CPU,
         adapters: Sequence[Path] = (),
+        with_head: bool = False,
+        streaming: Streaming | None = None,
     ) -> None:
         library.start()
         self.path, self.offload, self._links = path, offload, offload.links
-        self.uses_kernels = kernels is not None
+        self.uses_kernels, self.with_head = kernels is not None, with_head
         self.arithmetic = (
             library.VERSION,
             kernels and kernels.fingerprint,
@@ -63,15 +65,15 @@ class Weights:
             if kernels:
                 # More than the weights, for padding. Only what is used is taken.
                 room = repack * (llama_cpp.llama_model_size(self.handle) * 9 // 8 + 2**24)
-                self.packed = self.resources.enter_context(closing(kernels.packed_weights(room)))
+                self.packed = self.resources.enter_context(closing(kernels.packed_weights(room, streaming)))
         except BaseException:
             self.close()
             raise
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.handle))
         self.window: int = llama_cpp.llama_model_n_swa(self.handle)
         """Of sliding attention, or 0."""
-        original = self._metadata(
-            f"{self._metadata('general.architecture')}.rope.scaling.original_context_length"
+        original = self.metadata(
+            f"{self.metadata('general.architecture')}.rope.scaling.original_context_length"
         )
         self.original_context = int(original) if original.isdecimal() else 0
         """If it is not 0, a larger cache may make llama.cpp change to other RoPE factors, as on Phi 3 and 4.
@@ -91,6 +93,16 @@ class Weights:
         tokens = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
         return [int(tokens[at]) for at in range(count.value)] if tokens else []
 
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Contexts that are made inside it are freed at its end."""
+        outer = self.resources
+        with ExitStack() as self.resources:
+            try:
+                yield
+            finally:
+                self.resources = outer
+
     def registry(self) -> AbstractContextManager[object]:
         """Around a call in which llama.cpp looks for backends for them."""
         return devices.without_accelerators() if self.uses_kernels else devices.registry_lock
@@ -108,7 +120,7 @@ class Weights:
             f"llama.cpp cannot load {self.path} ({reason}): download it again, or choose another model."
         )
 
-    def _metadata(self, key: str) -> str:
+    def metadata(self, key: str) -> str:
         text = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), text, len(text))
         return text.value.decode(errors="replace")
@@ -127,7 +139,7 @@ class Weights:
 
     def _load(self, repack: bool) -> llama_cpp.llama_model_p:
         params, layers = llama_cpp.llama_model_default_params(), self.offload.layers
-        params.use_extra_bufts = repack
+        params.use_extra_bufts, params.load_mtp = repack, self.with_head
         # Each list ends with a null. With no list at all, llama.cpp would use every GPU.
         handles = (ctypes.c_void_p * (len(layers) + 1))(*(device.handle for device, _ in layers))
         split = (ctypes.c_float * llama_cpp.llama_max_devices())(*(count for _, count in layers))
@@ -155,7 +167,9 @@ class Weights:
             )
         if not model:
             raise self.unloadable(reason)
-        if llama_cpp.llama_model_has_encoder(model) or llama_cpp.llama_model_is_diffusion(model):
+        if (
+            llama_cpp.llama_model_has_encoder(model) and not self.with_head
+        ) or llama_cpp.llama_model_is_diffusion(model):
             raise InputError(f"{self.path} does not write text token by token: choose a decoder-only model.")
         return model
 

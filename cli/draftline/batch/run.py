@@ -94,8 +94,8 @@ def _with_sampling(settings: Settings, results: Results | None, reporter: Report
         else iter(())
     )
     if next(made_with, None) != [fingerprint.of_settings(settings)]:
-        (source,) = find_pair(settings, reporter, with_draft=False)
-        settings = settings.with_defaults(sampling_defaults(source.header(reporter)))
+        main = find_pair(settings, reporter, with_draft=False).pair(reporter).main
+        settings = settings.with_defaults(sampling_defaults(main))
     return replace(settings, chosen=frozenset(MODEL_DEFAULTS))
 
 

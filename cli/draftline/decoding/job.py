@@ -99,6 +99,8 @@ class Job:
         self.rule = RULES[settings.accept](
             DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
         )
+        self.prediction: Sequence[int] = ()
+        """Tokens that the answer is expected to resemble."""
         self.cancelled = False
         """Any thread may set it."""
 

@@ -1,6 +1,6 @@
 """A model's cache as the requests share it: who has which slot, and what is kept after they have gone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Protocol
 
@@ -41,6 +41,8 @@ class KvCache:
 
     def __init__(self, model: Model, store: Store | None = None) -> None:
         self.model, self.store = model, store
+        self.after_pass: Callable[[Sequence[Reading]], None] = lambda _: None
+        """Called while the slots still have the texts that they had before it."""
         self._busy: list[Slot] = []
         self._idle: list[Slot] = []  # The oldest first.
 
@@ -128,6 +130,7 @@ class KvCache:
             for slot in self._busy:
                 slot.rewind(())
             raise
+        self.after_pass(readings)
         for reading in readings:
             reading.slot.note_read(reading)
         return [logits[a:b] for a, b in pairwise(accumulate((read.outputs for read in reads), initial=0))]

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+States = NDArray[np.float32]
+"""Hidden states, a row for each token."""
 
 MAX_WIDTH = 256
 """The most rows that a pass can score: one committed token and the largest draft."""
@@ -29,10 +31,14 @@ class Read(NamedTuple):
     """The cell that each token follows. Of the cells that `truncate` last kept, only the last may branch."""
     more: bool = False
     """Whether this is a chunk of a prompt that goes on."""
+    states: States | None = None
+    """For a head."""
 
     def part(self, first: int, end: int) -> "Read":
         outputs = max(end - max(first, len(self.tokens) - self.outputs), 0)
-        return Read(self.slot, self.tokens[first:end], self.start + first, outputs, self.parents[first:end])
+        tokens, parents = self.tokens[first:end], self.parents[first:end]
+        states = None if self.states is None else self.states[first:end]
+        return Read(self.slot, tokens, self.start + first, outputs, parents, states=states)
 
 
 class Model(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from draftline.decoding.model import Model, Read
+from draftline.decoding.model import Model, Read, States
 
 
 class Reading(NamedTuple):
@@ -21,6 +21,8 @@ class Reading(NamedTuple):
     parents: Sequence[int] = ()
     more: bool = False
     """Whether the chain is a chunk of a prompt that goes on."""
+    states: States | None = None
+    """For a head: one for each token of the chain, and then of the tree."""
 
     @property
     def width(self) -> int:
@@ -77,11 +79,11 @@ class Slot:
         return Reading(self, (), 0, tokens, parents)
 
     def as_read(self, reading: Reading) -> Read:
-        _, chain, outputs, tokens, parents, more = reading
+        _, chain, outputs, tokens, parents, more, states = reading
         root = len(self.tokens) + len(chain) - 1
         cells = [*range(len(self.tokens) - 1, root), *(root + parent for parent in parents)]
         start = len(self.tokens) + len(self._rows)
-        return Read(self.number, [*chain, *tokens], start, outputs + len(tokens), cells, more)
+        return Read(self.number, [*chain, *tokens], start, outputs + len(tokens), cells, more, states)
 
     def note_read(self, reading: Reading) -> None:
         self.tokens += reading.chain

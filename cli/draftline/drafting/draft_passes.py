@@ -10,9 +10,6 @@ from draftline.drafting.drafters.drafter import Ask, Node, Source
 from draftline.drafting.ledger import Ledger
 from draftline.drafting.policies import Policy
 
-_PROBED = 12
-"""How many of the latest tokens a paused drafter is tested on."""
-
 Pick = tuple[Job, Node, int]
 """The main model's token at a node."""
 
@@ -35,7 +32,7 @@ class DraftPasses:
         scored = self.source.score(asks)
         for job, rows in scored.items():
             use(job, rows)
-        if not scored:
+        if not (scored and self.source.width):
             return 0.0
         self.ledger.costs.record(self.source.width, self.clock() - began)
         return self.ledger.costs.of(self.source.width)
@@ -59,7 +56,7 @@ class DraftPasses:
         if not self.ledger.should_probe(missed[job], plain_seconds):
             return []
         history = job.history
-        start = max(len(history) - min(missed[job] - 1, _PROBED), job.prompt_length)
+        start = max(len(history) - min(missed[job] - 1, self.source.most_probed), job.prompt_length)
         picks = [
             (job, Node(history[max(at - PENALTY_WINDOW, 0) : at], at), history[at])
             for at in range(start, len(history))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftline.drafting.costs import Costs
 
@@ -22,6 +23,8 @@ class Ledger:
         self.costs = Costs(slope, seconds)
         self.acceptance = _PRIOR_ACCEPTANCE.copy()
         """How often its first, second, ... guess is right."""
+        self.reach = 1
+        """As `Source.reach`."""
         self._rows = float(_PRIOR_ROWS)
         self._credit = _FIRST_CREDIT
         """What it may yet lose before it is paused."""
@@ -32,6 +35,13 @@ class Ledger:
     @property
     def is_paused(self) -> bool:
         return self._credit <= 0
+
+    def passes_for(self, lengths: NDArray[np.intp]) -> NDArray[np.intp]:
+        return -(-lengths // self.reach)
+
+    def tokens_each(self) -> float:
+        """That a pass should bring, for each one that it guesses right at the node that it reads."""
+        return float((self.acceptance[0] ** np.arange(self.reach)).sum())
 
     def allow(self, time: float) -> None:
         """Its share of the time that goes to exploration."""

@@ -61,6 +61,8 @@ class Planner:
     def start_from(self, known: Knowledge) -> None:
         """Also after a change to `sources`."""
         self.known, self.experience = known, Experience(known, self.sources, self.slope)
+        for name, source in self.sources.items():
+            self.experience.ledgers[name].reach = source.reach
         self._exploration = 0.0 if known.main_seconds else _FIRST_EXPLORATION
         """The time that it is worth losing to see what a pass without drafts costs, in such passes."""
 
@@ -246,7 +248,9 @@ class Planner:
         """The best length for some jobs' chains, and its tokens a second (Leviathan, arXiv 2211.17192)."""
         longest = min(longest, min(load.room, self._most_added(fewest)) // jobs, max(_LONGEST_CHAIN, fewest))
         lengths = np.arange(longest + 1)
-        seconds = lengths * ledger.costs.of(jobs) + self.experience.main.of_each(load.width + jobs * lengths)
+        seconds = ledger.passes_for(lengths) * ledger.costs.of(jobs) + self.experience.main.of_each(
+            load.width + jobs * lengths
+        )
         rates = (load.tokens + jobs * ((ledger.acceptance[0] ** lengths).cumsum() - 1)) / seconds
         rates[1:fewest] = 0
         return int(rates.argmax()), float(rates.max())

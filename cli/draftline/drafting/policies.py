@@ -6,15 +6,16 @@ from typing import Literal
 
 from draftline.decoding.job import Job
 from draftline.decoding.proposal import Proposal
-from draftline.decoding.sampling import Sampler
 from draftline.drafting.drafters.drafter import CostlyDrafter, Drafter, Source
 from draftline.drafting.drafters.legal import Legal
 from draftline.drafting.drafters.phrases import Phrases, Pool
+from draftline.drafting.drafters.prediction import Prediction
 from draftline.drafting.drafters.repeats import Repeats
 
-FREE_DRAFTERS: dict[str, Callable[[Pool, Sampler], Drafter]] = {
-    Repeats.name: lambda pool, sampler: Repeats(),
-    Phrases.name: Phrases,
+FREE_DRAFTERS: dict[str, Callable[[Pool, Job], Drafter]] = {
+    Repeats.name: lambda pool, job: Repeats(),
+    Phrases.name: lambda pool, job: Phrases(pool, job.sampler),
+    Prediction.name: lambda pool, job: Prediction(job.prediction, job.prompt_length),
 }
 
 
@@ -44,14 +45,24 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     if settings.strategy == "off":
         return Policy("none")
     costly = [name for name in sources if settings.drafts_with(name)]
-    free = [name for name in FREE_DRAFTERS if settings.drafts_with(name)]
+    free = [
+        name
+        for name in FREE_DRAFTERS
+        if settings.drafts_with(name) and (job.prediction or name != Prediction.name)
+    ]
     policy = Policy("fixed chain" if settings.strategy == "fixed" else "tree")
     if costly and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
         policy.shape = "planned chain"
-    if policy.shape != "tree":  # A chain comes from one drafter.
+    if policy.shape != "tree" and job.prediction:  # A chain comes from one drafter.
+        policy.shape, costly, free = (
+            "fixed chain" if settings.strategy == "fixed" else "tree",
+            [],
+            [Prediction.name],
+        )
+    elif policy.shape != "tree":
         costly, free = costly[:1], [name for name in free if name == Repeats.name and not costly]
     policy.costly = {name: sources[name].join(job) for name in costly}
     for name in free:
-        drafter = FREE_DRAFTERS[name](pool, sampler)
+        drafter = FREE_DRAFTERS[name](pool, job)
         policy.free.append(Legal(drafter, sampler.constraint) if sampler.constraint else drafter)
     return policy

@@ -78,6 +78,7 @@ class Round:
         if size:  # A new node need not widen the pass: it can take the place of the least likely one.
             price = min(price, chances[size - 1])
         gains = np.maximum(np.outer(unknown, ledger.acceptance * _YIELD) - price, 0).sum(axis=1).cumsum()
+        gains *= ledger.tokens_each()
         seconds = ledger.costs.seconds[1 : len(unknown) + 1]
         catching_up = ledger.costs.of_each(np.cumsum(missed) + 1) - seconds[0]
         profits = gains - self.rate * (seconds + _CATCH_UP_SHARE * catching_up)

@@ -28,7 +28,8 @@ def deepen(trees: Sequence[Tree], sums: Round, passes: DraftPasses) -> list[Bran
         # Catching up serves later rounds too.
         sums.spent += min(seconds, ledger.costs.of(len(chosen) + 1))
         for tree, node, _ in chosen:
-            tree.revise(node, drafters[tree])
+            for read in tree.asked_about() if ledger.reach > 1 else [node]:
+                tree.revise(read, drafters[tree])
         branches = likeliest_nodes(trees, sums.floors())
     if spent := sums.spent - spent_before:
         after = sums.plan(chances(branches))

@@ -67,6 +67,9 @@ class Tree:
         """The chance that the pick there is none of its options."""
         return 1 - sum(option.share for option in self.options(node))
 
+    def asked_about(self) -> list[Node]:
+        return list(self._options)
+
     def revise(self, node: Node, drafter: Drafter) -> None:
         """After `drafter` has changed its mind about a node whose options were asked for."""
         self._guesses[node][drafter.name] = drafter.guess(node)

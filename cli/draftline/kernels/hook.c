@@ -22,7 +22,7 @@ typedef struct {
 } notes;
 
 typedef uint8_t op_params[GGML_MAX_OP_PARAMS];
-enum { NOTES_AT = sizeof(op_params) - sizeof(notes), MOST_MASKS = 4, WRITES_KEPT = 4 };
+enum { NOTES_AT = sizeof(op_params) - sizeof(notes), MOST_MASKS = 4, WRITES_KEPT = 4, MOST_LAYERS = 1024 };
 
 typedef struct {
     team *team;
@@ -41,6 +41,8 @@ typedef struct {
     int64_t taken;
     char left[256]; // the first node that made a pass not repeatable
     bool surveying; // If so, nodes are only looked at, and nothing is computed.
+
+    bool skips, skipped[MOST_LAYERS]; // for a draft that is the main model without some layers
 
     shortlist *shortlist;
     bool shortlisting;
@@ -62,15 +64,28 @@ static product taken_product(const tensor *node) {
     return p;
 }
 
+// All the products of a skipped layer give zeros, so it adds nothing to the residual stream but its biases.
+static bool is_skipped(const workspace *w, const tensor *node) {
+    const char *name = node->src[0]->name;
+    if (!w->skips || strncmp(name, "blk.", 4)) return false;
+    const unsigned long layer = strtoul(name + 4, NULL, 10);
+    return layer < MOST_LAYERS && w->skipped[layer];
+}
+
 static void run_product(tensor *node, int thread, int threads, void *argument) {
     workspace *w = argument;
+    if (is_skipped(w, node)) {
+        if (thread == 0) memset(node->data, 0, ggml_nbytes(node));
+        return;
+    }
     const notes n = notes_of(node);
     product p = taken_product(node);
+    if (thread == 0) stream_from(w->copies, p.weights);
     if (node == w->shortlisted)
         shortlist_run(w->shortlist, &p, w->team, thread, threads);
     else
         product_run(&p, w->team, thread, threads);
-    if (n.next && n.next != w->shortlisted) {
+    if (n.next && n.next != w->shortlisted && !is_skipped(w, n.next)) {
         p = taken_product(n.next);
         product_start_reading(&p, thread, threads);
     }
@@ -256,6 +271,13 @@ EXPORT workspace *dl_open(int threads, copies *packed) {
 EXPORT int64_t dl_taken(const workspace *w) { return w->taken; }
 EXPORT const char *dl_left(const workspace *w) { return w->left; }
 EXPORT void dl_survey(workspace *w) { w->surveying = true; }
+
+EXPORT void dl_skip(workspace *w, const int32_t *layers, int64_t count) {
+    memset(w->skipped, 0, sizeof w->skipped);
+    for (int64_t i = 0; i < count; i++)
+        if (layers[i] >= 0 && layers[i] < MOST_LAYERS) w->skipped[layers[i]] = true;
+    w->skips = count;
+}
 
 // The output matrix is cut down to `rows`, or is whole again if there are none. Rows that were listed last time
 // should come first, in the same order: only the others are copied.

@@ -1,6 +1,7 @@
 """The compiled kernels, and the state that they keep for one llama.cpp context."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backend import library
+from draftline.backend.hook import Streaming
 
 # For each function, its result and then its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "dl_copies_new": (c_void_p, c_size_t),
+    "dl_copies_new": (c_void_p, c_size_t, ctypes.c_double, c_size_t),
+    "dl_stream_again": (None, c_void_p),
     "dl_copies_free": (None, c_void_p),
     "dl_open": (c_void_p, c_int, c_void_p),
     "dl_close": (None, c_void_p),
@@ -20,6 +23,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dl_wrap": (c_void_p, c_void_p, c_void_p),
     "dl_taken": (c_int64, c_void_p),
     "dl_left": (c_char_p, c_void_p),
+    "dl_skip": (None, c_void_p, c_void_p, c_int64),
     "dl_survey": (None, c_void_p),
     "dl_shortlist": (c_bool, c_void_p, c_int64, c_int64, c_void_p, c_int64),
     "dl_read": (None, c_void_p, c_size_t, c_int),
@@ -43,8 +47,8 @@ class Kernels:
         self.hook = ctypes.cast(self.functions.dl_hook, c_void_p)
         self.instruction_set: str = self.functions.dl_instruction_set().decode()
 
-    def packed_weights(self, most_bytes: int) -> "PackedWeights":
-        return PackedWeights(self, most_bytes)
+    def packed_weights(self, most_bytes: int, streaming: Streaming | None) -> "PackedWeights":
+        return PackedWeights(self, most_bytes, streaming)
 
     def read(self, data: NDArray[np.uint8], streams: int) -> int:
         """Just read nearly all of `data`, in several streams at once. Returns how many bytes that was."""
@@ -63,12 +67,15 @@ class PackedWeights:
     It fills as they are used.
     """
 
-    def __init__(self, kernels: Kernels, most_bytes: int) -> None:
+    def __init__(self, kernels: Kernels, most_bytes: int, streaming: Streaming | None) -> None:
         self._kernels = kernels
-        self._pointer: int | None = kernels.functions.dl_copies_new(most_bytes)
+        self._pointer: int | None = kernels.functions.dl_copies_new(most_bytes, *streaming or (1, 0))
 
     def workspace(self, most_threads: int) -> "Workspace":
         return Workspace(self._kernels, most_threads, self._pointer)
+
+    def read_ahead(self) -> None:
+        self._kernels.functions.dl_stream_again(self._pointer)
 
     def close(self) -> None:
         self._kernels.functions.dl_copies_free(self._pointer)
@@ -106,6 +113,10 @@ class Workspace:
     def survey(self) -> None:
         """From now on, look at the nodes of each pass and compute none of them."""
         self._functions.dl_survey(self.pointer)
+
+    def skip(self, layers: Sequence[int]) -> None:
+        """From now on, the products of these layers give zeros, and do not read their weights."""
+        self._functions.dl_skip(self.pointer, (ctypes.c_int32 * len(layers))(*layers), len(layers))
 
     def shortlist(self, all_rows: int, capacity: int, rows: NDArray[np.int32]) -> None:
         """Compute only these rows of the output, or with none, all. The two sizes may never change."""

@@ -8,7 +8,8 @@ from draftline.errors import InputError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # Projectors, importance matrices, and trained heads, which are named for their kind or lie in a folder of it.
-_HEADS = "mtp|eagle3|dflash|dspark"
+_HEADS = "mtp|dflash|eagle3|dspark"
+_HEAD = re.compile(rf"(?:^|/)({_HEADS})(?:/|-[^/]*$)", re.IGNORECASE)
 _COMPANION = re.compile(rf"mmproj[^/]*$|(?:^|/)(?:imatrix[^/]*$|(?:{_HEADS})(?:/|-[^/]*$))", re.IGNORECASE)
 _IMATRIX = re.compile(r"[-_.]imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F(?:16|32)|FP16|MXFP4)(?![A-Z0-9])")
@@ -18,6 +19,15 @@ def model_files(files: Collection[str]) -> list[str]:
     """The GGUFs that hold a model, or a shard of one."""
     ggufs = (name for name in files if name.lower().endswith(".gguf"))
     return sorted(name for name in ggufs if not _is_companion(name))
+
+
+def head_files(files: Collection[str]) -> list[str]:
+    """Those that are named as trained heads: MTP first, as it tends to be right most often, and Q8_0 first."""
+    found = {name: kind for name in files if name.lower().endswith(".gguf") and (kind := _HEAD.search(name))}
+    kinds = _HEADS.split("|")
+    return sorted(
+        found, key=lambda name: (kinds.index(found[name][1].lower()), _quant_of(name) != "Q8_0", name)
+    )
 
 
 def _is_companion(name: str) -> bool:

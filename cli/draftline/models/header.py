@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from draftline import records
 from draftline.errors import InputError, brief
@@ -66,6 +66,8 @@ class Header:
     metadata: dict[str, Any]
     """Strings are bytes, as stored."""
     matrices: dict[str, Matrix] = field(default_factory=dict)
+    part: Literal["MTP", "self"] | None = None
+    """If this stands for a draft that is a part of the main model's file."""
 
     @property
     def weight_bytes(self) -> int:
@@ -178,7 +180,7 @@ def _other_kind(header: Header) -> str | None:
         return "a vision or audio projector"
     if declared in (b"adapter", b"imatrix"):
         return f"an {declared.decode()}"
-    if (
+    if header.architecture != "dflash" and (
         header.number("pooling_type")
         or header.metadata.get(f"{header.architecture}.attention.causal") is False
     ):

@@ -1,5 +1,6 @@
 """Work out where a named model will come from, without fetching any weights."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +92,18 @@ def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
             f"{name} is not on disk and draftline is offline: run `draftline pull` online first."
         )
     return _in_repo(hub.Repo.fetch(spec), spec, preferred)
+
+
+def heads_beside(main: Source) -> list[Source]:
+    """The files in a main model's repo or folder that are named as trained heads, the likeliest first."""
+    if isinstance(main, _Download):
+        return [_Download(main.repo, [name]) for name in choose.head_files(main.repo.files)]
+    if not isinstance(main, _OnDisk):
+        return []
+    # A folder may hold many models, so there a head must have the model's name in its own.
+    model = re.sub(r"[-._](?:UD-)?[^-.]+$", "", main.path.stem).lower()
+    files = (path.name for path in main.path.absolute().parent.glob("*") if model in path.name.lower())
+    return [_OnDisk(main.path.with_name(name)) for name in choose.head_files([*files])]
 
 
 def _in_folder(spec: LocalFolder, preferred: Sequence[str]) -> Source:

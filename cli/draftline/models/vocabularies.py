@@ -29,6 +29,14 @@ def compare(main: Header, draft: Header) -> str | None:
     return f"The two models {' and '.join(differences)}; the answer is unaffected." if differences else None
 
 
+def are_alike(main: Header, draft: Header) -> bool:
+    try:
+        compare(main, draft)
+    except InputError:
+        return False
+    return True
+
+
 def _differing(ours: Sequence[Any], theirs: Sequence[Any]) -> list[int]:
     if isinstance(ours, Strings) and isinstance(theirs, Strings):
         # Usually one is the other with some padding, which shows without splitting either.

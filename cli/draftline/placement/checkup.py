@@ -63,15 +63,15 @@ class Checkup:
 
 def check_pair(settings: Settings, reporter: Reporter) -> Checkup:
     found = find_pair(settings, reporter, with_draft=True)
-    pair = Pair(*(source.header(reporter) for source in found))
+    pair = found.pair(reporter)
     loader, checkup = Loader(settings, reporter), Checkup()
 
     def room() -> _Result:
-        needed = disk.check_room(need for source in found for need in source.needs(reporter))
+        needed = disk.check_room(need for source in found.sources for need in source.needs(reporter))
         return f"There is room to fetch {size(needed)}." if needed else "Nothing is left to fetch.", []
 
     def can_load() -> bool:
-        return not checkup.exit_status and not found[0].needs(reporter)
+        return not checkup.exit_status and not found.sources[0].needs(reporter)
 
     checkup.add("vocabulary", lambda: _vocabulary(pair))
     if settings.lora:
@@ -92,13 +92,18 @@ def check_pair(settings: Settings, reporter: Reporter) -> Checkup:
 
 
 def _members(pair: Pair) -> dict[str, Header]:
-    return {"main": pair.main} | ({"draft": pair.draft} if pair.draft else {})
+    return {"main": pair.main} | ({"draft": pair.draft} if pair.draft and not pair.head else {})
 
 
 def _vocabulary(pair: Pair) -> _Result:
     warnings = pair_notes(pair)
     if pair.draft is None:
         return f"{pair.main.path.name} has no draft model, so drafts will come from repeated text.", []
+    if pair.head:
+        where = f"inside {pair.main.path.name}" if pair.draft.part else pair.draft.path.name
+        return f"The {pair.head} head {where} fits the main model's hidden states and tokens.", warnings
+    if pair.draft.part:
+        return f"{pair.main.path.name} will draft for itself, without some of its layers.", warnings
     draft, main = (
         f"{header.path.name} ({len(header.array('tokenizer.ggml.tokens')):,} tokens)"
         for header in (pair.draft, pair.main)
@@ -163,6 +168,10 @@ def _kernels(placements: Sequence[Placement], settings: Settings, loader: Loader
     reasons: list[str] = []
     warnings: list[str] = []
     for one in placements:
+        if one.header.part == "self":
+            loader.check_self_drafting(placements[0])
+        if one.header.part:
+            continue
         chosen, cause = loader.choose_kernels(one)
         role, share = _role(one), choice.covered_share(one.header)
         if chosen and one.offload:

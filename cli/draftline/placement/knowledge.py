@@ -22,7 +22,9 @@ class PairMemory:
 
     def __init__(self, pair: Pair, loader: Loader, main: Weights) -> None:
         self._pair, self._loader, self._on_kernels = pair, loader, main.uses_kernels and not main.offload
-        placements = [_identity(one) for one in loader.placer.placements(pair)]
+        placements = [
+            (_identity(one), bool(loader.streaming(one, pair))) for one in loader.placer.placements(pair)
+        ]
         self._path = records.path_for("planner", placements, loader.threads, main.arithmetic[:2])
 
     def recall(self) -> Knowledge:
@@ -44,14 +46,20 @@ class PairMemory:
 
     def _curve(self, kept: dict[int, float] | None, placement: Placement) -> dict[int, float]:
         """It is foreseen only if none was kept: that may take a measurement."""
-        curve = kept or self._loader.foreseen_seconds(placement)
+        curve = kept or self._loader.foreseen_seconds(placement, self._pair)
         return roofline(curve) if self._on_kernels else curve
 
 
 def _identity(one: Placement) -> tuple[object, ...]:
     """The devices' shares follow their free memory, so they are left out: the costs are soon corrected."""
     places = [device.label for device, _ in one.offload.layers], one.computes_on_cpu
-    return records.file_identity(one.header.path), places, one.layout.key_type, one.layout.value_type
+    return (
+        records.file_identity(one.header.path),
+        one.header.part,
+        places,
+        one.layout.key_type,
+        one.layout.value_type,
+    )
 
 
 def _checked(main_seconds: Any, draft_seconds: Any, acceptance: Any, unread: Any, read: Any) -> Knowledge:

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from draftline.backend import library
 from draftline.backend.context import Context
 from draftline.backend.free_cpus import FreeCpus
+from draftline.backend.heads import DFlashContext, EagleContext, HeadContext, MtpContext
+from draftline.backend.hook import Streaming
 from draftline.backend.solo import Solo
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.threads import default_threads, most_threads
@@ -20,17 +23,19 @@ from draftline.kernels import loader as kernels
 from draftline.kernels.build import FORMATS
 from draftline.kernels.errors import UnavailableError
 from draftline.kernels.native import Kernels
-from draftline.placement import memory, notes
+from draftline.placement import memory, notes, residence
 from draftline.placement.pair import Pair, find_pair
 from draftline.placement.placing import Placement, Placer, context_for
+from draftline.placement.skipping import layers_to_skip
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
+_HEADS: dict[str, type[HeadContext]] = {"MTP": MtpContext, "EAGLE-3": EagleContext, "DFlash": DFlashContext}
 _SURVEY_WIDTH = 70  # Some recurrent layers change their method beyond 64 tokens.
 
 
 def _fit(placements: Iterable[Placement], room: int) -> bool:
-    """Only then may their weights be copied, as the system cannot drop a copy and read it again."""
+    """Only then may llama.cpp repack their weights, as the system cannot drop a copy and read it again."""
     return sum(one.host_weights + one.host_cache for one in placements) + memory.RESERVE < room
 
 
@@ -52,12 +57,22 @@ class Loader:
         on_devices = notes.on_devices(placements, self._settings, self.placer.devices)
         for note in (*self.thread_notes(), *on_devices, *notes.on_memory(placements)):
             self._reporter.note(note)
-        self.placer.loaded_main, context = self._load_fitted(pair, 0, abort)
+        if pair.draft and pair.draft.part == "self":
+            self.check_self_drafting(placements[0])
+        self.placer.loaded_main, context = self._load_fitted(pair, None, abort)
         return context
 
-    def draft(self, pair: Pair, abort: library.AbortFlag | None = None) -> Context:
+    def draft(self, pair: Pair, main: Context, abort: library.AbortFlag | None = None) -> Context:
         notes.on_memory(self.placer.placements(pair))  # It raises if there is no room.
-        return self._load_fitted(pair, 1, abort)[1]
+        return self._load_fitted(pair, main, abort)[1]
+
+    def check_self_drafting(self, main: Placement) -> None:
+        chosen, cause = self.choose_kernels(main)
+        if not chosen or main.offload or choice.covered_share(main.header) < 1:
+            raise InputError(
+                "--draft self skips layers inside draftline's CPU kernels, which do not run all of "
+                f"{main.header.path.name}{f' ({cause})' if cause else ''}: choose another --draft, or none."
+            )
 
     def thread_notes(self) -> list[str]:
         if self.threads <= (cpus := os.cpu_count() or self.threads):
@@ -88,14 +103,19 @@ class Loader:
             raise InputError(f"{asked} cannot be met, as {cause}: {fix}.")
         return None, f"{cause}: {fix}" if placement.computes_on_cpu else cause
 
-    def foreseen_seconds(self, placement: Placement) -> dict[int, float]:
+    def streaming(self, placement: Placement, pair: Pair) -> Streaming | None:
+        return residence.streaming(placement, self.placer.placements(pair), self._available)
+
+    def foreseen_seconds(self, placement: Placement, pair: Pair) -> dict[int, float]:
         """Of a pass, by width, from this machine's timings. Empty where those do not apply."""
-        on_cpu = not placement.offload and self._settings.kernels != "off"
-        if not (on_cpu and _fit([placement], memory.total())) or isinstance(self._kernels, UnavailableError):
+        on_cpu = not (placement.offload or placement.header.part) and self._settings.kernels != "off"
+        if not on_cpu or isinstance(self._kernels, UnavailableError):
             return {}
         sizes = choice.pass_bytes(placement.header)
         ours, stock = choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
         curve = ours if self.choose_kernels(placement)[0] else stock
+        if streamed := self.streaming(placement, pair):
+            return residence.pass_seconds(curve, placement, streamed) if curve is ours else {}
         # If it started from a very steep curve, `auto` would never try a draft, and so never learn better.
         return {width: min(seconds, curve[1] * (1 + STEEP * (width - 1))) for width, seconds in curve.items()}
 
@@ -111,14 +131,19 @@ class Loader:
                 model.extend([0] * width, 0, 1)
             return model.context.node_left
 
-    def _load_fitted(self, pair: Pair, at: int, abort: library.AbortFlag | None) -> tuple[Placement, Context]:
-        """The fit is an estimate, and other programs take memory too, so it may have to be made again."""
+    def _load_fitted(
+        self, pair: Pair, main: Context | None, abort: library.AbortFlag | None
+    ) -> tuple[Placement, Context]:
+        """The fit is an estimate, and other programs take memory too, so it may have to be made again.
+
+        Given the `main` model, it loads the draft.
+        """
         failed = None
         while True:
-            placement = (placements := self.placer.placements(pair))[at]
+            placement = self.placer.placements(pair)[bool(main)]
             if placement.offload != failed:
                 try:
-                    context = self._load(placement, _fit(placements, self._available), abort)
+                    context = self._load(pair, placement, main, self.streaming(placement, pair), abort)
                     break
                 except NoRoomError:
                     if not self.placer.squeeze(placement):
@@ -130,9 +155,17 @@ class Loader:
             self._reporter.note(note)
         return placement, context
 
-    def _load(self, placement: Placement, room_for_copies: bool, abort: library.AbortFlag | None) -> Context:
+    def _load(
+        self,
+        pair: Pair,
+        placement: Placement,
+        main: Context | None,
+        streaming: Streaming | None,
+        abort: library.AbortFlag | None,
+    ) -> Context:
         header, settings = placement.header, self._settings
-        chosen, cause = self.choose_kernels(placement)
+        whole = self.placer.loaded_main if header.part and self.placer.loaded_main else placement
+        chosen, cause = self.choose_kernels(whole)
         asked_for = not placement.computes_on_cpu or settings.kernels == "off"
         if placement.is_main and not (chosen or asked_for):
             self._reporter.note(
@@ -148,20 +181,34 @@ class Loader:
             tuner = ThreadTuner(threads, self._free_cpus.count, first=self.threads, explores=explores)
         # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the moment.
         alone = replace(placement, layout=placement.layout._replace(cells=0, windows=0))
-        repack = room_for_copies if chosen else _fit([alone], memory.total())
+        repack = chosen is not None or _fit([alone], memory.total())
         adapters = settings.lora if placement.is_main else ()
+        with_head = pair.head is not None if main else pair.draft is not None and pair.draft.part == "MTP"
+        options: dict[str, Any] = {"context_size": placement.context, "layout": placement.layout}
+        options |= {"threads": threads, "tuner": tuner, "abort": abort}
+        if main and header.part == "self":
+            self.check_self_drafting(whole)
+            skipped = layers_to_skip(main.weights, whole.footprint, self.threads, self._reporter)
+            (context := Context(main.weights, **options)).skip_layers(skipped)
+            context.arithmetic += ("without", *skipped)
+            return context
+        if main and header.part and main.weights.with_head:
+            return MtpContext(main.weights, main, **options)
         with self._reporter.progress(f"Loading {header.path.name}"), ExitStack() as undo:
             weights = Weights(
-                header.path, kernels=chosen, repack=repack, offload=placement.offload, adapters=adapters
+                header.path,
+                kernels=chosen,
+                repack=repack and not header.part,
+                offload=placement.offload,
+                adapters=adapters,
+                with_head=with_head,
+                streaming=streaming if chosen else None,
             )
             undo.callback(weights.close)
-            context = Context(
-                weights,
-                context_size=placement.context,
-                layout=placement.layout,
-                threads=threads,
-                tuner=tuner,
-                abort=abort,
+            context = (
+                _HEADS[pair.head](weights, main, **options)
+                if main and pair.head
+                else Context(weights, **options)
             )
             undo.pop_all()
         return context
@@ -176,5 +223,4 @@ class Loader:
 
 def main_context(settings: Settings, reporter: Reporter) -> int:
     """The context that the main model would get, without loading it."""
-    (source,) = find_pair(settings, reporter, with_draft=False)
-    return context_for(source.header(reporter), settings.ctx_size)
+    return context_for(find_pair(settings, reporter, with_draft=False).pair(reporter).main, settings.ctx_size)

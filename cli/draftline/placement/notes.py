@@ -29,7 +29,7 @@ def fitted(one: Placement, settings: Settings, devices: Sequence[Device]) -> lis
     asked = settings.gpu_layers if one.is_main else settings.gpu_layers_draft
     usable = [device for device in devices if one.is_main or not device.remote]
     is_obvious = not one.computes_on_cpu and len(one.offload.layers) == 1 and not one.offload.links
-    if asked is not None or not usable or is_obvious:
+    if asked is not None or one.header.part or not usable or is_obvious:
         return []
     if not one.offload:
         free = ", ".join(f"{device.label} has {size(device.free)} free" for device in usable)

@@ -1,8 +1,11 @@
 """Get a main model and its draft onto the disk, having refused first whatever can be."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from draftline.models import disk, sources, vocabularies
+from draftline.errors import DraftlineError, InputError
+from draftline.models import disk, heads, hub, sources, vocabularies
 from draftline.models.adapters import check_adapter
 from draftline.models.header import Header, read_model
 from draftline.placement import memory, siblings
@@ -16,38 +19,98 @@ class Pair:
     main: Header
     draft: Header | None = None
 
+    @property
+    def head(self) -> heads.Kind | None:
+        if self.draft is None or self.draft.part == "self":
+            return None
+        return "MTP" if self.draft.part else heads.kind_of(self.draft)
 
-def find_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> list[sources.Source]:
-    """Where the main model and any draft will come from. No weights are fetched."""
+
+class Found(NamedTuple):
+    """Where a pair will come from."""
+
+    sources: list[sources.Source]
+    """The main model's, and that of a draft which has a file of its own."""
+    part: Literal["MTP", "self"] | None = None
+
+    def pair(self, reporter: Reporter) -> Pair:
+        return self.pair_of([source.header(reporter) for source in self.sources])
+
+    def pair_of(self, headers: list[Header]) -> Pair:
+        main = headers[0]
+        if kind := heads.kind_of(main):
+            raise InputError(
+                f"{main.path} is a {kind} head, not a model: give it with --draft, beside its model."
+            )
+        if self.part:
+            return Pair(
+                main, heads.inside(main) if self.part == "MTP" else replace(main, matrices={}, part="self")
+            )
+        return Pair(*headers)
+
+
+def find_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Found:
+    """No weights are fetched."""
     main = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline)
     if not with_draft or settings.draft is None:
-        return [main]
-    if settings.draft.strip().lower() != "auto":
-        return [main, sources.find(settings.draft, sources.DRAFT_QUANTS, offline=settings.offline)]
-    draft = siblings.choose_draft(main.header(reporter), settings, reporter)
-    return [main, draft] if draft else [main]
+        return Found([main])
+    if (word := settings.draft.strip().lower()) == "self":
+        return Found([main], "self")
+    if word != "auto":
+        draft = sources.find(settings.draft, sources.DRAFT_QUANTS, offline=settings.offline)
+        is_own_head = draft == main and heads.can_use_own(main.header(reporter))
+        return Found([main], "MTP") if is_own_head else Found([main, draft])
+    if heads.can_use_own(header := main.header(reporter)):
+        reporter.note(f"--draft auto chose the MTP head inside {header.path.name}.")
+        return Found([main], "MTP")
+    chosen = _head_beside(main, settings, reporter) or siblings.choose_draft(header, settings, reporter)
+    return Found([main, chosen] if chosen else [main])
 
 
 def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Pair:
     found = find_pair(settings, reporter, with_draft=with_draft)
-    pair = Pair(*(source.header(reporter) for source in found))
+    pair = found.pair(reporter)
     for adapter in settings.lora:
         check_adapter(adapter, pair.main)
     for note in pair_notes(pair):
         reporter.note(note)
-    if not (needs := [need for source in found for need in source.needs(reporter)]):
+    if not (needs := [need for source in found.sources for need in source.needs(reporter)]):
         return pair
     disk.check_room(needs)
     weights = sum(header.weight_bytes for header in (pair.main, pair.draft) if header)
     if weights > memory.total() and not settings.rpc:
         reporter.note(f"These are {size(weights)} of weights, for {size(memory.total())} of memory.")
-    return Pair(*(read_model(source.fetch(reporter)) for source in found))
+    return found.pair_of([read_model(source.fetch(reporter)) for source in found.sources])
 
 
 def pair_notes(pair: Pair) -> list[str]:
-    if pair.draft is None:
+    """It raises if the draft cannot work."""
+    if pair.draft is None or pair.draft.part:
         return []
-    notes = [vocabularies.compare(pair.main, pair.draft)]
+    if pair.head:
+        heads.check_fit(pair.main, pair.draft, pair.head)
+        vocabularies.compare(pair.main, pair.draft)
+        return []
+    if vocabularies.are_alike(pair.main, pair.draft):
+        notes = [vocabularies.compare(pair.main, pair.draft)]
+    else:
+        notes = [
+            f"{pair.draft.path.name} has another vocabulary, so it drafts through text, and is right less "
+            "often than one of the main model's family would be."
+        ]
     if pair.draft.weight_bytes > pair.main.weight_bytes:
         notes.append("The draft model is larger than the main one: are --model and --draft swapped?")
     return [note for note in notes if note]
+
+
+def _head_beside(main: sources.Source, settings: Settings, reporter: Reporter) -> sources.Source | None:
+    """One that is on disk comes first, so that a second run makes no request."""
+    is_offline = settings.offline or hub.offline_by_environment()
+    for source in sorted(sources.heads_beside(main), key=lambda source: not source.is_ready()):
+        with suppress(DraftlineError):
+            if source.is_ready() or not is_offline:
+                pair = Pair(main.header(reporter), head := source.header(reporter))
+                if pair.head and not pair_notes(pair):
+                    reporter.note(f"--draft auto chose the {pair.head} head {head.path.name}.")
+                    return source
+    return None

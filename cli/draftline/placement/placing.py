@@ -132,7 +132,8 @@ class Placer:
         drafts = []
         if pair.draft:
             own = min(context_for(pair.draft, settings.ctx_size_draft, context), context)
-            drafts.append(self._fitted(pair.draft, own, rooms, is_main=False))
+            # A part of the main model's file is wherever that model is.
+            drafts.append(self._fitted(pair.draft, own, {} if pair.draft.part else rooms, is_main=False))
             rooms.subtract(drafts[0].on_devices)
         return [main or self._fitted(pair.main, context, rooms, is_main=True), *drafts]
 

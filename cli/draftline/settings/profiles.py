@@ -112,7 +112,7 @@ def _anchor_paths(layer: Layer, folder: Path) -> Layer:
         layer["lora"] = tuple(folder / _expanded(path) for path in layer["lora"])
     for name in layer.keys() & {"model", "draft"}:
         spec = layer[name].strip()
-        if spec.lower() in ("", "none", "auto") or "://" in spec or spec.startswith("~"):
+        if spec.lower() in ("", "none", "auto", "self") or "://" in spec or spec.startswith("~"):
             continue
         bare = re.sub(r":\w+$", "", spec)
         never_a_repo = bare.startswith(".") or (bare.lower().endswith(".gguf") and bare.count("/") < 2)

@@ -106,11 +106,13 @@ def _checked(settings: Settings) -> Settings:
             "draft would ever be verified: lower the first or raise the second."
         )
     usable = {"model"} if settings.draft else set()
+    usable |= {"prediction"} if settings.prediction else set()
     usable |= {"repeats"} if settings.strategy == "fixed" else {"repeats", "phrases"}
     if settings.strategy != "off" and settings.drafters and usable.isdisjoint(settings.drafters):
         raise InputError(
-            f"--drafters {','.join(settings.drafters)} leaves nothing to draft with, as model needs --draft "
-            "and phrases needs --strategy auto: add repeats, or use --strategy off."
+            f"--drafters {','.join(settings.drafters)} leaves nothing to draft with, as model needs --draft, "
+            "prediction needs --prediction and phrases needs --strategy auto: "
+            "add repeats, or use --strategy off."
         )
     if settings.lenience is not None and settings.accept != "lenient":
         raise InputError(

@@ -14,7 +14,7 @@ DEFAULT_LENIENCE = 0.5
 
 INPUT = "{input}"
 
-DRAFTERS = ("model", "repeats", "phrases")
+DRAFTERS = ("model", "repeats", "phrases", "prediction")
 
 InstructionSet = Literal["auto", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-i8mm"]
 
@@ -62,7 +62,8 @@ class Settings:
         "Main model: a .gguf file, a safetensors folder, owner/repo[:QUANT] or a huggingface.co link.",
         "SPEC", ("-m",))
     draft: str | None = _option(
-        None, _MODELS, "engine", "Draft model, named like the main one; auto for a known sibling; or none.",
+        None, _MODELS, "engine",
+        "Draft model or trained head, named like the main one; auto to find one; self; or none.",
         "SPEC", ("-md", "--model-draft"))
     lora: tuple[Path, ...] = _option(
         (), _MODELS, "engine", "A LoRA adapter in GGUF, for the main model. Repeatable.", "FILE")
@@ -82,6 +83,10 @@ class Settings:
         "P", ("--draft-min-probability", "--spec-draft-p-min"), low=0, high=1)
     drafters: tuple[str, ...] = _option(
         (), _DRAFTING, "request", f"Draft only with some of {', '.join(DRAFTERS)}.", "NAME,NAME")
+    prediction: Path | None = _option(
+        None, _DRAFTING, "request",
+        "Text that the answer should resemble, such as the file to be edited. It is only drafted from.",
+        "FILE")
     accept: Literal["exact", "rejection", "lenient"] = _option(
         "exact", _DRAFTING, "request",
         "exact gives the main model's own text; rejection, its distribution; lenient changes both.")

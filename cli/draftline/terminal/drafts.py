@@ -23,6 +23,7 @@ _LOOKS = {
     "model": _Look("draft model", "green", "[]"),
     "repeats": _Look("repeated text", "cyan", "{}"),
     "phrases": _Look("phrase pool", "magenta", "<>"),
+    "prediction": _Look("prediction", "yellow", "()"),
 }
 
 
@@ -50,6 +51,8 @@ def marked(pieces: Iterable[Piece], *, coloured: bool) -> Iterator[Text]:
 def legend(reply: Reply, *, coloured: bool) -> Text:
     entries = [Text(f"main model {reply.generated_tokens - reply.accepted}")]
     for name, look in _LOOKS.items():
+        if name == "prediction" and name not in reply.drafters:
+            continue
         counts = reply.drafters.get(name, {"accepted": 0, "drafted": 0})
         entry = Text().join(marked([Piece(look.label, name)], coloured=coloured))
         entries.append(entry.append(f" {counts['accepted']} of {counts['drafted']}"))

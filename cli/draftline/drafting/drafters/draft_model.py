@@ -20,16 +20,17 @@ class DraftModel:
     """Implements `drafter.Source`."""
 
     name = "model"
+    reach, most_probed = 1, 12
 
     def __init__(
         self, cache: KvCache, main_vocab_size: int, likely: LikelyTokens | None = None, name: str = name
     ) -> None:
         self.cache, self.likely, self.name, self.width = cache, likely, name, 0
-        self._main_vocab_size = main_vocab_size
+        self.main_vocab_size = main_vocab_size
         self._drafters: dict[Job, ModelDrafter] = {}
 
     def join(self, job: Job) -> CostlyDrafter:
-        self._drafters[job] = ModelDrafter(self, job)
+        self._drafters[job] = self._new_drafter(job)
         return self._drafters[job]
 
     def leave(self, job: Job, *, store: bool) -> None:
@@ -48,28 +49,33 @@ class DraftModel:
         for job, length in lengths.items():
             drafter = self._drafters[job]
             if drafter.room > 0 and drafter.slot:
-                start = self.cache.reuse(drafter.slot, history := drafter.history)
-                readings.append(Reading(drafter.slot, history[start:length], 0, more=length < len(history)))
+                start = self.cache.reuse(drafter.slot, drafter.history)
+                readings.append(drafter.prompt_reading(start, drafter.own_length(length)))
         return bool(self._run([one for one in self._affordable(readings) if one.chain]))
 
     def score(self, asks: Sequence[Ask]) -> dict[Job, Logits]:
-        readings = {ask.job: self._drafters[ask.job].reading(ask) for ask in asks}
-        afforded = self._affordable([*readings.values()])
-        # Under the other rules the text depends on the drafts, so those must not depend on other requests.
-        if self.likely and all(
-            job.settings.accept == "exact" and not job.sampler.constraint for job in readings
-        ):
+        drafters = {ask.job: self._drafters[ask.job] for ask in asks}
+        afforded = self._affordable([drafters[ask.job].reading(ask) for ask in asks])
+        self._limit_outputs(drafters)
+        by_slot = dict(zip((one.slot for one in afforded), self._run(afforded), strict=True))
+        scored = {drafter: by_slot[drafter.slot] for drafter in drafters.values() if drafter.slot in by_slot}
+        for drafter in drafters.values():
+            drafter.is_shut_out = drafter not in scored
+        self._share_out(scored)
+        return {job: one.for_main(scored[one]) for job, one in drafters.items() if one in scored}
+
+    def _new_drafter(self, job: Job) -> "ModelDrafter":
+        return ModelDrafter(self, job)
+
+    def _share_out(self, scored: Mapping["ModelDrafter", Logits]) -> None:
+        """Anything else that the last pass has given, in the order of its rows."""
+
+    def _limit_outputs(self, jobs: Iterable[Job]) -> None:
+        """Under the other rules the text depends on the drafts, so those must not depend on other requests."""
+        if self.likely and all(job.settings.accept == "exact" and not job.sampler.constraint for job in jobs):
             self.likely.follow(())
         elif self.likely:
             self.likely.score_all()
-        scored = dict(zip((one.slot for one in afforded), self._run(afforded), strict=True))
-        for job, reading in readings.items():
-            self._drafters[job].is_shut_out = reading.slot not in scored
-        return {
-            job: scored[one.slot][:, : self._main_vocab_size]
-            for job, one in readings.items()
-            if one.slot in scored
-        }
 
     def _affordable(self, readings: Sequence[Reading]) -> list[Reading]:
         model = self.cache.model
@@ -106,7 +112,7 @@ class ModelDrafter(CostlyDrafter):
         return room if self.slot and not self.is_shut_out else 0
 
     def follow(self, history: Sequence[int]) -> None:
-        self.history += (new := self._known(history[len(self.history) :]))
+        self.history += (new := self._new_tokens(history))
         if self._source.likely:
             self._source.likely.follow(new)
         self._rows.clear()
@@ -118,6 +124,18 @@ class ModelDrafter(CostlyDrafter):
         if self.slot and len(self.history) - held > _FAR_BEHIND:  # Another request may have read its prompt.
             held = self._source.cache.reuse(self.slot, self.history)
         return len(self.history) - held
+
+    def own_length(self, length: int) -> int:
+        """Of so much of the main model's text, in its own tokens."""
+        return length
+
+    def prompt_reading(self, start: int, length: int) -> Reading:
+        assert self.slot
+        return Reading(self.slot, self.history[start:length], 0, more=length < len(self.history))
+
+    def for_main(self, logits: Logits) -> Logits:
+        """The rows that were asked for, in the main model's vocabulary."""
+        return logits[:, : self._source.main_vocab_size]
 
     def reading(self, ask: Ask) -> Reading:
         assert self.slot
@@ -150,6 +168,9 @@ class ModelDrafter(CostlyDrafter):
 
     def guess(self, node: Node) -> list[Guess]:
         return self._guesses.get(node, [])
+
+    def _new_tokens(self, history: Sequence[int]) -> list[int]:
+        return self._known(history[len(self.history) :])
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """A vocabulary may be padded less than the main model's. A stand-in id only worsens a guess."""

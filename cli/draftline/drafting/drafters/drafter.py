@@ -91,7 +91,11 @@ class Source(Protocol):
 
     name: str
     width: int
-    """The tokens that its last pass read."""
+    """The tokens that its last pass read. It is 0 if the answer needed none."""
+    reach: int
+    """How many tokens ahead one pass lets it guess."""
+    most_probed: int
+    """How many of the latest tokens it is tested on while it is paused."""
 
     def join(self, job: Job) -> CostlyDrafter: ...
 

@@ -1,0 +1,116 @@
+"""Contexts for trained heads, and the main model's side of feeding them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from draftline import records
+from draftline.backend.context import BANNED, Context
+from draftline.backend.weights import Weights
+from draftline.decoding.model import Logits, Read, States
+
+
+class Tap:
+    """Makes a main model give out hidden states: the inputs of some layers side by side, or its last state.
+
+    The layer past the last stands for that. The architecture must have them, or llama.cpp aborts.
+    """
+
+    def __init__(self, main: Context, layers: Sequence[int]) -> None:
+        self._context, model = main.handle, main.weights.handle
+        self._last = llama_cpp.llama_model_n_layer(model)
+        self._layers, self._each = layers or [self._last], llama_cpp.llama_model_n_embd(model)
+        self.width = len(self._layers) * self._each
+        for layer in self._layers:
+            if layer == self._last:
+                llama_cpp.llama_set_embeddings_nextn(self._context, True, False)
+            else:
+                llama_cpp.llama_set_embeddings_layer_inp(self._context, layer, True)
+        main.tap = self.of_last_pass
+
+    def of_last_pass(self, tokens: int) -> States:
+        starts = (
+            llama_cpp.llama_get_embeddings_nextn(self._context)
+            if layer == self._last
+            else llama_cpp.llama_get_embeddings_layer_inp(self._context, layer)
+            for layer in self._layers
+        )
+        return np.concatenate(
+            [np.ctypeslib.as_array(start, (tokens, self._each)) for start in starts], axis=1
+        )
+
+
+class HeadContext(Context):
+    """Implements `drafting.drafters.head.Head`. It must be closed before the main model."""
+
+    is_head = True
+    skipped = 0
+
+    def __init__(self, weights: Weights, main: Context, **options: Any) -> None:
+        self._main = main
+        super().__init__(weights, **options)
+        self._width: int = llama_cpp.llama_model_n_embd(weights.handle)
+        self.arithmetic = (
+            *self.arithmetic,
+            records.file_identity(main.weights.path.resolve()),
+            main.arithmetic,
+        )
+        llama_cpp.llama_set_embeddings_nextn(self.handle, True, True)
+
+    def extend(self, reads: Sequence[Read]) -> Logits:
+        logits = super().extend(reads)
+        return np.maximum(logits, BANNED, out=logits)  # A head may score only some tokens, and the rest -inf.
+
+    def encode(self, states: States) -> States:
+        return states
+
+    def own_states(self, count: int) -> States:
+        if not count:
+            return np.empty((0, self._width), np.float32)
+        return np.ctypeslib.as_array(
+            llama_cpp.llama_get_embeddings_nextn(self.handle), (count, self._width)
+        ).copy()
+
+    def _parameters(self, threads: int) -> llama_cpp.llama_context_params:
+        params = super()._parameters(threads)
+        params.ctx_other = self._main.handle
+        return params
+
+
+class MtpContext(HeadContext):
+    states_as = "state"
+
+    def _parameters(self, threads: int) -> llama_cpp.llama_context_params:
+        params = super()._parameters(threads)
+        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        return params
+
+
+class EagleContext(HeadContext):
+    states_as, skipped = "embedding", 1
+
+    def encode(self, states: States) -> States:
+        """Its encoder makes one state of the three."""
+        encoded = [self.own_states(0)]
+        for start in range(0, len(states), self.chunk_size):
+            self._batch.clear()
+            self._batch.add_unplaced(rows := states[start : start + self.chunk_size])
+            if self._workspace:
+                self._workspace.begin_pass(len(rows), self._batch.positions, self._batch.owners)
+            if status := llama_cpp.llama_process(
+                self.handle, llama_cpp.LLAMA_PROCESS_TYPE_ENCODE, self._batch.handle
+            ):
+                self._fail(status)
+            encoded.append(self.own_states(len(rows)))
+        return np.concatenate(encoded)
+
+
+class DFlashContext(HeadContext):
+    states_as = "alone"
+
+    def __init__(self, weights: Weights, main: Context, **options: Any) -> None:
+        super().__init__(weights, main, **options)
+        self.mask_token: int = llama_cpp.llama_vocab_mask(llama_cpp.llama_model_get_vocab(weights.handle))
+        llama_cpp.llama_set_causal_attn(self.handle, weights.metadata("dflash.attention.causal") == "true")

@@ -1,0 +1,62 @@
+"""The main model's hidden states, kept from its passes until a head has read them."""
+
+import zlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from draftline.decoding.model import States
+from draftline.decoding.slot import Reading
+
+_MOST_BYTES = 2**28
+
+
+class HiddenStates:
+    """A state is known by the text up to its token, so it serves any request that has that text."""
+
+    def __init__(self, width: int) -> None:
+        self._rows: OrderedDict[int, States] = OrderedDict()
+        self._zeros, self._most = np.zeros(width, np.float32), _MOST_BYTES // (4 * width)
+        self.missed = 0
+        """How many were asked for and not there, because the main model took their tokens from a cache."""
+
+    def add(self, reading: Reading, rows: States) -> None:
+        """Before the reading's slot has taken note of it."""
+        keys = [*_keys(reading.slot.tokens, reading.chain)]
+        of_rows = keys[-1:]
+        for token, parent in zip(reading.tokens, reading.parents, strict=True):
+            of_rows.append(_key([token], of_rows[parent]))
+        for key, row in zip([*keys, *of_rows[1:]], rows, strict=True):
+            self._rows[key] = row.copy()
+            self._rows.move_to_end(key)
+        while len(self._rows) > self._most:
+            self._rows.popitem(last=False)
+
+    def of(self, text: Sequence[int], start: int, end: int) -> States:
+        """Of the tokens from `start` to `end`. Zeros stand for one that is missing, and for the one at -1."""
+        first = max(start, 0)
+        found = [self._rows.get(key) for key in _keys(text[:first], text[first : max(end, 0)])]
+        self.missed += sum(row is None for row in found)
+        rows = [self._zeros if row is None else row for row in [*[None] * (min(first, end) - start), *found]]
+        return np.array(rows, np.float32).reshape(-1, len(self._zeros))
+
+    def known_until(self, text: Sequence[int], start: int, end: int) -> int:
+        """The end of the last token in that stretch whose state is there, or `start`."""
+        keys = enumerate(_keys(text[:start], text[start:end]), start + 1)
+        return max((at for at, key in keys if key in self._rows), default=start)
+
+    def forget(self) -> None:
+        self._rows.clear()
+        self.missed = 0
+
+
+def _key(tokens: Sequence[int], before: int = 1) -> int:
+    return zlib.crc32(array("i", tokens), before)
+
+
+def _keys(before: Sequence[int], tokens: Sequence[int]) -> Iterator[int]:
+    key = _key(before)
+    for token in tokens:
+        yield (key := _key([token], key))
