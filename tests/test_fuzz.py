@@ -7,6 +7,8 @@ import json
 from contextlib import suppress
 
 import pytest
+from draftline.text.schema.combining import KEYWORDS
+from draftline.text.schema.convert import to_grammar
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,8 +18,6 @@ from draftline.models.convert.safetensors import read_index
 from draftline.models.spec import HubSpec, LocalFolder, parse
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, key
-from draftline.text.schema.combining import KEYWORDS
-from draftline.text.schema.convert import to_grammar
 
 MANY = settings(max_examples=300)
 

@@ -2,17 +2,19 @@
 
 import json
 import re
+from typing import Literal
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker
+from pydantic import BaseModel, Field
 
 from draftline import InputError, RunError
-from draftline.text.schema.convert import to_grammar
+from draftline.text.schema.language import language_of
 from tests.rigs.process import assert_refused, draftline
-from tests.rigs.tiny import IM_END
+from tests.rigs.tiny import IM_END, IM_START
 
 WILD = {"temperature": 3, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 700}
 WORD = {"type": "string", "minLength": 2, "maxLength": 5}
@@ -70,11 +72,11 @@ def saved(tmp_path):
     return save
 
 
-def accepts(engine, gbnf, text):
-    state = engine._runtime._grammars.start(gbnf, "The grammar")
-    for token in [*text.encode(), IM_END]:
-        state = state and state.after(token)
-    return state is not None
+def accepts(schema, text):
+    state = language_of(json.dumps(schema), "The schema").start()
+    for symbol in text.encode().decode("latin-1"):
+        state = state and state.after(symbol)
+    return bool(state and state.is_complete)
 
 
 def test_fifty_seeds_validate_and_drafting_changes_none(engine, saved):
@@ -132,19 +134,18 @@ def test_whatever_is_completed_validates(engine, saved, schema):
     st.sampled_from(["maximum", "exclusiveMaximum"]),
     st.sampled_from(["integer", "number"]),
 )
-def test_a_range_has_exactly_the_numbers_in_it(engine, low, span, lower, upper, kind):
+def test_a_range_has_exactly_the_numbers_in_it(low, span, lower, upper, kind):
     high = low + span + 2
     schema = {"type": kind, lower: float(low), upper: float(high)}
-    gbnf = to_grammar(json.dumps(schema), "The schema")
     near = [f"{edge + step / type(low)(100):f}" for edge in (low, high) for step in (-1, 0, 1)]
     whole = [str(int(edge) + step) for edge in (low, high, 0, 99, -100) for step in (-1, 0, 1)]
     for text in whole + near * (kind == "number"):
-        assert accepts(engine, gbnf, text) == Draft7Validator(schema).is_valid(json.loads(text)), text
+        assert accepts(schema, text) == Draft7Validator(schema).is_valid(json.loads(text)), text
 
 
-def test_a_long_limit_is_a_limit(engine):
-    gbnf = to_grammar('{"type": "string", "minLength": 1001, "maxLength": 3500}', "The schema")
-    fits = [accepts(engine, gbnf, f'"{"a" * length}"') for length in (1000, 1001, 2001, 3500, 3501)]
+def test_a_long_limit_is_a_limit():
+    schema = {"type": "string", "minLength": 1001, "maxLength": 3500}
+    fits = [accepts(schema, f'"{"a" * length}"') for length in (1000, 1001, 2001, 3500, 3501)]
     assert fits == [False, True, True, True, False]
 
 
@@ -166,20 +167,20 @@ def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
     [
         ('{"type": "object",}', "not valid JSON.*line 1"),
         ({"name": "string", "age": "integer"}, "no keyword"),
-        ({"name": "x", "schema": {"not": {}}}, "it has not"),
-        ({"pattern": r"\p{L}"}, "syntax"),
+        ({"name": "x", "schema": {"not": {}}}, "no value"),
+        ({"properties": {"a": {"pattern": "(a"}}}, r"at \$.a, .*unclosed group"),
         ("[]", "a schema is an object"),
         ({"type": "text"}, r"not a valid schema \(at \$.type"),
-        ({"properties": {"a": {"multipleOf": 2}}}, r"at \$.a, as it has multipleOf"),
+        ('{"items":' * 200 + "{}" + "}" * 200, "more than 120 levels"),
+        ("[" * 100_000, "more than 120 levels"),
         ({"$ref": "https://example.invalid/s.json"}, "not a path within the file"),
         ({"$ref": "#/$defs/absent"}, "leads to no schema"),
         ({"$ref": "#"}, "defined as itself"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "anyOf would do"),
+        ({"anyOf": [{"$ref": "#"}]}, "defined as itself|no value"),
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"),
-        ({"pattern": "(?=a)"}, "look-around"),
         ({"$ref": "#/x", "x": {"properties": 3}}, "malformed"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:60],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(engine, saved, schema, words):
     with pytest.raises(InputError, match=words):
@@ -190,14 +191,85 @@ def test_what_cannot_be_enforced_is_refused_by_name(engine, saved, schema, words
     ("grammar", "word"),
     [
         ('root ::= "a', "unexpected end"),
-        ("root ::= absent", "absent"),
+        ("root ::= a\n\na ::= not_there", "line 3: Undefined rule identifier 'not_there'"),
+        ('root ::= a\n# A comment.\na = "x"\nb ::= "y"', "line 3: expecting ::="),
+        (f'root ::= "a"\nb ::= <[{IM_END}]>', "line 2"),
+        ("root ::= <[999]>", "no token of this model"),
         ('start ::= "a"', "root"),
         ('root ::= root "a"', "left recursion"),
         ("root ::= " + "(" * 100_000, "depth"),
         ('{"type": "string"}', "--json-schema"),
         (" ", "empty"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_malformed_grammar_gets_one_sentence(main_gguf, saved, grammar, word):
     assert_refused(draftline("run", "Hi", "-m", main_gguf, "--grammar", saved(grammar)), word)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "yes"\n  | "no"\n',
+        'root ::=  # Either.\n  | "yes"  # One | two.\n\n  | "no"',
+        'root ::= yes_or_no\nyes_or_no ::= yes-or-no | "no"\nyes-or-no ::= "yes"',
+    ],
+)
+def test_a_grammar_may_have_leading_bars_and_underscores(engine, grammar):
+    assert {engine.generate("Hi", grammar=grammar, seed=seed, **WILD).text for seed in range(20)} == {
+        "yes",
+        "no",
+    }
+
+
+@pytest.mark.parametrize("name", [f"<[{IM_START}]>", "<|im_start|>"])
+def test_a_grammar_may_name_a_control_token(engine, name):
+    assert engine.generate("Hi", grammar=f'root ::= {name} "y_s"').tokens == [IM_START, *b"y_s", IM_END]
+
+
+class Pet(BaseModel):
+    kind: Literal["cat", "dog"]
+    legs: int = Field(ge=0, le=4)
+
+
+@pytest.mark.parametrize(
+    "schema", [Pet, Pet.model_json_schema(), json.dumps(Pet.model_json_schema())], ids=range(3)
+)
+def test_a_schema_may_be_a_class_a_dict_or_text(engine, schema):
+    assert Pet.model_validate_json(engine.generate("Hi", json_schema=schema, seed=1).text).legs in range(5)
+
+
+def test_an_inline_schema_works_on_the_command_line_and_in_a_saved_profile(main_gguf, tmp_path):
+    options = ("-m", main_gguf, "--json-schema", '{"enum": ["a/b"]}')
+    assert draftline("profiles", "new", profile := tmp_path / "p.toml", *options).returncode == 0
+    assert (
+        draftline("run", "Hi", *options).stdout == draftline("run", "Hi", "-P", profile).stdout == '"a/b"\n'
+    )
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"json_schema": {"const": {"a_long_key": "and a long value"}}},
+        {"grammar": 'root ::= "All of this is forced."'},
+    ],
+    ids=["schema", "grammar"],
+)
+def test_forced_text_is_drafted_and_changes_nothing(engine, rule):
+    reply = engine.generate("Hi", drafters="grammar", seed=1, **rule)
+    assert reply.tokens == engine.generate("Hi", strategy="off", seed=1, **rule).tokens
+    assert reply.drafters["grammar"]["accepted"] > len(reply.tokens) / 3
+
+
+def test_a_logit_bias_bans_and_favours_tokens_whatever_drafts(engine):
+    options = {"max_tokens": 20, "seed": 1}
+    banned = engine.generate("Hi", **options).tokens
+    reply = engine.generate("Hi", logit_bias=[f"{token}-inf" for token in banned], **options)
+    assert {*reply.tokens}.isdisjoint(banned)
+    assert (
+        reply.tokens
+        == engine.generate("Hi", logit_bias=dict.fromkeys(banned, -1e9), strategy="off", **options).tokens
+    )
+    assert engine.generate("Hi", logit_bias={ord("x"): 100}, **options).text == "x" * 20
+    with pytest.raises(InputError, match="999, which is no token"):
+        engine.generate("Hi", logit_bias="999+1")

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draftline.decoding.constraint import Constraint
 from draftline.decoding.job import Job, Tally, Token
@@ -12,6 +12,9 @@ from draftline.reply import FinishReason, Reply
 from draftline.settings.schema import Settings
 from draftline.text.reasoning import mark_of
 from draftline.text.streaming import Piece, TextStreamer
+
+if TYPE_CHECKING:
+    from draftline.text.tools.reading import CallPiece, CallReader
 
 _MOST_UNREAD = 64
 """Pieces that are written ahead of a reader. A stream that nobody reads then costs nothing more."""
@@ -40,6 +43,7 @@ class Answer:
         model: ModelFacts,
         streamer: TextStreamer,
         constraint: Constraint | None = None,
+        calls: "CallReader | None" = None,
     ) -> None:
         self.tally = Tally()
         self.job = Job(
@@ -51,14 +55,18 @@ class Answer:
             tally=self.tally,
             constraint=constraint,
         )
-        self.unread: deque[Piece] = deque()
+        self.unread: deque[Piece | CallPiece] = deque()
         self.waits_for_reader = True
+        self.is_followed = True
+        """Whether anybody reads it before its end."""
         self.has_ended = False
         self.changed = Doorbell()
         self.notify: Callable[[], None] = self.changed.ring
         """Called after each token, and at the end."""
+        self.thinking_tokens = 0
+        self.piece = model.piece
         self._model = model
-        self._streamer = streamer
+        self._streamer, self._calls = streamer, calls
         self._tokens: list[Token] = []
         self._pieces: list[Piece] = []
         self._outcome: Reply | BaseException = RunError("This request was cancelled before its end.")
@@ -71,8 +79,10 @@ class Answer:
         self._tokens.append(token)
         if token.id not in self._model.end_tokens:
             piece = mark_of(token.id) if token.id in self._model.marked else self._model.piece(token.id)
-            self._add(self._streamer.push(piece, token.source))
-        if self.waits_for_reader:
+            calls, source = self._calls, token.source
+            self._add(calls.push(token.id, piece, source) if calls else self._streamer.push(piece, source))
+            self.thinking_tokens += self._streamer.is_thinking
+        if self.is_followed:
             self.notify()
         return not self._streamer.stopped
 
@@ -82,7 +92,7 @@ class Answer:
         if error:
             self._outcome = error
         elif not self.job.cancelled:
-            self._add(self._streamer.finish())
+            self._add([*(self._calls.finish() if self._calls else ()), *self._streamer.finish()])
             self._outcome = self._reply()
         self.has_ended = True
         self.notify()
@@ -95,8 +105,20 @@ class Answer:
             raise self._outcome
         return self._outcome
 
-    def _add(self, pieces: Sequence[Piece]) -> None:
-        self._pieces += pieces
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it. One that was met as a control token is the first that could name one."""
+        found, stops = self._streamer.stopped, self.job.settings.stop
+        return (
+            None
+            if not found
+            else found
+            if found in stops
+            else next((one for one in stops if one[0] in "<["), stops[0])
+        )
+
+    def _add(self, pieces: "Sequence[Piece | CallPiece]") -> None:
+        self._pieces += (piece for piece in pieces if isinstance(piece, Piece))
         self.unread += pieces
 
     def _reply(self) -> Reply:
@@ -125,10 +147,13 @@ class Answer:
             },
             prompt_seconds=tally.first_token - tally.started,
             decode_seconds=tally.last_token - tally.first_token,
-            logprobs=None if settings.logprobs is None else self._logprobs(),
+            logprobs=None if settings.logprobs is None else self.logprobs(),
+            tool_calls=self._calls.calls if self._calls else [],
         )
 
-    def _logprobs(self) -> list[dict[str, Any]]:
+    def logprobs(self, start: int = 0) -> list[dict[str, Any]]:
+        """Of the tokens so far, from `start` on."""
+
         def entry(token: int, logprob: float) -> dict[str, Any]:
             return {
                 "token": self._model.piece(token).decode(errors="replace"),
@@ -138,6 +163,6 @@ class Answer:
 
         return [
             entry(token, found.own) | {"top": [entry(*rival) for rival in found.top]}
-            for token, _, found in self._tokens
+            for token, _, found in self._tokens[start:]
             if found
         ]

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -13,12 +13,12 @@ from draftline.errors import RunError
 from draftline.placement.pair import fetch_pair
 from draftline.reply import Reply
 from draftline.reporting import Reporter
-from draftline.request import Request
+from draftline.request import Completion, Request
 from draftline.runtime import Runtime
 from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
 from draftline.stream import AsyncStream, Stream
-from draftline.text.prompts import Prompt
+from draftline.text.messages import Prompt
 from draftline.text.streaming import Piece
 
 __all__ = ["AsyncStream", "Engine", "Piece", "Stream", "pull"]
@@ -103,11 +103,41 @@ class Engine:
 
     def submit(self, prompt: Prompt, **options: object) -> Answer:
         """Not public. Queue a request that goes on whether or not it is read."""
-        with self._open() as runtime:
-            answer = runtime.prepare(self._request(prompt, options))
-            answer.waits_for_reader = False
-            runtime.passes.submit(answer.job)
+        answer = self.prepare(self.request(prompt, options))
+        answer.waits_for_reader = answer.is_followed = False
+        self.begin(answer)
         return answer
+
+    # The same in steps, for the server. None of these is public.
+
+    def request(self, prompt: Prompt | Completion, options: Mapping[str, object]) -> Request:
+        return Request.of(prompt, self.with_model_defaults(request_settings(self._settings, options)))
+
+    def prepare(self, request: Request) -> Answer:
+        with self._open() as runtime:
+            return runtime.prepare(request)
+
+    def count_tokens(self, request: Request) -> int:
+        """Even of a prompt that is too long."""
+        with self._open() as runtime:
+            return len(runtime.tokenize(request, must_fit=False))
+
+    def begin(self, answer: Answer) -> None:
+        """This and `cancel` never wait, not even for another thread's `prepare`."""
+        if self._is_closed:
+            raise RunError("This engine is closed: make a new one.")
+        self._runtime.passes.submit(answer.job)
+
+    def cancel(self, answer: Answer) -> None:
+        self._runtime.passes.cancel(answer.job)
+
+    @property
+    def can_reason(self) -> bool:
+        return self._runtime.can_reason
+
+    @property
+    def model_name(self) -> str:
+        return self._runtime.model_name
 
     def with_model_defaults(self, settings: Settings) -> Settings:
         """Not public. What a request with these settings would run with."""
@@ -116,7 +146,7 @@ class Engine:
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would read for the same arguments, template included."""
         with self._open() as runtime:
-            return runtime.tokenize(self._request(prompt, options))
+            return runtime.tokenize(self.request(prompt, options))
 
     def reset(self) -> None:
         """Forget all that has been read and learnt, so that the next request runs as the first one did."""
@@ -164,13 +194,10 @@ class Engine:
                 raise RunError("This engine is closed: make a new one.")
             yield self._runtime
 
-    def _request(self, prompt: Prompt, options: dict[str, object]) -> Request:
-        return Request.of(prompt, self.with_model_defaults(request_settings(self._settings, options)))
-
     def _stream(self, prompt: Prompt, options: dict[str, object]) -> Stream:
         with self._open() as runtime:
             stream = Stream(
-                runtime.prepare(self._request(prompt, options)), runtime.passes, self._reporter, self
+                runtime.prepare(self.request(prompt, options)), runtime.passes, self._reporter, self
             )
             self._streams.add(stream)
         return stream

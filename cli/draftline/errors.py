@@ -26,6 +26,10 @@ class RunError(DraftlineError):
     """A failure while running: network, disk, memory or llama.cpp."""
 
 
+class DeadEndError(RunError):
+    """A reply cannot go on in any way that its grammar or schema allows."""
+
+
 class NoRoomError(RunError):
     """llama.cpp could not allocate a model's weights, its cache or its working memory."""
 

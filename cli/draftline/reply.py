@@ -1,6 +1,6 @@
 """One finished answer. Its fields are those of `run --json`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "context"]
@@ -29,6 +29,8 @@ class Reply:
     decode_seconds: float
     logprobs: list[dict[str, Any]] | None = None
     """If they were asked for: `token`, `id`, `logprob` and `top`, for each of `tokens`."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's shape. If a limit has cut the reply short, the last one's arguments may be too."""
 
     @property
     def generated_tokens(self) -> int:

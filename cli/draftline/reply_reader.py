@@ -1,18 +1,43 @@
 """Set up how one request's reply is read: where its reasoning ends, what stops it, and what it may be."""
 
-from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from draftline.backend.grammar import Grammars
 from draftline.backend.vocabulary import Vocabulary
-from draftline.decoding.constraint import Constraint
+from draftline.decoding.constraint import Constraint, Either, GrammarState
+from draftline.decoding.reasoning_budget import Budgeted
 from draftline.decoding.reasoning_first import encoded, reasoning_first
+from draftline.decoding.spelling import Alphabet, Spelt
 from draftline.request import Request
+from draftline.text.constraints import Grammar
+from draftline.text.messages import prefill_of
 from draftline.text.reasoning import FORMATS, Format, Marks, mark_of
 from draftline.text.streaming import TextStreamer
+from draftline.text.tools.formats import CallFormat
+
+if TYPE_CHECKING:
+    from draftline.text.tools.calls import Plan
+    from draftline.text.tools.reading import CallReader
 
 _PROMPT_TAIL = 32
 """Tokens that hold any opening marker, even if it is spelt letter by letter."""
+
+
+class Prompted(NamedTuple):
+    """A prompt, and the formats in which it lets the model reason and call tools."""
+
+    tokens: list[int]
+    reasoning: Format | None = None
+    calls: CallFormat | None = None
+
+
+class Readers(NamedTuple):
+    streamer: TextStreamer
+    marked: frozenset[int]
+    """The control tokens that the readers look for."""
+    constraint: Constraint | None = None
+    calls: "CallReader | None" = None
 
 
 class ReplyReader:
@@ -23,39 +48,74 @@ class ReplyReader:
         self._marks = Marks(vocabulary.control_tokens, (text for one in FORMATS.values() for text in one))
 
     @cached_property
+    def alphabet(self) -> Alphabet:
+        vocabulary = self._vocabulary
+        return Alphabet(vocabulary.pieces, vocabulary.control_tokens.values(), vocabulary.end_tokens)
+
+    @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self._vocabulary)
+        return Grammars(self._vocabulary, self.alphabet)
 
-    def start(
-        self, request: Request, prompt: Sequence[int], reasoning: Format | None
-    ) -> tuple[TextStreamer, frozenset[int], Constraint | None]:
-        """The streamer, the control tokens that it looks for, and any constraint.
-
-        `reasoning` is the format that may come before an answer in a grammar. Without a grammar, any may.
-        """
+    def start(self, request: Request, prompt: Prompted) -> Readers:
+        """Without a grammar, a reply may start with reasoning in any format, and not only in the prompt's."""
         settings = request.settings
-        plain = [reasoning] if reasoning else []
+        plain = [prompt.reasoning] if prompt.reasoning else []
         plain = plain if request.grammar or settings.raw else [*FORMATS.values()]
         formats = [self._marks.in_format(one) for one in plain]
-        tail = b"".join(map(self._text_of, prompt[-_PROMPT_TAIL:])).rstrip()
-        opened = next((one for one in formats if tail.endswith(encoded(one.opens))), None)
+        tail = b"".join(map(self._text_of, prompt.tokens[-_PROMPT_TAIL:])).rstrip()
+        prefill = prefill_of(request.messages) or ""
+        opened = next(
+            (one for one in formats if tail.endswith(encoded(one.opens)) or one.is_open_in(prefill)), None
+        )
         skipped = next((one for one in formats if one.skip and tail.endswith(encoded(one.skip))), None)
 
         # A stop string that names a control token stops at that token, and at the same text.
         in_stops = Marks(self._vocabulary.control_tokens if settings.stop else {}, settings.stop)
         stops = [*dict.fromkeys([*settings.stop, *map(in_stops.in_text, settings.stop)])]
         marked = in_stops.tokens | (self._marks.tokens if formats else frozenset())
+        streamer = TextStreamer(stops, formats, opened, skipped)
 
-        constraint = None
-        if request.grammar:
-            answer, ends = self.grammars.start(*request.grammar), self._vocabulary.end_tokens
-            start = (
-                reasoning_first(answer, formats[0], self._text_of, ends, is_open=bool(opened))
-                if formats
-                else answer
+        plan, calls = None, None
+        if request.offer and prompt.calls:
+            from draftline.text.tools.calls import Plan  # Slow to import.
+            from draftline.text.tools.reading import CallReader
+
+            plan = Plan(request.offer, prompt.calls, prompt.reasoning, self._vocabulary.control_tokens)
+            identity = settings.seed, hash(tuple(prompt.tokens))
+            calls, marked = (
+                CallReader(plan.prose(is_thinking=bool(opened)), streamer, identity),
+                marked | plan.marked,
             )
-            constraint = Constraint(start, len(prompt))
-        return TextStreamer(stops, formats, opened, skipped), marked, constraint
+        start = self._allowed(request, plan, prompt.reasoning, is_open=bool(opened))
+        return Readers(streamer, marked, Constraint(start, len(prompt.tokens)) if start else None, calls)
+
+    def _allowed(
+        self, request: Request, plan: "Plan | None", reasoning: Format | None, *, is_open: bool
+    ) -> GrammarState | None:
+        markers, ways = reasoning and self._marks.in_format(reasoning), []
+
+        def after_reasoning(state: GrammarState, markers: Format | None) -> GrammarState:
+            ends = self._vocabulary.end_tokens
+            return reasoning_first(state, markers, self._text_of, ends, is_open=is_open) if markers else state
+
+        must_call = bool(request.offer and request.offer.is_required)
+        if isinstance(request.grammar, Grammar) and not must_call:
+            ways.append(after_reasoning(self.grammars.start(*request.grammar), markers))
+        elif request.grammar and not isinstance(request.grammar, Grammar) and not must_call:
+            ways.append(after_reasoning(Spelt(self.alphabet, request.grammar.start()), markers))
+        if plan:
+            from draftline.text.tools.checking import Checked
+
+            if must_call or request.grammar:
+                calls = Spelt(self.alphabet, Checked.at(plan.calls()))
+                ways.append(after_reasoning(calls, markers and markers.before_a_call()))
+            else:
+                ways.append(Spelt(self.alphabet, Checked.at(plan.prose(is_thinking=is_open))))
+        start = Either(ways) if len(ways) > 1 else next(iter(ways), None)
+        if markers and (budget := request.settings.reasoning_budget) is not None:
+            opens = b"" if is_open else encoded(markers.opens)
+            return Budgeted(start, self._text_of, opens, encoded(markers.closes), budget)
+        return start
 
     def _text_of(self, token: int) -> bytes:
         if token in self._marks.tokens:

@@ -1,5 +1,6 @@
 """A loaded pair with its scheduler: all that is behind an `Engine`. Only one thread at a time may call it."""
 
+import re
 import time
 from contextlib import ExitStack
 
@@ -12,21 +13,23 @@ from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.costs import GENTLE, STEEP
 from draftline.drafting.drafters.prediction import Prediction
 from draftline.drafting.planner import Planner
+from draftline.errors import InputError
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.pass_thread import PassThread
 from draftline.placement.knowledge import PairMemory
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair, fetch_pair
 from draftline.prompt_cache import PromptCache
-from draftline.reply_reader import ReplyReader
+from draftline.reply_reader import Prompted, ReplyReader
 from draftline.reporting import Reporter
 from draftline.request import Request
 from draftline.settings.schema import Settings
-from draftline.text.constraints import read_grammar
+from draftline.text.constraints import Grammar, read_grammar, read_offer
 from draftline.text.files import read_setting
+from draftline.text.messages import prefill_of
 from draftline.text.prompts import PromptEncoder, read_template
-from draftline.text.reasoning import Format
-from draftline.text.template import Sandbox, Thinking
+from draftline.text.template import ChatTemplate, Sandbox, Thinking
+from draftline.text.tools.formats import TAUGHT
 
 
 class Runtime:
@@ -42,8 +45,9 @@ class Runtime:
         self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 * settings.prompt_cache)
         # A mistake in these is found before any download.
         grammar = read_grammar(settings.grammar, settings.json_schema)
-        if settings.chat_template:
-            read_template(settings.chat_template)
+        if settings.tools:
+            read_offer(settings.tools, settings.tool_choice, parallel=True)
+        template = read_template(settings.chat_template) if settings.chat_template else None
         if settings.prediction:
             read_setting(settings.prediction, "prediction")
         with ExitStack() as undo:
@@ -63,22 +67,28 @@ class Runtime:
             )
             self.passes = PassThread(self.scheduler, self._abort.set)
             self._encoder = PromptEncoder(self.vocabulary, main.context_size, sandbox)
+            self.can_reason = bool((usual := self._encoder.template(template)) and usual.reasoning)
+            self.model_name = re.sub(r"-\d{5}-of-\d{5}$", "", pair.main.path.stem)
             self._reader = ReplyReader(self.vocabulary)
-            if grammar:
+            if isinstance(grammar, Grammar):
                 self._reader.grammars.start(*grammar)
             self._load_drafters(pair)
             self._resources = undo.pop_all()
 
-    def tokenize(self, request: Request) -> list[int]:
-        return self._prompt(request)[0]
+    def tokenize(self, request: Request, *, must_fit: bool = True) -> list[int]:
+        return self._prompt(request, must_fit=must_fit).tokens
 
     def prepare(self, request: Request) -> Answer:
         """Its job is not submitted yet."""
         for context in self._contexts:
             context.weights.check()
-        (tokens, reasoning), main, vocabulary = self._prompt(request), self.main, self.vocabulary
-        streamer, marked, constraint = self._reader.start(request, tokens, reasoning)
-        self._ready_drafters(request.settings, len(tokens))
+        prompt, main, vocabulary = self._prompt(request), self.main, self.vocabulary
+        if (highest := max(request.settings.biases, default=0)) >= vocabulary.size:
+            raise InputError(
+                f"--logit-bias names {highest}, which is no token: use 0 to {vocabulary.size - 1}."
+            )
+        streamer, marked, constraint, calls = self._reader.start(request, prompt)
+        self._ready_drafters(request.settings, len(prompt.tokens))
         facts = ModelFacts(
             main.context_size,
             vocabulary.end_tokens,
@@ -87,7 +97,7 @@ class Runtime:
             main.weights.uses_kernels,
             lambda: main.node_left is not None,
         )
-        answer = Answer(tokens, request.settings, facts, streamer, constraint)
+        answer = Answer(prompt.tokens, request.settings, facts, streamer, constraint, calls)
         if request.prediction and request.settings.drafts_with(Prediction.name):
             answer.job.prediction = vocabulary.tokenize(request.prediction, parse_control=False)
         elif request.prediction:
@@ -114,26 +124,40 @@ class Runtime:
             self._keep_knowledge()
             self._resources.close()
 
-    def _prompt(self, request: Request) -> tuple[list[int], Format | None]:
-        """Its tokens, and the format in which it lets the model reason."""
+    def _prompt(self, request: Request, *, must_fit: bool = True) -> Prompted:
+        if request.completion:
+            return Prompted(self._encoder.encode_completion(*request.completion))
         settings = request.settings
         template = None if settings.raw else self._encoder.template(request.template)
-        reasoning, think = template.reasoning if template else None, settings.think
+        self._note_about(template, request)
+        think = _think(request, template)
+        tokens = self._encoder.encode(
+            request.messages,
+            template,
+            raw=settings.raw,
+            think=Thinking(think, settings.reasoning_effort),
+            tools=request.offer.tools if request.offer else (),
+            must_fit=must_fit,
+        )
+        reasoning = template.reasoning if template and think is not False else None
+        return Prompted(tokens, reasoning, (template and template.calls) or TAUGHT)
+
+    def _note_about(self, template: ChatTemplate | None, request: Request) -> None:
+        settings, can_reason = request.settings, bool(template and template.reasoning)
         if not (template or settings.raw):
             self._note_once("The model has no chat template, so it continues the prompt as plain text.")
-        if think is not None and not reasoning:
+        if settings.think is not None and not can_reason:
             self._note_once(
                 "--think and --no-think change nothing here, as the chat template has no such switch."
             )
-        is_effort_known = settings.reasoning_effort and template and template.knows_effort
-        if settings.reasoning_effort and not is_effort_known:
+        if settings.reasoning_budget is not None and not can_reason:
+            self._note_once("--reasoning-budget changes nothing here, as the chat template has no reasoning.")
+        if settings.reasoning_effort and not (template and template.knows_effort):
             self._note_once("--reasoning-effort changes nothing here, as the chat template does not know it.")
-        # With a grammar, a model thinks only if it is asked to, or if it was trained always to.
-        if request.grammar and think is None and not (is_effort_known or (reasoning and reasoning.skip)):
-            think = False
-        thinking = Thinking(think, settings.reasoning_effort)
-        tokens = self._encoder.encode(request.messages, template, raw=settings.raw, think=thinking)
-        return tokens, None if think is False else reasoning
+        if request.offer and not (template and template.calls):
+            self._note_once(
+                "The chat template has no known format for tool calls, so the system prompt teaches one."
+            )
 
     def _cache_of(self, context: Context) -> KvCache:
         self._resources.callback(context.weights.close)
@@ -186,7 +210,7 @@ class Runtime:
             self._note_once("Under auto, --draft-p-min limits only a draft model, and none is in use.")
         sampled_chains = settings.accept == "rejection" and settings.temperature
         if draft and len({*settings.drafters}) > 1 and (settings.strategy == "fixed" or sampled_chains):
-            self._note_once("A chain comes from the draft model alone, so the other --drafters are not used.")
+            self._note_once("A chain comes from one drafter alone, so the other --drafters are not used.")
         size = self.main.context_size
         if draft and draft.context_size < min(size, prompt_length + (settings.max_tokens or size)):
             self._note_once(
@@ -197,3 +221,19 @@ class Runtime:
         if text not in self._noted:
             self._noted.add(text)
             self._reporter.note(text)
+
+
+def _think(request: Request, template: ChatTemplate | None) -> bool | None:
+    """Whether the model is to reason. None leaves that to its template."""
+    settings = request.settings
+    if not (template and (reasoning := template.reasoning)):
+        return False if request.grammar and settings.think is None else settings.think
+    if prefill := prefill_of(request.messages):  # The answer has begun, unless the reasoning has.
+        return prefill.lstrip().startswith(reasoning.opens)
+    if request.offer and reasoning.next_message:  # To skip gpt-oss's reasoning is to skip its calls too.
+        return settings.think or None
+    # With a grammar, a model thinks only if it is asked to, or if it was trained always to.
+    is_asked = (settings.reasoning_effort and template.knows_effort) or settings.reasoning_budget
+    if request.grammar and settings.think is None and not (is_asked or reasoning.skip):
+        return False
+    return settings.think

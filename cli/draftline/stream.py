@@ -73,8 +73,9 @@ class Stream:
         has_ended = answer.has_ended  # Asked first, as the last pieces come before the end.
         if self._is_closed:
             return None
-        if answer.unread:
-            return answer.unread.popleft()
+        while answer.unread:
+            if isinstance(piece := answer.unread.popleft(), Piece):  # Tool calls are only in the reply.
+                return piece
         if has_ended:
             self._is_closed = True
             self._reply = answer.result()

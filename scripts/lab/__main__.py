@@ -7,6 +7,7 @@ import typer
 from draftline.commands.failures import exit_status
 from lab.accuracy import accuracy
 from lab.article import article
+from lab.clients import clients
 from lab.cost import cost
 from lab.crowd import crowd
 from lab.disk import disk
@@ -21,6 +22,8 @@ from lab.picture import picture
 from lab.random_model import random_model
 from lab.reference import reference
 from lab.rows import rows
+from lab.schemas import schemas
+from lab.siege import siege
 from lab.soak import soak
 from lab.start import start
 from lab.workers import workers
@@ -31,6 +34,7 @@ _MEASURING = (
     fresh,
     lengths,
     crowd,
+    clients,
     workers,
     disk,
     edit,
@@ -41,8 +45,9 @@ _MEASURING = (
     overhead,
     flat,
     fit,
+    schemas,
 )
-for command in (*_MEASURING, random_model, article, soak, picture, reference):
+for command in (*_MEASURING, random_model, article, soak, siege, picture, reference):
     app.command()(command)
 
 if __name__ == "__main__":

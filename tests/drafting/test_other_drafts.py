@@ -1,4 +1,4 @@
-"""Drafts from a prediction, from the main model itself and from another vocabulary; a model that is streamed."""
+"""Drafts from a prediction, the main model itself and another vocabulary; a model that is streamed."""
 
 import numpy as np
 import pytest

@@ -280,3 +280,12 @@ def test_a_second_costly_drafter_is_used_if_it_pays_and_the_first_is_paused_if_n
     assert reply.tokens == by_hand(MAIN, 300, prompt=LONG_PROMPT)
     assert reply.tokens_per_second > 0.9 * run(rig_of(close), 300)() > 1.5
     assert useless.seconds < 0.2 * good.seconds
+
+
+def test_phrases_guess_only_while_no_draft_model_does():
+    def phrases_drafted(rig, **options):
+        replies = [rig.reply(LONG_PROMPT, n=100, strategy="auto", **options) for _ in range(2)]
+        return replies[1].drafters.get("phrases", {}).get("drafted", 0)
+
+    assert phrases_drafted(rig_of(nearly(MAIN), COSTS["flat"])) == 0
+    assert phrases_drafted(rig_of(nearly(MAIN), COSTS["flat"]), drafters=("model", "phrases")) > 0

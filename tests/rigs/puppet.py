@@ -12,7 +12,7 @@ _KEPT = ("model", "pre", "bos_token_id", "eos_token_id", "add_bos_token", "add_s
 def write(path, vocabulary, template, controls=()):
     """`vocabulary` is a GGUF that has only that. Its weights are all zeros."""
     source, writer = read_header(vocabulary).metadata, gguf.GGUFWriter(path, "llama")
-    for key, value in {"block_count": 1, "context_length": 2048, "attention.head_count": 1}.items():
+    for key, value in {"block_count": 1, "context_length": 4096, "attention.head_count": 1}.items():
         writer.add_uint32(f"llama.{key}", value)
     writer.add_embedding_length(_WIDTH)
     writer.add_feed_forward_length(_WIDTH)
@@ -54,12 +54,28 @@ class Puppet:
                 scores[self._script[at : at + 1]] = 20
             return logits
 
-        main.extend = scripted
+        def with_next_script(request):
+            answer = prepare(request)
+            if self._due:
+                self._script = self.vocabulary.tokenize(self._due.pop(0), parse_control=True)
+                self._prompt_length = answer.job.prompt_length
+                self.prompts.append(self.text_of(answer.job.history))
+            return answer
+
+        self._due, self.prompts, prepare = [], [], engine._runtime.prepare
+        main.extend, engine._runtime.prepare = scripted, with_next_script
+
+    def will_say(self, *texts):
+        """One for each of the next requests, which must draft chains. Their `prompts` are kept as text."""
+        self._due, self.prompts = [*texts], []
+
+    def text_of(self, tokens):
+        names = {token: name.encode() for name, token in self.vocabulary.control_tokens.items()}
+        return b"".join(names.get(token) or self.vocabulary.piece(token) for token in tokens).decode()
 
     def says(self, text, messages, *, by_id=True, **options):
         """Returns the reply, and the prompt as text."""
         prompt = self.engine.tokenize(messages, **options)
         self._script, self._prompt_length = self.vocabulary.tokenize(text, parse_control=by_id), len(prompt)
-        names = {token: name.encode() for name, token in self.vocabulary.control_tokens.items()}
-        shown = b"".join(names.get(token) or self.vocabulary.piece(token) for token in prompt).decode()
-        return self.engine.generate(messages, temperature=0, max_tokens=60, draft_max=3, **options), shown
+        options = {"temperature": 0, "max_tokens": 60, "draft_max": 3} | options
+        return self.engine.generate(messages, **options), self.text_of(prompt)

@@ -156,3 +156,27 @@ def test_gpt_osss_markers_are_control_tokens_though_llama_cpp_makes_them_ordinar
     more = "A<|end|><|start|>assistant" + FAMILIES["gpt-oss"].reply.format("Hm", "B")
     reply, _ = model.says(more, ASKED, think=False)
     assert (reply.thinking, reply.text) == ("Hm", "AB")
+
+
+@of()
+def test_a_budget_ends_the_reasoning_and_the_answer_follows(model):
+    model, family = model
+    reply, _ = model.says(
+        family.reply.format("one two " * 40, "Yes."),
+        ASKED,
+        think=True,
+        reasoning_budget=6,
+        json_schema={"const": 7},
+    )
+    assert ("one two" in reply.thinking, len(reply.thinking.split()) <= 7, reply.text) == (True, True, "7")
+
+
+@of()
+def test_a_last_message_of_the_assistant_is_continued_without_reasoning(model):
+    model, family = model
+    reply, prompt = model.says(" blue.", [*ASKED, {"role": "assistant", "content": "It is"}])
+    assert (prompt.endswith(f"{family.not_thinking}It is"), reply.text, reply.thinking) == (
+        True,
+        " blue.",
+        "",
+    )

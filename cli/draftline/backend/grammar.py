@@ -10,17 +10,22 @@ from numpy.typing import NDArray
 
 from draftline.backend import library
 from draftline.backend.vocabulary import Vocabulary
+from draftline.decoding.constraint import Forced
+from draftline.decoding.spelling import Alphabet
 from draftline.errors import InputError
+from draftline.text.gbnf import flaw, mended, named_tokens
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_LONGEST_FORCED = 12
 
 
 class Grammars:
     """For one vocabulary."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    def __init__(self, vocabulary: Vocabulary, alphabet: Alphabet) -> None:
+        self.vocabulary, self.alphabet, self.pieces = vocabulary, alphabet, vocabulary.pieces
+        letters = filter(alphabet.tokens.__contains__, map(chr, range(128)))
+        self.letters = np.array([alphabet.tokens[letter] for letter in letters], np.intp)
         # llama.cpp would match a control token by its name and stop at a zero byte, but neither is what the
         # answer gets. It also takes some bytes for characters that are not UTF-8.
         self.usable = np.array([bool(piece) and 0 not in piece for piece in self.pieces])
@@ -36,20 +41,43 @@ class Grammars:
         return self._latest[1]
 
     def _parse(self, gbnf: str, subject: str) -> "State":
-        library.take_error()
-        with library.captured_stderr() as printed:
-            sampler = llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, gbnf.encode(), b"root")
-        if not sampler:
-            reason = printed[0].partition("grammar: ")[2].partition("\n")[0][:200] or library.take_error()
-            raise InputError(f"{subject} is not a usable grammar ({reason.strip()}): correct it.")
-        return State(self, sampler, b"")
+        usable = self._usable_in(gbnf, subject)
+        for text in dict.fromkeys([gbnf, mended(gbnf)]):
+            library.take_error()
+            with library.captured_stderr() as printed:
+                sampler = llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, text.encode(), b"root")
+            if sampler:
+                return State(self, usable, sampler, b"")
+        reason = flaw(text, printed[0].partition("grammar: ")[2]) or library.take_error()
+        raise InputError(f"{subject} is not a usable grammar ({reason.strip()}): correct it.")
+
+    def _usable_in(self, gbnf: str, subject: str) -> NDArray[np.bool_]:
+        """A control token can be written only if the grammar names it."""
+        usable, vocabulary = self.usable.copy(), self.vocabulary
+        for line, name in named_tokens(gbnf):
+            is_number = name.startswith("<[") and name[2:-2].isdecimal()
+            token = int(name[2:-2][:12]) if is_number else vocabulary.control_tokens.get(name)
+            if token is not None and (token >= vocabulary.size or token in vocabulary.end_tokens):
+                cause = "ends a reply by itself" if token < vocabulary.size else "is no token of this model"
+                raise InputError(
+                    f"{subject} is not a usable grammar (line {line}: {name[:40]} {cause}): remove it."
+                )
+            if token is not None:
+                usable[token] = True
+        return usable
 
 
 class State:
     """Implements `decoding.constraint.GrammarState`."""
 
-    def __init__(self, grammars: Grammars, sampler: "llama_cpp.llama_sampler_p", unfinished: bytes) -> None:
-        self._grammars, self._sampler = grammars, sampler
+    def __init__(
+        self,
+        grammars: Grammars,
+        usable: NDArray[np.bool_],
+        sampler: "llama_cpp.llama_sampler_p",
+        unfinished: bytes,
+    ) -> None:
+        self._grammars, self._usable, self._sampler = grammars, usable, sampler
         self._unfinished = unfinished
         """The first bytes of a character."""
         weakref.finalize(self, llama_cpp.llama_sampler_free, sampler)
@@ -62,7 +90,7 @@ class State:
             ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p), len(tokens), -1, False
         )
         llama_cpp.llama_sampler_apply(self._sampler, ctypes.byref(array))
-        allowed: NDArray[np.bool_] = (candidates["logit"] == 0) & grammars.usable[tokens]
+        allowed: NDArray[np.bool_] = (candidates["logit"] == 0) & self._usable[tokens]
         for at in np.flatnonzero(allowed if self._unfinished else allowed & ~grammars.whole[tokens]):
             piece = grammars.pieces[tokens[at]]
             allowed[at] = bool(piece) and _left_over(self._unfinished + piece) is not None
@@ -74,8 +102,19 @@ class State:
         sampler = llama_cpp.llama_sampler_clone(self._sampler)
         llama_cpp.llama_sampler_accept(sampler, token)
         return State(
-            self._grammars, sampler, _left_over(self._unfinished + self._grammars.pieces[token]) or b""
+            self._grammars,
+            self._usable,
+            sampler,
+            _left_over(self._unfinished + self._grammars.pieces[token]) or b"",
         )
+
+    def forced(self) -> Forced:
+        """llama.cpp does not say, so it is asked about each ASCII character for as long as only one fits."""
+        letters, alphabet, text = self._grammars.letters, self._grammars.alphabet, ""
+        state: State | None = self
+        while state and len(text) < _LONGEST_FORCED and len(only := letters[state.allows(letters)]) == 1:
+            text, state = text + alphabet.symbols[only[0]], state.after(int(only[0]))
+        return alphabet.starts_of(text)
 
 
 def _left_over(data: bytes) -> bytes | None:

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import string
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +77,17 @@ class Vocabulary:
         buffer = ctypes.create_string_buffer(4 * self.longest_piece + 16)
         length = llama_cpp.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, False)
         return buffer.raw[:length]
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return [self.piece(token) for token in range(self.size)]
+
+    @property
+    def gap_tokens(self) -> tuple[int, ...]:
+        """For filling in the middle: those before the prefix, the suffix and the answer. Or none."""
+        getters = llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid
+        tokens = tuple(getter(self.handle) for getter in getters)
+        return tokens if min(tokens) >= 0 else ()
 
     def _disguised_controls(self) -> dict[str, int]:
         found = {name: self._tokenize(name, parse_control=False) for name in _OF_GPT_OSS}

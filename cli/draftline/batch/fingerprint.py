@@ -50,7 +50,13 @@ def of_settings(settings: Settings) -> str:
 
 
 def of_row(row: Row, settings: str) -> Fingerprint:
-    return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system]))
+    options = [row.options] if row.options else []
+    return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system, *options]))
+
+
+def is_of_row(found: str, row: Row, settings: str) -> bool:
+    """The first release passed over a row's options, and the results that it stored stay valid."""
+    return found in (str(of_row(one, settings)) for one in (row, replace(row, options={})))
 
 
 def _sample(name: str) -> object:

@@ -1,21 +1,25 @@
 """The prompts of a batch file."""
 
 import io
+import json
 import math
 import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, cast
 
 from draftline.batch.reader import Record, read_records
 from draftline.errors import InputError
+from draftline.server.exchange import read_openai_tools
+from draftline.server.fields import Fields
 from draftline.text.files import MAX_PROMPT_BYTES, readable
 
-_KEYS = ("id", "prompt", "messages", "system")
+_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_KEYS = ("id", "prompt", "messages", "system", *_OF_TOOLS)
 _SYSTEM = re.compile("^system[ _-]?(prompt|message)$")
 
 
@@ -28,6 +32,8 @@ class Row:
     system: str | None = None
     error: str = ""
     other_keys: tuple[str, ...] = ()
+    options: dict[str, object] = field(default_factory=dict)
+    """For the engine. None of them names a file."""
 
 
 class _Copy(io.RawIOBase):
@@ -106,4 +112,20 @@ def _row(number: int, record: Record) -> Row:
     if problem := next((problem for problem, found in problems.items() if found), None):
         return Row(row_id, record.line, error=f"Line {record.line} {problem}.")
     others = tuple(name for name, _ in named if name not in _KEYS)
-    return Row(row_id, record.line, prompt, system if isinstance(system, str) else None, other_keys=others)
+    system = system if isinstance(system, str) else None
+    try:
+        options = _tool_options({name: fields[name] for name in _OF_TOOLS if name in fields})
+    except InputError as error:
+        return Row(row_id, record.line, error=f"Line {record.line}: {error}")
+    return Row(row_id, record.line, prompt, system, other_keys=others, options=options)
+
+
+def _tool_options(given: dict[str, object]) -> dict[str, object]:
+    if not given:
+        return {}
+    if isinstance(cell := given.get("tools"), str):  # In a spreadsheet.
+        with suppress(ValueError, RecursionError):
+            given["tools"] = json.loads(cell)
+    choice = given.pop("tool_choice") if isinstance(given.get("tool_choice"), str) else None
+    read_openai_tools(fields := Fields(given))
+    return fields.options | ({"tool_choice": choice} if choice else {})

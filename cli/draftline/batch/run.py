@@ -154,7 +154,7 @@ def _check_earlier(
             raise results.conflict("was written by a later draftline")
         if settings != expected.settings:
             raise results.conflict("was made with other settings")
-        if result["fingerprint"] != str(expected):
+        if not fingerprint.is_of_row(result["fingerprint"], row, made_with):
             raise results.conflict(f"was made from other input (result {earlier} is not for line {row.line})")
         answers += not is_due(result)
     return earlier, answers
@@ -164,7 +164,9 @@ def _started(engine: Engine, row: Row) -> Answer | Result:
     if row.error:
         return {"error": row.error}
     try:
-        return engine.submit(row.prompt, **({} if row.system is None else {"system": row.system}))
+        return engine.submit(
+            row.prompt, **({} if row.system is None else {"system": row.system}), **row.options
+        )
     except WorkerError:  # Every other row would fail too.
         raise
     except DraftlineError as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from draftline.errors import TooLongError
-from draftline.text.template import Message
+from draftline.text.messages import Message
 
 
 @dataclass(frozen=True)

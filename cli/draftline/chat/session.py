@@ -13,7 +13,7 @@ from draftline.settings.resolve import as_options, request_settings
 from draftline.settings.schema import Settings
 from draftline.terminal.answer import deliver, shortfall, summary
 from draftline.terminal.reporter import TerminalReporter
-from draftline.text.template import Message
+from draftline.text.messages import Message
 
 
 @dataclass

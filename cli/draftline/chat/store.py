@@ -20,7 +20,7 @@ from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
 from draftline.settings.values import Layer, check_layer
 from draftline.text.files import read_text
-from draftline.text.prompts import to_messages
+from draftline.text.messages import to_messages
 
 VERSION = 1
 

@@ -47,7 +47,7 @@ def run(
     from draftline.commands.prompt_input import gather
     from draftline.terminal.answer import deliver, shortfall, summary
     from draftline.terminal.reporter import TerminalReporter
-    from draftline.text.prompts import to_messages
+    from draftline.text.messages import to_messages
 
     if words and "prompt" in flags:
         raise InputError("The prompt is given twice, as PROMPT and with --prompt: keep one of the two.")

@@ -1,12 +1,16 @@
 """A grammar's say in which tokens may come next: after the committed text, and after guesses beyond it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.errors import RunError
+from draftline.errors import DeadEndError
+
+Forced = list[tuple[int, float]]
+"""Tokens that may start a text about which there is no choice, each with a confidence. Best first."""
 
 
 class GrammarState(Protocol):
@@ -18,6 +22,24 @@ class GrammarState(Protocol):
         """None if the token is not allowed."""
         ...
 
+    def forced(self) -> Forced: ...
+
+
+@dataclass(frozen=True)
+class Either:
+    states: Sequence[GrammarState]
+
+    def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
+        allowed: NDArray[np.bool_] = np.logical_or.reduce([state.allows(tokens) for state in self.states])
+        return allowed
+
+    def after(self, token: int) -> GrammarState | None:
+        states = [following for state in self.states if (following := state.after(token))]
+        return Either(states) if len(states) > 1 else next(iter(states), None)
+
+    def forced(self) -> Forced:
+        return []
+
 
 class Constraint:
     def __init__(self, start: GrammarState, prompt_length: int) -> None:
@@ -27,15 +49,25 @@ class Constraint:
 
     def commit(self, token: int) -> None:
         if (state := self._after((token,))) is None:
-            raise RunError("The grammar asks for text that this model has no token for: loosen it.")
+            raise DeadEndError(
+                "The grammar or schema asks for text that this model has no token for, or that cannot follow "
+                "what it has written: loosen it, or try another seed."
+            )
         self._states = {(): state}
         self._committed += 1
 
     def allows(self, recent: Sequence[int], position: int, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
         """At `position`, after a text that ends in `recent`. A guess that it cannot place may be anything."""
-        ahead = position - self._committed
-        state = self._after(tuple(recent[len(recent) - ahead :])) if 0 <= ahead <= len(recent) else None
+        state = self._at(recent, position)
         return state.allows(tokens) if state else np.ones(len(tokens), np.bool_)
+
+    def forced(self, recent: Sequence[int], position: int) -> Forced:
+        state = self._at(recent, position)
+        return state.forced() if state else []
+
+    def _at(self, recent: Sequence[int], position: int) -> GrammarState | None:
+        ahead = position - self._committed
+        return self._after(tuple(recent[len(recent) - ahead :])) if 0 <= ahead <= len(recent) else None
 
     def _after(self, guessed: tuple[int, ...]) -> GrammarState | None:
         if guessed not in self._states:

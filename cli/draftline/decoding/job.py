@@ -5,6 +5,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from draftline.decoding.acceptance import RULES, Row
 from draftline.decoding.constraint import Constraint
 from draftline.decoding.logprobs import LogProbabilities, log_probabilities
@@ -145,6 +147,7 @@ class Job:
 
 def _sampler(settings: Settings, constraint: Constraint | None) -> Sampler:
     assert settings.seed is not None
+    biases = settings.biases
     return Sampler(
         seed=settings.seed,
         temperature=settings.temperature,
@@ -154,5 +157,6 @@ def _sampler(settings: Settings, constraint: Constraint | None) -> Sampler:
         repeat_penalty=settings.repeat_penalty,
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
+        biases=(np.array([*biases], np.intp), np.array([*biases.values()], np.float32)) if biases else None,
         constraint=constraint,
     )

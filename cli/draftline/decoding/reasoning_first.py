@@ -1,12 +1,12 @@
 """A grammar that holds only for the answer, and lets the model reason before that."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.decoding.constraint import GrammarState
+from draftline.decoding.constraint import Either, Forced, GrammarState
 from draftline.text.reasoning import Format
 
 TextOf = Callable[[int], bytes]
@@ -21,7 +21,7 @@ def reasoning_first(
     if is_open:
         return thinking
     header = markers.before_answer.removeprefix(markers.next_message) if markers.next_message else ""
-    return _Either(
+    return Either(
         [_spelling(text_of, encoded(markers.opens), thinking), _spelling(text_of, encoded(header), answer)]
     )
 
@@ -51,6 +51,9 @@ class _Spelling:
             return None
         return _spelling(self.text_of, self.rest[len(text) :], self.then)
 
+    def forced(self) -> Forced:
+        return []
+
     def _fits(self, text: bytes) -> bool:
         return bool(text) and self.rest.startswith(text)
 
@@ -78,20 +81,10 @@ class _Thinking:
             return _spelling(self.text_of, self.before_answer[len(after) :], self.then)
         return replace(self, tail=text[1 - len(self.closes) :])
 
+    def forced(self) -> Forced:
+        return []
+
     def _fits(self, token: int) -> bool:
         """Anything else that a token had after the marker would escape the grammar."""
         after = (self.tail + self.text_of(token)).partition(self.closes)[2]
         return token not in self.end_tokens and self.before_answer.startswith(after)
-
-
-@dataclass(frozen=True)
-class _Either:
-    states: Sequence[GrammarState]
-
-    def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
-        allowed: NDArray[np.bool_] = np.logical_or.reduce([state.allows(tokens) for state in self.states])
-        return allowed
-
-    def after(self, token: int) -> GrammarState | None:
-        states = [following for state in self.states if (following := state.after(token))]
-        return _Either(states) if len(states) > 1 else next(iter(states), None)

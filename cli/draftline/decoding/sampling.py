@@ -1,4 +1,4 @@
-"""Pick a token from logits, in llama.cpp's order: penalties, grammar, top-k, top-p, min-p, temperature.
+"""Pick a token, in llama.cpp's order: biases, penalties, grammar, top-k, top-p, min-p, temperature.
 
 llama.cpp's own samplers keep a history and a random stream, both of which would need rolling back. This
 one is a pure function of the logits and the history, so it cannot record a rejected token.
@@ -43,6 +43,8 @@ class Sampler:
     repeat_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    biases: tuple[NDArray[np.intp], NDArray[np.float32]] | None = None
+    """Some tokens, and what is added to their logits."""
     constraint: Constraint | None = None
 
     def pick(self, logits: Logits, history: Sequence[int]) -> int:
@@ -87,6 +89,10 @@ class Sampler:
         return allowed[likeliest(logits[allowed], count)] if len(allowed) else tokens[:1]
 
     def penalised(self, logits: Logits, history: Sequence[int]) -> Logits:
+        if self.biases:
+            known = self.biases[0] < len(logits)
+            logits = logits.copy()
+            logits[self.biases[0][known]] += self.biases[1][known]
         if self.repeat_penalty == 1 and not self.presence_penalty and not self.frequency_penalty:
             return logits
         tokens, counts = np.unique(np.array(history[-PENALTY_WINDOW:], np.intp), return_counts=True)

@@ -11,20 +11,22 @@ from draftline.drafting.policies import FREE_DRAFTERS
 
 # What `scripts/bench fit` prints for the SmolLM2 pair: at nodes that no costly drafter has read, and at the
 # others. Another pair moves them within a few rounds. A drafter that is not listed starts as `model` does if
-# it is costly, and otherwise as `repeats`. Those of `prediction` are not fitted: they take its confidence at
-# its word.
+# it is costly, and otherwise as `repeats`. Those of `prediction` and `grammar` are not fitted: they take
+# the drafter's confidence at its word.
 _UNREAD_BIAS, _READ_BIAS = -0.69, -1.82
 _UNREAD: dict[str, Weights] = {
     "model": (0, 0, 0, 0),
     "repeats": (0.86, -0.46, 0.79, 1.12),
     "phrases": (0.51, 0.41, 0.44, -0.06),
     "prediction": (0.69, 0, 1, 1),
+    "grammar": (0.69, 0, 1, 1),
 }
 _READ: dict[str, Weights] = {
     "model": (3.64, -0.11, 0.91, 0.59),
     "repeats": (0.3, -0.2, 0.4, 0.64),
     "phrases": (0.84, 0.83, 0.12, 0.15),
     "prediction": (1.2, 0, 0.6, 1),
+    "grammar": (0.6, 0, 0.3, 0.5),
 }
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from draftline.decoding.job import Job
 from draftline.decoding.proposal import Proposal
 from draftline.drafting.drafters.drafter import CostlyDrafter, Drafter, Source
+from draftline.drafting.drafters.forced import ForcedText
 from draftline.drafting.drafters.legal import Legal
 from draftline.drafting.drafters.phrases import Phrases, Pool
 from draftline.drafting.drafters.prediction import Prediction
@@ -16,6 +17,7 @@ FREE_DRAFTERS: dict[str, Callable[[Pool, Job], Drafter]] = {
     Repeats.name: lambda pool, job: Repeats(),
     Phrases.name: lambda pool, job: Phrases(pool, job.sampler),
     Prediction.name: lambda pool, job: Prediction(job.prediction, job.prompt_length),
+    ForcedText.name: lambda pool, job: ForcedText(job.sampler.constraint),
 }
 
 
@@ -28,6 +30,8 @@ class Policy:
     shape: Literal["none", "fixed chain", "planned chain", "tree"]
     costly: dict[str, CostlyDrafter] = field(default_factory=dict)
     free: list[Drafter] = field(default_factory=list)
+    reserves: tuple[str, ...] = ()
+    """Free drafters that guess only while every costly one is paused, but learn all the time."""
     last_chain: tuple[int, Proposal] | None = None
     """The last planned chain, and the length of the history that it followed."""
 
@@ -45,11 +49,8 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     if settings.strategy == "off":
         return Policy("none")
     costly = [name for name in sources if settings.drafts_with(name)]
-    free = [
-        name
-        for name in FREE_DRAFTERS
-        if settings.drafts_with(name) and (job.prediction or name != Prediction.name)
-    ]
+    has_input = {Prediction.name: bool(job.prediction), ForcedText.name: bool(sampler.constraint)}
+    free = [name for name in FREE_DRAFTERS if settings.drafts_with(name) and has_input.get(name, True)]
     policy = Policy("fixed chain" if settings.strategy == "fixed" else "tree")
     if costly and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
         policy.shape = "planned chain"
@@ -62,6 +63,8 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     elif policy.shape != "tree":
         costly, free = costly[:1], [name for name in free if name == Repeats.name and not costly]
     policy.costly = {name: sources[name].join(job) for name in costly}
+    # Phrases are old guesses of the two models, and add nothing to the draft model's fresh ones.
+    policy.reserves = () if settings.drafters else (Phrases.name,)
     for name in free:
         drafter = FREE_DRAFTERS[name](pool, job)
         policy.free.append(Legal(drafter, sampler.constraint) if sampler.constraint else drafter)

@@ -34,6 +34,8 @@ class Tree:
         self.root = Node(job.history, len(job.history))
         self._last_position = len(job.history) + job.depth
         self._experience = experience
+        is_drafting = any(not experience.ledgers[name].is_paused for name in policy.costly)
+        self._guessers = [one for one in policy.drafters if not (is_drafting and one.name in policy.reserves)]
         self._guesses: dict[Node, dict[str, list[Guess]]] = {}
         self._options: dict[Node, list[Option]] = {}
         self._children: dict[tuple[Node, int], Node] = {}
@@ -57,9 +59,7 @@ class Tree:
 
     def options(self, node: Node) -> list[Option]:
         if node not in self._options:
-            guesses = self._guesses[node] = {
-                drafter.name: drafter.guess(node) for drafter in self.policy.drafters
-            }
+            guesses = self._guesses[node] = {drafter.name: drafter.guess(node) for drafter in self._guessers}
             self._options[node] = self.calibration_at(node).options(guesses)
         return self._options[node]
 

@@ -22,7 +22,7 @@ def model_files(files: Collection[str]) -> list[str]:
 
 
 def head_files(files: Collection[str]) -> list[str]:
-    """Those that are named as trained heads: MTP first, as it tends to be right most often, and Q8_0 first."""
+    """Those named as trained heads: MTP first, as it tends to be right most often, and Q8_0 first."""
     found = {name: kind for name in files if name.lower().endswith(".gguf") and (kind := _HEAD.search(name))}
     kinds = _HEADS.split("|")
     return sorted(

@@ -107,7 +107,8 @@ def _read(path: Path) -> Profile:
 def _anchor_paths(layer: Layer, folder: Path) -> Layer:
     """Make paths relative to the profile's folder. A model name that is not a path is left alone."""
     for name in layer.keys() & FILES:
-        layer[name] = layer[name] and folder / _expanded(layer[name])
+        if isinstance(layer[name], Path):
+            layer[name] = folder / _expanded(layer[name])
     if "lora" in layer:
         layer["lora"] = tuple(folder / _expanded(path) for path in layer["lora"])
     for name in layer.keys() & {"model", "draft"}:

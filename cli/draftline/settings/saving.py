@@ -71,7 +71,7 @@ def _plain(name: str, value: Any) -> object:
     if value is None:  # It undoes what a lower level set.
         return "" if name in FILES or name == "reasoning_effort" else -1
     if name in FILES:
-        return str(value.absolute())
+        return str(value.absolute() if isinstance(value, Path) else value)
     if name == "lora":
         return [str(path.absolute()) for path in value]
     return _anchored(value) if name in ("model", "draft") else value

@@ -1,20 +1,24 @@
 """Every setting, defined once: the command line, profiles and the Python API all read this table."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
+from draftline.text.files import Text
+
 MAX_DRAFT = 255
 MAX_PARALLEL = 64
 MAX_CONTEXT = 2**24
 MAX_SEED = 2**64 - 1
+_MOST_BIAS = 1e6
 DEFAULT_CHAIN = 4
 DEFAULT_LENIENCE = 0.5
 
 INPUT = "{input}"
 
-DRAFTERS = ("model", "repeats", "phrases", "prediction")
+DRAFTERS = ("model", "repeats", "phrases", "prediction", "grammar")
 
 InstructionSet = Literal["auto", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-i8mm"]
 
@@ -83,7 +87,7 @@ class Settings:
         "P", ("--draft-min-probability", "--spec-draft-p-min"), low=0, high=1)
     drafters: tuple[str, ...] = _option(
         (), _DRAFTING, "request", f"Draft only with some of {', '.join(DRAFTERS)}.", "NAME,NAME")
-    prediction: Path | None = _option(
+    prediction: Path | Text | None = _option(
         None, _DRAFTING, "request",
         "Text that the answer should resemble, such as the file to be edited. It is only drafted from.",
         "FILE")
@@ -119,10 +123,13 @@ class Settings:
         "N", low=0, high=MAX_SEED)
     stop: tuple[str, ...] = _option(
         (), _SAMPLING, "request", "End the answer before this text. Repeatable.", "TEXT")
-    grammar: Path | None = _option(
-        None, _SAMPLING, "request", "Write only what this GBNF grammar allows.", "FILE")
-    json_schema: Path | None = _option(
-        None, _SAMPLING, "request", "Write only JSON that fits this JSON Schema.", "FILE")
+    logit_bias: tuple[str, ...] = _option(
+        (), _SAMPLING, "request",
+        "Add to a token's logit: 15043+2 favours token 15043, and 15043-inf bans it. Repeatable.", "ID+X")
+    grammar: Path | Text | None = _option(
+        None, _SAMPLING, "request", "Write only what this GBNF grammar allows.", "FILE|TEXT")
+    json_schema: Path | Text | None = _option(
+        None, _SAMPLING, "request", "Write only JSON that fits this JSON Schema.", "FILE|TEXT")
     logprobs: int | None = _option(
         None, _SAMPLING, "request",
         "Add each token's log-probability to the JSON, with those of the N likeliest tokens at its place.",
@@ -139,6 +146,16 @@ class Settings:
     reasoning_effort: Literal["low", "medium", "high"] | None = _option(
         None, _PROMPT, "request", "How long a model thinks, if its template knows this, as gpt-oss's does.",
         "low|medium|high")
+    reasoning_budget: int | None = _option(
+        None, _PROMPT, "request", "End the thinking after N tokens. Unset or -1: no limit.", "N", low=0)
+    tools: Path | Text | None = _option(
+        None, _PROMPT, "request", "Functions that the model may call, as a JSON list in OpenAI's shape.",
+        "FILE|TEXT")
+    tool_choice: str = _option(
+        "auto", _PROMPT, "request",
+        "Whether it calls one: auto lets it choose, and none, required or a tool's name decide for it.",
+        "CHOICE")
+    parallel_tool_calls: bool = _option(True, _PROMPT, "request", "Allow several calls in one reply.")
     chat_template: Path | None = _option(
         None, _PROMPT, "request", "A Jinja chat template, in place of the model's.", "FILE")
 
@@ -214,7 +231,11 @@ class Settings:
 
     @property
     def constrained(self) -> bool:
-        return bool(self.grammar or self.json_schema)
+        return bool(self.grammar or self.json_schema or self.tools)
+
+    @property
+    def biases(self) -> dict[int, float]:
+        return dict(map(parse_bias, self.logit_bias))
 
     def drafts_with(self, drafter: str) -> bool:
         return self.strategy != "off" and (drafter in self.drafters or not self.drafters)
@@ -227,9 +248,16 @@ OPTIONS: dict[str, Option] = {
 COMMAND_ONLY = frozenset(name for name, option in OPTIONS.items() if option.scope == "command")
 TYPES: dict[str, Any] = {item.name: item.type for item in fields(Settings) if item.metadata}
 SWITCHES = frozenset(name for name, kind in TYPES.items() if kind in (bool, bool | None))
-FILES = frozenset(name for name, kind in TYPES.items() if kind == Path | None)
+FILES = frozenset(name for name, kind in TYPES.items() if Path in get_args(kind) and name != "lora")
 
 
 def key(name: str) -> str:
     """A setting's spelling in a profile and, after two dashes, on the command line."""
     return name.replace("_", "-")
+
+
+def parse_bias(text: str) -> tuple[int, float]:
+    """From `15043+2`, as llama.cpp writes it. Raises `ValueError`."""
+    if not (found := re.fullmatch(r"(\d{1,9})([-+](?:inf|[\d.]+(?:e[-+]?\d+)?))", text.strip())):
+        raise ValueError
+    return int(found[1]), max(min(float(found[2]), _MOST_BIAS), -_MOST_BIAS)

@@ -1,8 +1,11 @@
 """Turn the keys and values that people write into typed settings, or say what is wrong with them."""
 
+import json
+import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,7 +13,18 @@ from pydantic import ConfigDict, TypeAdapter
 
 from draftline.errors import InputError, nearest
 from draftline.rpc.protocol import address_text, parse_address
-from draftline.settings.schema import DRAFTERS, FILES, INPUT, MODEL_DEFAULTS, OPTIONS, SWITCHES, TYPES, key
+from draftline.settings.schema import (
+    DRAFTERS,
+    FILES,
+    INPUT,
+    MODEL_DEFAULTS,
+    OPTIONS,
+    SWITCHES,
+    TYPES,
+    key,
+    parse_bias,
+)
+from draftline.text.files import Text
 
 Layer = dict[str, Any]
 """Checked values from one source, by setting name."""
@@ -27,7 +41,11 @@ _LISTS = {
     "rpc": (r"[,\s]+", "addresses such as 127.0.0.1:50052"),
     "tensor_split": (r"[,/\s]+", "numbers from 0 up that are not all 0, such as 3,1"),
     "lora": ("", "the path of a file"),
+    "logit_bias": (r"[,\s]+", "token ids with what to add to them, such as 15043+2 or 15043-inf"),
 }
+# What tells the text of each from a path.
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_INLINE = {"json_schema": _JSON, "tools": _JSON, "grammar": re.compile(r".*::=|\s*\{\s*\"", re.DOTALL)}
 
 
 def normal_key(written: str) -> str:
@@ -76,6 +94,10 @@ def _convert(name: str, value: object) -> Any:
         return None
     if (name in FILES or name == "reasoning_effort") and value == "":  # It undoes a lower level's.
         return None
+    if name in FILES:
+        return _source(name, value)
+    if name == "logit_bias" and isinstance(value, Mapping):
+        value = [f"{token}{_signed(bias)}" for token, bias in value.items()]
     if name in _LISTS:
         value = _listed(name, value)
     if isinstance(value, Path) and name in ("model", "draft"):
@@ -85,13 +107,15 @@ def _convert(name: str, value: object) -> Any:
     if isinstance(value, str | None) and get_origin(kind) is tuple:
         value = () if value is None else (value,)
 
-    result = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+    result = _adapter(name).validate_python(value)
     if result is None:
         return None
     if name == "drafters":
         result = tuple(word.strip().lower() for words in result for word in words.split(","))
         if not set(result) <= set(DRAFTERS):
             raise ValueError
+    if name == "logit_bias":
+        dict(map(parse_bias, result))
     if name == "rpc":
         result = tuple(dict.fromkeys(address_text(*parse_address(address)) for address in result))
     if name == "tensor_split" and result and (min(result) < 0 or not 0 < sum(result) < 10**15):
@@ -103,6 +127,38 @@ def _convert(name: str, value: object) -> Any:
     if too_low or too_high or (name == "stop" and "" in result):
         raise ValueError
     return result
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(TYPES[name], config=ConfigDict(allow_inf_nan=False))
+
+
+def _signed(bias: object) -> str:
+    """llama-server takes false for a ban."""
+    if bias is True or not isinstance(bias, int | float):
+        raise ValueError
+    return "-inf" if bias is False else f"{bias:+}"
+
+
+def _source(name: str, value: Any) -> Path | Text | None:
+    """A path, or the text itself. From Python, a schema may also be a dict or a Pydantic class."""
+    if value is None or (isinstance(value, Text) and Text in get_args(TYPES[name])):
+        return value
+    if _INLINE.get(name) is _JSON and not isinstance(value, str | os.PathLike):
+        try:
+            is_model = (
+                name == "json_schema" and isinstance(value, type) and hasattr(value, "model_json_schema")
+            )
+            if is_model or isinstance(value, dict | list | tuple):
+                return Text(json.dumps(value.model_json_schema() if is_model else value))
+        except (TypeError, RecursionError):
+            raise ValueError from None
+    if isinstance(value, str) and name in _INLINE and _INLINE[name].match(value):
+        return Text(value)
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError
+    return Path(value)
 
 
 def _listed(name: str, value: object) -> list[object]:
@@ -133,6 +189,8 @@ def _expected(name: str) -> str:
         return f"one or more of {', '.join(DRAFTERS)}"
     if name == "prompt_template":
         return f"text with {INPUT} in it"
+    if name in _INLINE:
+        return "the path of a file, or what that would hold"
     if name == "stop":
         return "text that is not empty"
     return "true or false" if name in SWITCHES else "the path of a file" if name in FILES else "text"

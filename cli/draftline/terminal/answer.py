@@ -81,6 +81,8 @@ def _show(
         print(json.dumps(stream.reply.to_dict()), flush=True)
     else:
         write_answer(texts())
+    for call in () if settings.json else stream.reply.tool_calls:
+        print(json.dumps(call), flush=True)
     if settings.show_drafts:
         drafts.write_marked(copy, reporter.console)
         coloured = drafts.has_colour(console if in_place else reporter.console)

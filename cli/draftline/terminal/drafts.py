@@ -24,6 +24,7 @@ _LOOKS = {
     "repeats": _Look("repeated text", "cyan", "{}"),
     "phrases": _Look("phrase pool", "magenta", "<>"),
     "prediction": _Look("prediction", "yellow", "()"),
+    "grammar": _Look("grammar", "blue", "||"),
 }
 
 
@@ -51,7 +52,7 @@ def marked(pieces: Iterable[Piece], *, coloured: bool) -> Iterator[Text]:
 def legend(reply: Reply, *, coloured: bool) -> Text:
     entries = [Text(f"main model {reply.generated_tokens - reply.accepted}")]
     for name, look in _LOOKS.items():
-        if name == "prediction" and name not in reply.drafters:
+        if name in ("prediction", "grammar") and name not in reply.drafters:
             continue
         counts = reply.drafters.get(name, {"accepted": 0, "drafted": 0})
         entry = Text().join(marked([Piece(look.label, name)], coloured=coloured))

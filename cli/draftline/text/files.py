@@ -24,6 +24,10 @@ _MARKS = (
 )
 
 
+class Text(str):
+    """What a setting's file would hold, given in place of its path."""
+
+
 @contextmanager
 def readable(path: Path, role: str) -> Iterator[None]:
     """Around the opening of a file. `role` is what errors call it."""
@@ -39,12 +43,26 @@ def read_text(path: Path, role: str, limit: int) -> str:
         return read_stream(stream, f"The {role} {path}", limit)
 
 
-def read_setting(path: Path, role: str) -> str:
+def read_setting(path: Path | Text, role: str) -> str:
     """A file that each request needs. It is read again only if it has changed, as a pipe can be read once."""
+    if isinstance(path, Text):
+        return _checked(path, role)
     with readable(path, role):
         found = path.stat()
     changes = (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else ()
     return _read_version(path, role, (found.st_dev, found.st_ino, *changes))
+
+
+def _checked(text: str, role: str) -> str:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        size = None
+    if size is None or "\0" in text:
+        raise InputError(f"The {role} holds bytes that are not text: give it as UTF-8.")
+    if size > MAX_SETTING_BYTES:
+        raise InputError(f"The {role} is larger than the limit of {MAX_SETTING_BYTES >> 20} MiB: shorten it.")
+    return str(text)
 
 
 @lru_cache(maxsize=8)

@@ -1,19 +1,20 @@
 """From a prompt or a conversation to the token ids that the model reads."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from draftline.errors import InputError, TooLongError
 from draftline.text.files import read_setting
+from draftline.text.messages import Message, check_text, prefill_of
 from draftline.text.reasoning import FORMATS
 from draftline.text.streaming import answer_in
-from draftline.text.template import ChatTemplate, Message, Sandbox, Thinking
-
-Prompt = str | Sequence[Mapping[str, Any]]
-
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+from draftline.text.template import ChatTemplate, Sandbox, Thinking
+from draftline.text.tools import history
+from draftline.text.tools.definitions import Tool
 
 # Noncharacters, which Unicode reserves for a program's own use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -34,6 +35,10 @@ class Tokenizer(Protocol):
     """The BOS token, if the model wants one."""
     control_tokens: dict[str, int]
     longest_piece: int
+    size: int
+
+    @property
+    def gap_tokens(self) -> tuple[int, ...]: ...
 
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]: ...
 
@@ -48,29 +53,51 @@ class PromptEncoder:
         self._control = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
 
     def encode(
-        self, messages: Sequence[Message], template: ChatTemplate | None, *, raw: bool, think: Thinking
+        self,
+        messages: Sequence[Message],
+        template: ChatTemplate | None,
+        *,
+        raw: bool,
+        think: Thinking,
+        tools: Sequence[Tool] = (),
+        must_fit: bool = True,
     ) -> list[int]:
-        """Tokens that leave room for at least one more in the context."""
-        # No token covers more than the longest piece, so hopeless input is refused without tokenizing it.
-        at_least = sum(len(message["content"]) for message in messages) // self._tokenizer.longest_piece
-        if at_least >= self._context_size:
-            raise self._too_long(f"more than {at_least:,}")
-
+        """With `must_fit`, the tokens leave room for at least one more in the context."""
+        if must_fit:
+            self._refuse_hopeless(sum(len(message["content"]) for message in messages))
+        if tools or any("tool_calls" in message for message in messages):
+            if template and (form := template.calls):
+                messages = history.as_trained(messages, form)
+            else:
+                messages, tools = history.as_plain_text(messages, tools), ()
         if template is None:
             text = "\n\n".join(message["content"] for message in messages)
             tokens = self._tokenizer.tokenize(text, parse_control=raw)
         else:
-            shown = [self._hide(_without_reasoning(item, template)) for item in messages]
-            tokens = self._tokenize_chat(template.render(shown, think))
+            tokens = self._tokenize_chat(self._rendered(messages, template, think, tools))
+        return self._checked(self._with_bos(tokens), must_fit=must_fit)
 
-        leading = self._tokenizer.leading_token
-        if leading is not None and tokens[:1] != [leading]:
-            tokens.insert(0, leading)
-        if not tokens:
-            raise InputError("The prompt makes no tokens with this model: give another, or try --raw.")
-        if len(tokens) >= self._context_size:
-            raise self._too_long(f"{len(tokens):,}")
-        return tokens
+    def encode_completion(self, start: str | Sequence[int], suffix: str | None) -> list[int]:
+        """Token ids are taken as they are."""
+        tokenizer = self._tokenizer
+        if isinstance(start, str):
+            check_text(start + (suffix or ""))
+            self._refuse_hopeless(len(start) + len(suffix or ""))
+            tokens = tokenizer.tokenize(start, parse_control=suffix is None)
+        elif not all(0 <= token < tokenizer.size for token in start):
+            raise InputError(
+                f"The prompt has an id that is no token of this model: use 0 to {tokenizer.size - 1}."
+            )
+        else:
+            tokens = [*start]
+        if suffix is not None:
+            if not tokenizer.gap_tokens:
+                raise InputError(
+                    "This model has no tokens to fill in the middle: leave out suffix, or use a code model."
+                )
+            before, after, middle = tokenizer.gap_tokens
+            tokens = [before, *tokens, after, *tokenizer.tokenize(suffix, parse_control=False), middle]
+        return self._checked(self._with_bos(tokens) if isinstance(start, str) else tokens)
 
     def template(self, given: Template | None) -> ChatTemplate | None:
         """The one that is given, or else the model's own."""
@@ -80,10 +107,42 @@ class PromptEncoder:
             return None
         return ChatTemplate(source, subject, self._sandbox, tokenizer.bos_text, tokenizer.eos_text)
 
-    def _hide(self, message: Message) -> Message:
-        """Disguise control tokens in a message, so that only the template's own take effect."""
-        content = self._control.sub(lambda hit: _OPEN + hit[0].encode().hex() + _CLOSE, message["content"])
-        return message | {"content": content}
+    def _rendered(
+        self, messages: Sequence[Message], template: ChatTemplate, think: Thinking, tools: Sequence[Tool]
+    ) -> str:
+        prefill = prefill_of(messages)
+        closed = messages if prefill is None else messages[:-1]
+        shown = [self._hidden(_without_reasoning(message, template)) for message in closed]
+        text = template.render(shown, think, [self._hidden(tool.for_template()) for tool in tools])
+        if prefill and (reasoning := template.reasoning) and text.rstrip().endswith(reasoning.opens):
+            prefill = prefill.lstrip().removeprefix(reasoning.opens).lstrip()
+        return text + str(self._hidden(prefill or ""))
+
+    def _hidden(self, value: Any) -> Any:
+        """Disguise control tokens in every string, so that only the template's own take effect."""
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [*map(self._hidden, value)]
+        if isinstance(value, str):
+            return self._control.sub(lambda hit: _OPEN + hit[0].encode().hex() + _CLOSE, value)
+        return value
+
+    def _refuse_hopeless(self, characters: int) -> None:
+        """No token covers more than the longest piece, so such input need not even be tokenized."""
+        if (at_least := characters // self._tokenizer.longest_piece) >= self._context_size:
+            raise self._too_long(f"more than {at_least:,}")
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        leading = self._tokenizer.leading_token
+        return tokens if leading is None or tokens[:1] == [leading] else [leading, *tokens]
+
+    def _checked(self, tokens: list[int], *, must_fit: bool = True) -> list[int]:
+        if not tokens:
+            raise InputError("The prompt makes no tokens with this model: give another, or try --raw.")
+        if must_fit and len(tokens) >= self._context_size:
+            raise self._too_long(f"{len(tokens):,}")
+        return tokens
 
     def _tokenize_chat(self, text: str) -> list[int]:
         if _OPEN not in text:
@@ -113,54 +172,31 @@ def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
     if message["role"] != "assistant" or (reasoning := template.reasoning) in (None, FORMATS["think"]):
         return message
     assert reasoning
-    return message | {"content": answer_in(message["content"], reasoning)}
+    message = message | {"content": answer_in(message["content"], reasoning)}
+    # gpt-oss's reads the reasoning that led to a call under this name, and only if nothing else was said.
+    is_thought = reasoning.next_message and "tool_calls" in message and not message["content"]
+    return (
+        message | {"thinking": message["reasoning_content"]}
+        if is_thought and "reasoning_content" in message
+        else message
+    )
 
 
 def read_template(file: Path) -> Template:
     source = read_setting(file, "chat template")
+    if "\n" not in source.strip():
+        source = _unescaped(source)
     if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):
         raise InputError(f"The chat template {file} is not Jinja that reads `messages`: give a .jinja file.")
     return Template(source, f"The chat template {file}")
 
 
-def to_messages(prompt: Prompt, system: str | None = None, wrapping: str | None = None) -> list[Message]:
-    """Check a prompt and give it the OpenAI shape. A system message in it beats `system`.
-
-    What the user says goes into `wrapping`, at `{input}`.
-    """
-    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(given, Sequence) or not all(map(_is_message, given)):
-        raise InputError(
-            'A prompt must be text, or a list like [{"role": "user", "content": "Hi"}] with the roles '
-            f"{', '.join(_ROLES)}."
-        )
-    messages = [{"role": _ROLES[item["role"]], "content": _text_of(item["content"]) or ""} for item in given]
-    if not any(item["content"].strip() for item in messages if item["role"] != "system"):
-        raise InputError("The prompt is empty: give one as an argument, with --file, or through a pipe.")
-    for item in messages:
-        if wrapping and item["role"] == "user":
-            item["content"] = wrapping.replace("{input}", item["content"])
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    try:
-        for item in messages:
-            item["content"].encode()
-    except UnicodeEncodeError:
-        raise InputError("The prompt holds bytes that are not text: give it as UTF-8.") from None
-    return messages
-
-
-def _is_message(item: object) -> bool:
-    if not isinstance(item, Mapping):
-        return False
-    return item.get("role") in [*_ROLES] and _text_of(item.get("content")) is not None
-
-
-def _text_of(content: object) -> str | None:
-    """A message's content is text, or a list of parts that are."""
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else None
-    texts = [
-        part["text"] for part in content if isinstance(part, Mapping) and isinstance(part.get("text"), str)
-    ]
-    return "\n".join(texts) if len(texts) == len(content) else None
+def _unescaped(source: str) -> str:
+    """A template that was copied out of tokenizer_config.json, with or without its quotes."""
+    line = source.strip()
+    is_quoted = line.startswith('"')
+    # Within Jinja's own strings, a backslash and an n are right as they are.
+    if is_quoted or "\\n" in re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", source):
+        with suppress(ValueError):
+            return str(json.loads(line.removesuffix(",") if is_quoted else f'"{line}"'))
+    return source

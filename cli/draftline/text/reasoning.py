@@ -19,6 +19,13 @@ class Format(NamedTuple):
     header_opens: str = ""
     header_closes: str = ""
 
+    def is_open_in(self, reply: str) -> bool:
+        return reply.lstrip().startswith(self.opens) and self.closes not in reply
+
+    def before_a_call(self) -> "Format":
+        """A call that is a message of its own has its own header, and not the answer's."""
+        return self._replace(before_answer=self.next_message or self.before_answer)
+
 
 _FINAL = "<|channel|>final<|message|>"
 

@@ -44,7 +44,8 @@ class TextStreamer:
         opened: Format | None = None,
         skipped: Format | None = None,
     ) -> None:
-        self.stopped = False
+        self.stopped = ""
+        """The stop string that has ended the answer."""
         self._stops, self._formats, self._format = stops, formats, opened or skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._place: _Place = "opened" if opened else "start" if formats else "answer"
@@ -57,6 +58,10 @@ class TextStreamer:
         self._shares.append(_Share(len(text), source, isinstance(piece, str)))
         self._held += text
         return [one for part in self._parts() for one in self._release(part)]
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._place in ("opened", "thinking")
 
     def finish(self) -> list[Piece]:
         """What was held back in vain. Half a character or half a header, cut off by a limit, is not text."""
@@ -121,8 +126,8 @@ class TextStreamer:
         hits = [(at, mark) for mark in marks if (at := self._held.find(mark)) >= 0]
         at, mark = min(hits) if hits else (_before(self._held, marks), None)
         yield self._held[:at], "answer"
-        if mark in self._stops:
-            self.stopped = True
+        if mark and mark in self._stops:
+            self.stopped = mark
         elif mark:
             yield self._through(mark)
             self._place = "closed"

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from draftline.errors import InputError, RunError, brief
+from draftline.text.messages import Message
 from draftline.text.reasoning import Format, format_of
-
-Message = dict[str, str]
+from draftline.text.tools import formats
 
 
 class Thinking(NamedTuple):
@@ -87,25 +88,31 @@ class ChatTemplate:
     def knows_effort(self) -> bool:
         return "reasoning_effort" in self.source
 
-    def render(self, messages: Sequence[Message], think: Thinking = _AS_IT_HAS_IT) -> str:
-        """The conversation, ending where the assistant is to speak."""
-        if [message["role"] for message in messages[:2]] != ["system", "user"]:
-            return self._render(messages, think)
-        system, user, *rest = messages
-        with suppress(InputError):
-            if system["content"].strip() in (text := self._render(messages, think)):
-                return text
-        # The template refused the system role, or dropped it: its text opens the first user turn.
-        return self._render([user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest], think)
+    @property
+    def calls(self) -> formats.CallFormat | None:
+        return formats.format_of(self.source)
 
-    def _render(self, messages: Sequence[Message], think: Thinking) -> str:
+    def render(
+        self, messages: Sequence[Message], think: Thinking = _AS_IT_HAS_IT, tools: Sequence[Any] = ()
+    ) -> str:
+        """The conversation, ending where the assistant is to speak. No system message is ever lost."""
+        *tries, last_resort = _arrangements(messages)
+        wanted = [message["content"].strip() for message in messages if message["role"] == "system"]
+        for arrangement in tries:
+            with suppress(InputError):
+                text = self._render(arrangement, think, tools)
+                if all(one in text for one in wanted):
+                    return text
+        return self._render(last_resort, think, tools)
+
+    def _render(self, messages: Sequence[Message], think: Thinking, tools: Sequence[Any]) -> str:
         variables = {
             "messages": messages,
             "add_generation_prompt": True,
             "bos_token": self.bos,
             "eos_token": self.eos,
         }
-        given = {"enable_thinking": think.wanted, "reasoning_effort": think.effort}
+        given = {"enable_thinking": think.wanted, "reasoning_effort": think.effort, "tools": tools or None}
         answer = self.sandbox.render(
             self.source, variables | {name: value for name, value in given.items() if value is not None}
         )
@@ -120,3 +127,22 @@ class ChatTemplate:
         if text.rstrip().endswith(reasoning.opens):  # Some templates have no switch, and always open it.
             return f"{text}\n{reasoning.closes}{reasoning.before_answer}"
         return text if "enable_thinking" in self.source else text + reasoning.skip
+
+
+def _arrangements(messages: Sequence[Message]) -> list[list[Message]]:
+    """Many templates drop or refuse a second system message, a late one, or any at all.
+
+    So those at the start are joined; failing that, all are; and failing that, they open the first user turn.
+    """
+    systems = [message for message in messages if message["role"] == "system"]
+    if not systems:
+        return [[*messages]]
+    leading = [*takewhile(lambda message: message["role"] == "system", messages)]
+    first, *rest = (message for message in messages if message["role"] != "system")
+
+    def joined(some: Sequence[Message], role: str = "system") -> list[Message]:
+        return [{"role": role, "content": "\n\n".join(one["content"] for one in some)}] * bool(some)
+
+    found = [[*joined(leading), *messages[len(leading) :]]]
+    found += [[*joined(systems), first, *rest]] * (leading != systems)
+    return found + [[*joined([*systems, first], "user"), *rest]] * (first["role"] == "user")

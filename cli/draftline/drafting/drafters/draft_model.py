@@ -71,7 +71,7 @@ class DraftModel:
         """Anything else that the last pass has given, in the order of its rows."""
 
     def _limit_outputs(self, jobs: Iterable[Job]) -> None:
-        """Under the other rules the text depends on the drafts, so those must not depend on other requests."""
+        """Under the other rules the text depends on the drafts, which must not depend on other requests."""
         if self.likely and all(job.settings.accept == "exact" and not job.sampler.constraint for job in jobs):
             self.likely.follow(())
         elif self.likely:

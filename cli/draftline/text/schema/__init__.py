@@ -1,5 +1,6 @@
-"""From a JSON Schema to a llama.cpp grammar that writes nothing but instances of it.
+"""JSON Schemas, enforced with llguidance.
 
-The converter in llama-cpp-python lets line breaks into strings and skips keywords such as `minimum`, so its
-output does not always validate. Here a keyword is either enforced or refused.
+A schema goes through four steps. `document` reads and checks it. `narrowing` rewrites it in the few keywords
+that llguidance enforces. `matching` runs llguidance over the reply's bytes. If the schema has keywords that
+no grammar can express, such as `uniqueItems`, `guard` checks each value as it ends.
 """

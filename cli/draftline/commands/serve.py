@@ -1,0 +1,101 @@
+"""`draftline serve`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from draftline.commands.options import with_options
+from draftline.errors import InputError
+from draftline.settings.schema import OPTIONS
+
+_LEFT_OUT = ("prompt", "file", "raw", "prediction", "logprobs", "json", "show_drafts")
+_USUAL_CROWD = 8
+
+
+def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Server", **more)
+
+
+@with_options([name for name in OPTIONS if name not in _LEFT_OUT])
+def serve(
+    profile: str | None,
+    flags: dict[str, object],
+    host: Annotated[
+        str, _option("--host", "ADDRESS", "Where to listen. Only this machine can reach the default.")
+    ] = "127.0.0.1",
+    port: Annotated[int, _option("--port", "N", "0 takes any free one.", min=0, max=65535)] = 8080,
+    keys: Annotated[
+        list[str] | None,
+        _option("--api-key", "KEY", "Clients must send this key. Repeatable. Unset: DRAFTLINE_API_KEY."),
+    ] = None,
+    no_key: Annotated[
+        bool, _option("--no-api-key", None, "Let anyone who can reach --host use the server without a key.")
+    ] = False,
+    hosts: Annotated[
+        list[str] | None,
+        _option("--allow-host", "NAME", "A name by which clients reach this machine, or *. Repeatable."),
+    ] = None,
+    origins: Annotated[
+        list[str] | None,
+        _option("--allow-origin", "URL", "Let a web page from here call the server, or *. Repeatable."),
+    ] = None,
+    alias: Annotated[
+        str | None, _option("--alias", "NAME", "The model's name for clients. Unset: that of its file.")
+    ] = None,
+    most_answers: Annotated[
+        int, _option("--max-queue", "N", "Most answers that run or wait. More get status 429.", min=1)
+    ] = 128,
+    most_connections: Annotated[
+        int, _option("--max-connections", "N", "Most open connections. More get status 503.", min=1)
+    ] = 200,
+    grace: Annotated[
+        int,
+        _option(
+            "--grace", "SECONDS", "How long answers may go on after SIGTERM or Ctrl-C.", min=0, max=86400
+        ),
+    ] = 5,
+) -> None:
+    """Serve the model to editors, agents and any other client of OpenAI's or Anthropic's API.
+
+    The sampling and prompt options are defaults, which each request may override.
+
+    \b
+    draftline serve
+    draftline serve -P qwen3-8b -c 32768
+    draftline serve --host 0.0.0.0 --api-key "$KEY"
+    """
+    from draftline.commands.prompt_input import note_unused
+    from draftline.rpc.protocol import address_text
+    from draftline.server.access import checked_access
+    from draftline.server.listening import Server, bound
+    from draftline.settings.resolve import resolve
+    from draftline.terminal.reporter import TerminalReporter
+
+    host, reporter, settings = host.strip("[]"), TerminalReporter(), resolve(profile, flags)
+    if settings.raw:
+        raise InputError("The profile sets raw: drop that, and send such prompts to /v1/completions.")
+    note_unused(settings, reporter)
+    if not (keys or no_key) and (key := os.environ.get("DRAFTLINE_API_KEY")):
+        keys = [key]
+    access = checked_access(host, keys or (), hosts or (), origins or (), no_key=no_key)
+
+    from draftline import Engine
+    from draftline.server.app import App
+    from draftline.server.service import Service
+
+    with (
+        bound(host, port) as listener,
+        Engine.from_settings(settings, reporter, crowd=_USUAL_CROWD) as engine,
+    ):
+        engine.stream("Hi").close()  # Defaults that no request could use are an error now.
+        service = Service(engine, alias or engine.model_name, most_answers)
+        app = App(
+            service, access, lambda line: reporter.aside(line) if settings.stats or "\n" in line else None
+        )
+        address = address_text(*listener.getsockname()[:2])
+        print(
+            f"Serving {service.model} at http://{address}/v1, with a context of {engine.context_size:,} tokens.",
+            flush=True,
+        )
+        Server(app, most_connections=most_connections, grace=grace).serve_on(listener)

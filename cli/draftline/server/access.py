@@ -1,0 +1,99 @@
+"""Who may use the server.
+
+A web page can make its reader's browser send requests to 127.0.0.1. Such a request has the page's `Origin`,
+or after DNS rebinding the page's name as its `Host`, so both headers are checked.
+"""
+
+import hmac
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from draftline.errors import InputError
+from draftline.server.problems import RefusedError
+
+_HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([\w.-]+)(?::\d+)?")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def host_in(header: str) -> str | None:
+    """Without its port."""
+    found = _HOST.fullmatch(header.strip().lower())
+    return found and (found[1] or found[2].removesuffix("."))
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: tuple[str, ...] = ()
+    hosts: frozenset[str] = frozenset()
+    """Names that the server goes by. Addresses and localhost need not be listed, as no page can own them."""
+    origins: frozenset[str] = frozenset()
+    """In both, `*` allows any."""
+
+    def check_source(self, headers: Mapping[str, str]) -> None:
+        host = host_in(headers.get("host", "localhost"))
+        if not (
+            host and (_is_address(host) or not {"*", host}.isdisjoint(self.hosts) or host == "localhost")
+        ):
+            raise RefusedError(
+                403, "This server does not go by the name in the Host header: start it with --allow-host."
+            )
+        origin = headers.get("origin")
+        if origin is not None and {"*", origin.lower()}.isdisjoint(self.origins):
+            raise RefusedError(
+                403, "Requests from this Origin are not allowed: start the server with --allow-origin."
+            )
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = [headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
+        is_right = any(
+            hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in offered for key in self.keys
+        )
+        if self.keys and not is_right:
+            raise RefusedError(
+                401,
+                "The API key is missing or wrong: send the one that the server has.",
+                code="invalid_api_key",
+            )
+
+
+def checked_access(
+    host: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str], *, no_key: bool
+) -> Access:
+    """From the options of `serve`. `host` is where it listens."""
+    if keys and no_key:
+        raise InputError("--api-key and --no-api-key contradict each other: drop one of the two.")
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise InputError(
+            "An API key is empty, or has a character that no header can carry: use letters and digits."
+        )
+    if not (keys or no_key or is_loopback(host)):
+        raise InputError(
+            f"Other machines could use a server on {host or 'every address'}: add --api-key, or else "
+            "--no-api-key to allow that."
+        )
+    names = {name if name == "*" else host_in(name) for name in hosts}
+    if None in names:
+        raise InputError("--allow-host takes a name such as box.local, with no http://: correct it.")
+    pages = frozenset(origin.lower().rstrip("/") for origin in origins)
+    if not all(re.fullmatch(r"\*|null|[\w+.-]+://[^/\s]+", page) for page in pages):
+        raise InputError(
+            "--allow-origin takes an address such as http://localhost:3000, with no path: correct it."
+        )
+    return Access(tuple(keys), frozenset(filter(None, [*names, host.lower()])), pages)
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,116 @@
+"""Read the fields of a request's JSON. An error names the field, and none is ignored by accident."""
+
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
+
+from draftline.errors import InputError, brief
+from draftline.server.problems import RefusedError, unsupported
+from draftline.settings.values import check_layer
+from draftline.text.files import Text
+
+T = TypeVar("T")
+
+_KINDS: dict[type, str] = {
+    str: "text",
+    int: "a whole number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+
+
+class Fields:
+    """A field that is null counts as absent. `options` collects the engine's options as they are read."""
+
+    def __init__(self, value: object, path: str = "", options: dict[str, object] | None = None) -> None:
+        if not isinstance(value, dict):
+            raise RefusedError(400, f"{path or 'The body'} must be a JSON object.", path or None)
+        self._left = {name: item for name, item in value.items() if item is not None}
+        self._path = path
+        self.options = {} if options is None else options
+
+    @classmethod
+    def parsed(cls, body: bytes) -> "Fields":
+        try:
+            return cls(json.loads(body, parse_constant=_no_constant))
+        except (ValueError, RecursionError) as error:
+            raise RefusedError(400, f"The body is not valid JSON ({brief(error)}): correct it.") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def path(self, name: str) -> str:
+        return f"{self._path}.{name}" if self._path else name
+
+    def any(self, name: str, default: object = None) -> Any:
+        return self._left.pop(name, default)
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, it is required."""
+        value = self._left.pop(name, default)
+        if value is None:
+            raise RefusedError(400, f"{self.path(name)} is missing: add it.", self.path(name))
+        if type(value) is not kind:
+            raise self.wrong(name, _KINDS[kind], value)
+        return value
+
+    def choice(self, name: str, meanings: Mapping[str, T], default: str | None = None) -> T:
+        if (word := self.get(name, str, default)) not in meanings:
+            raise unsupported(f"{self.path(name)} {word[:60]}", f"use {' or '.join(filter(None, meanings))}")
+        return meanings[word]
+
+    def inner(self, name: str) -> "Fields":
+        return Fields(self.any(name, {}), self.path(name), self.options)
+
+    def each(self, name: str) -> Iterator["Fields"]:
+        for at, item in enumerate(self.get(name, list)):
+            yield Fields(item, f"{self.path(name)}[{at}]", self.options)
+
+    def copies(self, *names: str) -> dict[str, Any]:
+        """Of those that are there. They still have to be read."""
+        return {name: self._left[name] for name in names if name in self}
+
+    def has_text(self, name: str) -> bool:
+        return isinstance(self._left.get(name), str)
+
+    def option(self, *names: str, setting: str | None = None) -> None:
+        """Each that is there becomes the engine's option of that name, or else `setting`."""
+        for name in names:
+            if name in self:
+                self.set(setting or name, self.any(name), name)
+
+    def set(self, setting: str, value: object, name: str) -> None:
+        """`name` is the field that it came from."""
+        try:
+            self.options |= check_layer({setting: value}, lambda _: self.path(name))
+        except InputError as error:
+            raise RefusedError(400, str(error), self.path(name)) from None
+
+    def set_json(self, setting: str, value: object) -> None:
+        """As `Text`, which is never taken for the name of a file."""
+        self.options[setting] = Text(json.dumps(value))
+
+    def only(self, name: str, *values: object) -> None:
+        """Accept a field only with a value that changes nothing."""
+        if name in self and self.any(name) not in values:
+            raise unsupported(self.path(name))
+
+    def ignore(self, *names: str) -> None:
+        """Fields that cannot change the answer."""
+        for name in names:
+            self.any(name)
+
+    def finish(self) -> None:
+        for name in self._left:
+            raise unsupported(self.path(name))
+
+    def wrong(self, name: str, wanted: str, value: object) -> RefusedError:
+        return RefusedError(
+            400, f"{self.path(name)} must be {wanted}, not {reprlib.repr(value)}.", self.path(name)
+        )
+
+
+def _no_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a number")

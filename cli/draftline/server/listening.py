@@ -1,0 +1,103 @@
+"""Run the application on uvicorn, and stop it in good order."""
+
+import asyncio
+import errno
+import socket
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from draftline.errors import InputError, WorkerError, brief
+from draftline.rpc.protocol import address_text
+from draftline.server.app import App
+
+IDLE_SECONDS = 30.0
+_LAST_WORDS_SECONDS = 2
+"""For the streams that were ended to say so."""
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """Taken before the models load, so that a port in use shows at once. Clients wait until it is served."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            raise InputError(f"Port {port} is in use: stop what has it, or choose another --port.") from None
+        fix = (
+            "choose a --port from 1024 up"
+            if code == errno.EACCES
+            else "give an address of this machine as --host"
+        )
+        cause = brief(error).partition(" (while")[0]
+        raise InputError(f"Cannot listen on {address_text(host, port)} ({cause}): {fix}.") from None
+
+
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever for a request's headers, or for a client to read."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        # asyncio sets this only on sockets that it made. Without it, small writes wait for acknowledgements.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._check(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _check(self, before: object) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        is_waiting = bool(unsent) or self.cycle is None or self.cycle.response_complete
+        now = (id(self.cycle), unsent) if is_waiting else None
+        if is_waiting and now == before:
+            self.transport.abort()
+        self._timer: asyncio.TimerHandle = self.loop.call_later(IDLE_SECONDS, self._check, now)
+
+
+class Server(uvicorn.Server):
+    """After a signal, answers have `grace` seconds to finish. A second signal ends them at once."""
+
+    def __init__(self, app: App, *, most_connections: int, grace: float) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http=_Connection,
+            ws="none",
+            loop="asyncio",
+            lifespan="off",
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=int(IDLE_SECONDS),
+            timeout_graceful_shutdown=int(grace) + 1 + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._service, self._grace = app.service, grace
+        self._lost: WorkerError | None = None
+        app.is_crowded = lambda: len(self.server_state.connections) > most_connections
+        app.service.on_lost_worker = self._on_lost_worker
+
+    def serve_on(self, listener: socket.socket) -> None:
+        self.run([listener])
+        if self._lost:
+            raise self._lost
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            asyncio.get_running_loop().call_soon_threadsafe(self._service.end_all)
+        else:
+            super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.is_stopping = True
+        asyncio.get_running_loop().call_later(self._grace, self._service.end_all)
+        await super().shutdown(sockets)
+
+    def _on_lost_worker(self, error: WorkerError) -> None:
+        self._lost, self.should_exit = error, True

@@ -1,0 +1,61 @@
+"""Counters, in Prometheus's text format."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from draftline.answer import Answer
+
+_COUNTERS = {
+    "prompt_tokens": "Tokens of prompts that the main model has read.",
+    "cached_tokens": "Tokens of prompts that came from a cache.",
+    "generated_tokens": "Tokens written.",
+    "drafted_tokens": "Draft tokens that were checked.",
+    "accepted_tokens": "Draft tokens that were kept.",
+    "prompt_seconds": "Seconds to the first token, summed over the answers.",
+    "decode_seconds": "Seconds from the first token to the last, summed over the answers.",
+    "cancelled_answers": "Answers that were stopped before their end.",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.responses: Counter[tuple[str, int]] = Counter()
+        """By route and status."""
+        self._totals = dict.fromkeys(_COUNTERS, 0.0)
+
+    def record(self, answer: Answer) -> None:
+        """One that has ended, in whatever way."""
+        job, tally = answer.job, answer.tally
+        has_begun = bool(tally.passes)
+        amounts = {
+            "prompt_tokens": tally.read,
+            "cached_tokens": max(job.prompt_length - tally.read, 0) * has_begun,
+            "generated_tokens": len(job.history) - job.prompt_length,
+            "drafted_tokens": tally.drafted.total(),
+            "accepted_tokens": tally.accepted.total(),
+            "prompt_seconds": (tally.first_token - tally.started) * has_begun,
+            "decode_seconds": tally.last_token - tally.first_token,
+            "cancelled_answers": job.cancelled,
+        }
+        for name, amount in amounts.items():
+            self._totals[name] += amount
+
+    def text(self, running: int, waiting: int) -> str:
+        by_route = {
+            f'{{route="{route}",status="{status}"}}': n
+            for (route, status), n in sorted(self.responses.items())
+        }
+        families: list[tuple[str, str, str, Mapping[str, float]]] = [
+            *(
+                (f"{name}_total", "counter", about, {"": self._totals[name]})
+                for name, about in _COUNTERS.items()
+            ),
+            ("responses_total", "counter", "HTTP responses.", by_route),
+            ("answers_running", "gauge", "Answers that share the passes now.", {"": running}),
+            ("answers_waiting", "gauge", "Answers that wait for their turn.", {"": waiting}),
+        ]
+        return "".join(
+            f"# HELP draftline_{name} {about}\n# TYPE draftline_{name} {kind}\n"
+            + "".join(f"draftline_{name}{labels} {value:.15g}\n" for labels, value in samples.items())
+            for name, kind, about, samples in families
+        )

@@ -1,0 +1,77 @@
+"""What can go wrong with a request, with its HTTP status, in each protocol's shape."""
+
+import re
+from typing import Any
+
+from draftline.errors import DeadEndError, DraftlineError, InputError, TooLongError, brief
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+# The engine's advice is for the command line.
+_FOR_A_CLIENT = {
+    "give one as an argument, with --file, or through a pipe": "send a message with some text",
+    "raise --ctx-size": "start the server with a larger --ctx-size",
+    "simplify it, or use --grammar": "simplify it",
+    ", give another with --chat-template, or skip it with --raw": ", or serve with --chat-template",
+    "give another, or try --raw": "give another",
+}
+_FLAG = re.compile(r"--(logit-bias|json-schema|grammar|reasoning-effort)\b")
+
+
+class RefusedError(InputError):
+    """`field` is the part of the request that is at fault."""
+
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.field, self.code = status, message, field, code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"www-authenticate": "Bearer"}
+        return {"retry-after": "1"} if self.status in (429, 503) else {}
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = (
+            "server_error" if self.status >= 500 else _OPENAI_TYPES.get(self.status, "invalid_request_error")
+        )
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+
+def unsupported(field: str, instead: str = "leave it out") -> RefusedError:
+    return RefusedError(
+        400, f"{field[:200]} is not supported: {instead}.", field[:200], "unsupported_parameter"
+    )
+
+
+def stopping() -> RefusedError:
+    return RefusedError(503, "The server is stopping: try again once it is back.")
+
+
+def refusal_for(error: Exception) -> RefusedError:
+    if isinstance(error, RefusedError):
+        return error
+    if not isinstance(error, DraftlineError):
+        return RefusedError(500, f"draftline has a bug ({type(error).__name__}: {brief(error)}): report it.")
+    message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), _advised(str(error)))
+    code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message, code=code)
+
+
+def _advised(message: str) -> str:
+    for old, new in _FOR_A_CLIENT.items():
+        message = message.replace(old, new)
+    return message

@@ -1,0 +1,184 @@
+"""The server's side of the engine: a bounded queue of answers that are written whether or not they are read.
+
+So a slow reader holds nobody up. What it has not read waits in memory, and is at most a context long.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+from draftline.answer import Answer
+from draftline.engine import Engine
+from draftline.errors import WorkerError
+from draftline.reply import Reply
+from draftline.request import Request
+from draftline.server.exchange import Exchange
+from draftline.server.metrics import Metrics
+from draftline.server.problems import RefusedError, stopping
+from draftline.settings.schema import MAX_SEED
+from draftline.text.streaming import Piece
+from draftline.text.tools.reading import CallPiece
+
+Event = tuple[int, Piece | CallPiece | Reply]
+"""Of one choice. Its `Reply` comes last."""
+
+_OF_REASONING = ("think", "reasoning_effort", "reasoning_budget")
+
+
+class Service:
+    """Only the event loop's thread uses it. `most` answers may be running or waiting."""
+
+    def __init__(self, engine: Engine, model: str, most: int) -> None:
+        self.engine, self.model, self.metrics = engine, model, Metrics()
+        self.is_stopping = False
+        self.on_lost_worker: Callable[[WorkerError], None] = lambda error: None
+        self._most = most
+        self._orders: set[Order] = set()
+        # Templates and schemas take time. On one thread, they cannot crowd out the passes.
+        self._preparing = ThreadPoolExecutor(1, "draftline-prepare")
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the answers that are running, and of those that wait."""
+        running = sum(
+            not answer.has_ended and answer.tally.unread is not None
+            for order in self._orders
+            for answer in order.answers
+        )
+        return running, sum(order.unfinished for order in self._orders) - running
+
+    def admit(self, exchange: Exchange) -> "Order":
+        order = Order(self, exchange)
+        if self.is_stopping:
+            raise stopping()
+        if (taken := sum(one.unfinished for one in self._orders)) and taken + order.unfinished > self._most:
+            raise RefusedError(
+                429, f"The queue of {self._most} answers is full: try again, or raise --max-queue."
+            )
+        self._orders.add(order)
+        return order
+
+    def settle(self, order: "Order") -> None:
+        """Once all of its answers have ended."""
+        if order in self._orders:
+            self._orders.remove(order)
+            for answer in order.answers:
+                self.metrics.record(answer)
+
+    def end_all(self) -> None:
+        self.is_stopping = True
+        for order in [*self._orders]:
+            order.cancel()
+
+    async def prepared(self, exchange: Exchange) -> list[Answer]:
+        def prepare() -> list[Answer]:
+            return [self.engine.prepare(request) for request in self._requests(exchange)]
+
+        return await asyncio.get_running_loop().run_in_executor(self._preparing, prepare)
+
+    async def count_tokens(self, exchange: Exchange) -> int:
+        def count() -> int:
+            return self.engine.count_tokens(self._requests(exchange)[0])
+
+        return await asyncio.get_running_loop().run_in_executor(self._preparing, count)
+
+    def _requests(self, exchange: Exchange) -> list[Request]:
+        """A prompt's choices have the seeds that follow the first one's."""
+        options = exchange.options
+        if not self.engine.can_reason:  # Clients send these to any model.
+            options = {
+                name: value for name, value in options.items() if name not in _OF_REASONING or value is None
+            }
+        return [
+            replace(
+                first,
+                settings=replace(first.settings, seed=((first.settings.seed or 0) + at) % (MAX_SEED + 1)),
+            )
+            for first in (self.engine.request(prompt, options) for prompt in exchange.prompts)
+            for at in range(exchange.choices)
+        ]
+
+
+class Order:
+    """The answers of one HTTP request."""
+
+    def __init__(self, service: Service, exchange: Exchange) -> None:
+        self.answers: list[Answer] = []
+        self._service, self._exchange = service, exchange
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._is_woken = self._is_cancelled = False
+
+    @property
+    def unfinished(self) -> int:
+        if not self.answers:
+            return len(self._exchange.prompts) * self._exchange.choices
+        return sum(not answer.has_ended for answer in self.answers)
+
+    async def start(self) -> None:
+        answers = await self._service.prepared(self._exchange)
+        if self._is_cancelled:
+            raise stopping()
+        self._exchange.answers = self.answers = answers
+        for answer in answers:
+            answer.waits_for_reader, answer.is_followed = False, self._exchange.is_streamed
+            answer.notify = self._notify
+            self._service.engine.begin(answer)
+
+    async def replies(self) -> list[Reply]:
+        while self.unfinished and not self._is_cancelled:
+            await self._changed.wait()
+            self._changed.clear()
+        return [self._reply(answer) for answer in self.answers]
+
+    async def events(self, patience: float) -> AsyncIterator[list[Event]]:
+        """Whatever is new each time. The list is empty if there was nothing for `patience` seconds."""
+        unfinished, deadline = dict(enumerate(self.answers)), self._loop.time() + patience
+        while unfinished:
+            self._changed.clear()
+            events: list[Event] = []
+            for choice, answer in [*unfinished.items()]:
+                has_ended = answer.has_ended  # Asked first, as the last pieces come before the end.
+                events += ((choice, answer.unread.popleft()) for _ in range(len(answer.unread)))
+                if has_ended or self._is_cancelled:
+                    events.append((choice, self._reply(unfinished.pop(choice))))
+            if events or self._loop.time() >= deadline:
+                yield events
+                deadline = self._loop.time() + patience
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        await self._changed.wait()
+
+    def cancel(self) -> None:
+        """Whatever has not ended gives up its place."""
+        for answer in self.answers:
+            if not answer.has_ended:
+                self._service.engine.cancel(answer)
+        self._is_cancelled = bool(self.unfinished)
+        self._on_change()
+
+    def _reply(self, answer: Answer) -> Reply:
+        if not answer.has_ended or answer.job.cancelled:
+            raise stopping()
+        try:
+            return answer.result()
+        except WorkerError as error:
+            self._service.on_lost_worker(error)
+            raise
+
+    def _notify(self) -> None:
+        """From the thread that makes the passes. One call of the loop serves a whole round."""
+        if not self._is_woken:
+            self._is_woken = True
+            with suppress(RuntimeError):  # The loop has been closed.
+                self._loop.call_soon_threadsafe(self._on_change)
+
+    def _on_change(self) -> None:
+        self._is_woken = False
+        self._changed.set()
+        if all(answer.has_ended for answer in self.answers):
+            self._service.settle(self)
+            for answer in self.answers:  # Or the two would keep each other alive until a garbage collection.
+                answer.notify = answer.changed.ring

@@ -1,0 +1,45 @@
+"""GBNF as people write it, made into what llama.cpp reads. Every line keeps its number."""
+
+import re
+from collections.abc import Iterator
+
+_PART = re.compile(
+    r'#[^\n]*|"(?:[^"\\]|\\.)*+"|!?<(?:\[\d+\]|[^\s>]+)>|\[(?:[^\]\\]|\\.)*+\]|[\w-]+|::=|\s+|.', re.DOTALL
+)
+
+
+def mended(gbnf: str) -> str:
+    """Names may have underscores, and an alternative may start its line with the bar."""
+    parts: list[str] = []
+    last = 0
+    """Where the last part is that is neither white space nor a comment."""
+    for part in _PART.findall(gbnf):
+        if part == "|" and parts and "\n" in "".join(parts[last + 1 :]):
+            parts[last] += "" if parts[last] == "::=" else " |"
+            continue
+        parts.append(part.replace("_", "--") if re.match(r"[\w-]", part) else part)
+        last = last if part.isspace() or part.startswith("#") else len(parts) - 1
+    return "".join(parts)
+
+
+def named_tokens(gbnf: str) -> Iterator[tuple[int, str]]:
+    """Each `<[1]>` or `<think>`, after the number of its line."""
+    for part in _PART.finditer(gbnf) if "<" in gbnf else ():
+        if part[0].startswith("<") and len(part[0]) > 1:
+            yield gbnf.count("\n", 0, part.start()) + 1, part[0]
+
+
+def flaw(gbnf: str, complaint: str) -> str:
+    """llama.cpp's complaint, with the line that it is about. It quotes all the rest of the grammar."""
+    what, is_quoted, rest = complaint.partition(" at ")
+    what = what.partition("\n")[0][:200].strip()
+    first = rest.partition("\n")[0]
+    if name := re.search(r"'([\w-]+)'", what):
+        used = (part.start() for part in _PART.finditer(gbnf) if part[0] == name[1])
+    else:
+        used = (hit.start() for hit in re.finditer(re.escape(first) + "$", gbnf, re.MULTILINE) if is_quoted)
+        used = (at for at in used if rest.startswith(gbnf[at : at + 200].rstrip()))
+    what = what.replace("--", "_")
+    if (at := next(used, None)) is None:
+        return what
+    return f"line {gbnf.count(chr(10), 0, at) + 1}: {what}" + f" at {first[:40]}" * bool(first.strip())

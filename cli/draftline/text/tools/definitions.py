@@ -1,0 +1,89 @@
+"""The tools that a request offers."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from draftline.errors import InputError, brief
+
+MOST_TOOLS = 512
+_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    parameters: str
+    """A JSON Schema."""
+
+    def for_template(self) -> dict[str, Any]:
+        """In OpenAI's shape, with every key that some template takes for granted."""
+        parameters = {"type": "object", "properties": {}} | json.loads(self.parameters)
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+class Offer(NamedTuple):
+    tools: tuple[Tool, ...]
+    """All that the model is told about."""
+    callable: tuple[Tool, ...]
+    is_required: bool
+    is_parallel: bool
+
+
+def offer_of(tools: tuple[Tool, ...], choice: str, *, parallel: bool) -> Offer | None:
+    """`choice` is auto, none, required or a tool's name."""
+    if choice == "none" or (choice == "auto" and not tools):
+        return None
+    if not tools:
+        raise InputError(
+            f"tool_choice is {choice[:100]}, but there are no tools: give some, or leave it out."
+        )
+    if choice in ("auto", "required"):
+        return Offer(tools, tools, choice == "required", parallel)
+    if not (named := tuple(tool for tool in tools if tool.name == choice)):
+        names = ", ".join(tool.name for tool in tools[:20])
+        raise InputError(
+            f"tool_choice names {choice[:100]}, which is no tool: use auto, none, required, {names}."
+        )
+    return Offer(tools, named, True, False)
+
+
+@lru_cache(maxsize=4)
+def read_tools(text: str, subject: str) -> tuple[Tool, ...]:
+    """From JSON in the shapes of OpenAI, Anthropic or MCP. `subject` is what an error calls it."""
+    try:
+        given = json.loads(text)
+        json.dumps(given, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{subject} is not valid JSON ({brief(error)}): correct it.") from None
+    given = given.get("tools", [given]) if isinstance(given, dict) else given
+    if not isinstance(given, list) or len(given) > MOST_TOOLS:
+        raise InputError(f"{subject} must be a list of at most {MOST_TOOLS} tools: correct it.")
+    tools = tuple(_tool(one, f"{subject}, at tools[{at}],") for at, one in enumerate(given))
+    if len({tool.name for tool in tools}) < len(tools):
+        raise InputError(f"{subject} has two tools with one name: rename one.")
+    return tools
+
+
+def _tool(given: Any, subject: str) -> Tool:
+    if (
+        isinstance(given, dict)
+        and given.get("type") not in (None, "function")
+        and "input_schema" not in given
+    ):
+        raise InputError(f"{subject} has the type {str(given['type'])[:60]}: only functions can be called.")
+    given = given.get("function", given) if isinstance(given, dict) else None
+    if not (isinstance(given, dict) and isinstance(name := given.get("name"), str) and _NAME.fullmatch(name)):
+        raise InputError(
+            f"{subject} has no usable name: use up to 128 letters, digits, dashes or underscores."
+        )
+    description = given.get("description") or ""
+    schemas = (given.get(key) for key in ("parameters", "input_schema", "inputSchema"))
+    schema = next(filter(None, schemas), {"properties": {}, "additionalProperties": False})
+    if not (isinstance(description, str) and isinstance(schema, dict)):
+        raise InputError(
+            f"{subject} is malformed: give its description as text and its parameters as a schema."
+        )
+    return Tool(name, description, json.dumps(schema))

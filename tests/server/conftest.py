@@ -1,0 +1,72 @@
+import threading
+from contextlib import ExitStack, closing, contextmanager
+
+import anthropic
+import httpx2
+import openai
+import pytest
+
+from draftline.server.access import Access
+from draftline.server.app import App
+from draftline.server.listening import Server, bound
+from draftline.server.service import Service
+from lab.loopback_server import LoopbackServer
+
+
+class Clients:
+    """The official SDKs, which check every response against their own models."""
+
+    def __init__(self, url):
+        self.port = int(url.rpartition(":")[2])
+        self.http = httpx2.Client(base_url=url, timeout=60, trust_env=False)
+        strict = {"api_key": "any", "max_retries": 0, "_strict_response_validation": True}
+        self.openai = openai.OpenAI(
+            base_url=f"{url}/v1", http_client=httpx2.Client(trust_env=False), **strict
+        )
+        self.anthropic = anthropic.Anthropic(
+            base_url=url, http_client=httpx2.Client(trust_env=False), **strict
+        )
+
+    def close(self):
+        for client in (self.http, self.openai, self.anthropic):
+            client.close()
+
+
+@pytest.fixture(scope="module")
+def server(main_gguf, draft_gguf, kernels):
+    with closing(LoopbackServer("-m", main_gguf, "-md", draft_gguf, "-c", 1024, "--seed", 1)) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def clients(server):
+    with closing(Clients(server.url)) as made:
+        yield made
+
+
+@pytest.fixture
+def new_server(main_gguf, kernels):
+    with ExitStack() as running:
+        yield lambda *options: running.enter_context(closing(LoopbackServer("-m", main_gguf, *options)))
+
+
+@pytest.fixture(scope="session")
+def served():
+    """The same server on a thread, for an engine that a test has rigged."""
+
+    @contextmanager
+    def serve(engine, most_answers=16, most_connections=50):
+        with (
+            bound("127.0.0.1", 0) as listener,
+            closing(Clients(f"http://127.0.0.1:{listener.getsockname()[1]}")) as made,
+        ):
+            made.service = Service(engine, "rigged", most_answers)
+            server = Server(App(made.service, Access(), print), most_connections=most_connections, grace=0)
+            (thread := threading.Thread(target=server.serve_on, args=[listener])).start()
+            try:
+                yield made
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    return serve

@@ -1,0 +1,253 @@
+"""Every route of the real command, through the official SDKs, against what the engine itself gives."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import anthropic
+import openai
+import pytest
+from pydantic import BaseModel
+
+from draftline import Engine
+from tests.rigs import tiny
+from tests.rigs.process import json_of
+
+HI = [{"role": "user", "content": "Hi"}]
+CHAT = {"model": "any", "messages": HI, "max_tokens": 24}
+
+
+class Verdict(BaseModel):
+    mood: Literal["good", "bad"]
+    sure: bool
+
+
+@pytest.fixture
+def expected(engine):
+    return engine.generate("Hi", seed=1, max_tokens=24)
+
+
+def test_chat_completions(clients, expected):
+    create = clients.openai.chat.completions.create
+    whole, chunks = create(**CHAT), [*create(**CHAT, stream=True, stream_options={"include_usage": True})]
+    assert whole.choices[0].message.content == expected.text
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == expected.text
+    assert whole.choices[0].finish_reason == chunks[-2].choices[0].finish_reason == "length"
+    usage, timings = chunks[-1].usage, chunks[-1].timings
+    assert (usage.prompt_tokens, usage.completion_tokens) == (expected.prompt_tokens, 24)
+    assert usage.prompt_tokens_details.cached_tokens == timings["cache_n"] == expected.prompt_tokens - 1
+    assert usage.completion_tokens_details.accepted_prediction_tokens == timings["draft_n_accepted"] > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_choices_have_the_seeds_that_follow_and_each_its_logprobs(clients, engine, stream):
+    options = CHAT | {"n": 3, "seed": 7, "logprobs": True, "top_logprobs": 2}
+    answer = clients.openai.chat.completions.create(**options, stream=stream)
+    choices = [choice for chunk in answer for choice in chunk.choices] if stream else answer.choices
+    for at in range(3):
+        reply = engine.generate("Hi", seed=7 + at, max_tokens=24, logprobs=2)
+        found = [
+            entry
+            for choice in choices
+            if choice.index == at and choice.logprobs
+            for entry in choice.logprobs.content
+        ]
+        assert [entry.bytes for entry in found] == [
+            [token] if token < 256 else [*b"~~"] for token in reply.tokens
+        ]
+        assert [entry.top_logprobs[1].logprob for entry in found] == [
+            one["top"][1]["logprob"] for one in reply.logprobs
+        ]
+
+
+def test_stop_bias_and_prediction(clients, engine):
+    letters = {str(token): 30 for token in b"abcdefgh"}
+    text = engine.generate("Hi", seed=1, max_tokens=24, logit_bias=letters).text
+
+    def create(**options):
+        return clients.openai.chat.completions.create(**CHAT, logit_bias=letters, **options).choices[0]
+
+    assert create(prediction={"type": "content", "content": text}).message.content == text
+    stopped = create(stop=[text[10:13]])
+    assert (stopped.message.content, stopped.finish_reason) == (text.partition(text[10:13])[0], "stop")
+    message = clients.anthropic.messages.create(
+        **CHAT, stop_sequences=[text[10:13]], extra_body={"logit_bias": letters}
+    )
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", text[10:13])
+
+
+def test_structured_output_in_each_protocol(clients):
+    long = CHAT | {"max_tokens": 300}
+    parsed = [
+        clients.openai.chat.completions.parse(**long, response_format=Verdict).choices[0].message.parsed,
+        clients.openai.responses.parse(model="any", input="Hi", text_format=Verdict).output_parsed,
+        clients.anthropic.messages.parse(**long, output_format=Verdict).parsed_output,
+    ]
+    assert isinstance(parsed[0], Verdict)
+    assert parsed == [parsed[0]] * 3
+    any_object = clients.openai.chat.completions.create(**CHAT, response_format={"type": "json_object"})
+    assert any_object.choices[0].message.content.startswith("{")
+
+
+def test_completions(clients, engine):
+    create, texts = clients.openai.completions.create, ["Once", "Twice"]
+    right = [engine.generate(text, raw=True, seed=1, max_tokens=12).text for text in texts]
+    assert [one.text for one in create(model="any", prompt=texts, max_tokens=12).choices] == right
+    assert create(model="any", prompt=[tiny.BOS, *b"Once"], max_tokens=12).choices[0].text == right[0]
+    assert create(model="any", prompt="Once", max_tokens=12, echo=True).choices[0].text == "Once" + right[0]
+    assert (
+        len(create(model="any", prompt="Once", max_tokens=12, logprobs=2).choices[0].logprobs.top_logprobs)
+        == 12
+    )
+    # The SDK's own model forbids the null finish_reason that every server sends before the last chunk.
+    lenient = clients.openai.with_options(_extra_kwargs={"_strict_response_validation": False})
+    chunks = [*lenient.completions.create(model="any", prompt="Once", max_tokens=12, stream=True)]
+    assert "".join(chunk.choices[0].text for chunk in chunks) == right[0]
+    assert (
+        openai.types.Completion.model_validate(chunks[-1].model_dump()).choices[0].finish_reason == "length"
+    )
+
+
+def test_a_suffix_is_put_between_the_models_own_tokens(served, tmp_path):
+    gaps = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    model = tiny.write_gguf(tmp_path / "m.gguf", vocabulary=[*tiny.tokens(), *gaps])
+    with Engine(model=model, seed=1, max_tokens=8) as engine, served(engine) as clients:
+        answer = clients.openai.completions.create(model="any", prompt="def f(", suffix="):")
+        assert (
+            answer.choices[0].text == engine.generate(f"{gaps[0]}def f({gaps[1]}):{gaps[2]}", raw=True).text
+        )
+
+
+def test_responses(clients, expected):
+    options = {"model": "any", "input": "Hi", "max_output_tokens": 24}
+    whole = clients.openai.responses.create(**options, include=["message.output_text.logprobs"])
+    events = [*clients.openai.responses.create(**options, stream=True)]
+    assert whole.output_text == events[-1].response.output_text == expected.text
+    assert (
+        "".join(event.delta for event in events if event.type == "response.output_text.delta")
+        == expected.text
+    )
+    assert [event.sequence_number for event in events] == [*range(len(events))]
+    assert (whole.status, events[-1].type, len(whole.output[0].content[0].logprobs)) == (
+        "incomplete",
+        "response.incomplete",
+        24,
+    )
+    assert (
+        clients.openai.responses.input_tokens.count(model="any", input="Hi").input_tokens
+        == whole.usage.input_tokens
+    )
+
+
+def test_messages(clients, expected):
+    whole = clients.anthropic.messages.create(**CHAT)
+    with clients.anthropic.messages.stream(**CHAT) as stream:
+        assert "".join(stream.text_stream) == whole.content[0].text == expected.text
+        usage = stream.get_final_message().usage
+    assert (whole.stop_reason, usage.output_tokens) == ("max_tokens", 24)
+    assert usage.input_tokens + usage.cache_read_input_tokens == expected.prompt_tokens
+    too_long = [{"role": "user", "content": "Hi" + "!" * 50_000}]
+    assert (
+        clients.anthropic.messages.count_tokens(model="any", messages=too_long).input_tokens
+        == expected.prompt_tokens + 50_000
+    )
+
+
+def test_models_health_and_metrics(clients, server):
+    assert [one.id for one in (*clients.openai.models.list(), *clients.anthropic.models.list())] == [
+        "main"
+    ] * 2
+    assert clients.openai.models.retrieve("main").id == clients.anthropic.models.retrieve("main").id
+    assert clients.http.get("/health").json() == {"status": "ok"}
+    before = server.metrics["generated_tokens_total"]
+    clients.openai.chat.completions.create(**CHAT)
+    assert server.metrics["generated_tokens_total"] == before + 24
+    assert server.metrics['responses_total{route="/v1/chat/completions",status="200"}'] >= 1
+
+
+def test_eight_clients_at_once_each_get_the_text_of_run(clients, main_gguf, draft_gguf):
+    def ask(at):
+        options = CHAT | {
+            "messages": [{"role": "user", "content": f"Question {at}"}],
+            "seed": at,
+            "max_tokens": 200,
+        }
+        return clients.openai.chat.completions.create(**options).choices[0].message.content
+
+    def run(at):
+        return json_of(
+            "run", f"Question {at}", "-m", main_gguf, "-md", draft_gguf, "--seed", at, "-n", 200, "--no-save"
+        )["text"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert [*pool.map(ask, range(8))] == [*map(run, range(8))]
+
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://example.invalid"}}]}]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "word"),
+    [
+        ("chat/completions", {"mirostat": 2}, "mirostat"),
+        ("chat/completions", {"modalities": ["audio"]}, "modalities"),
+        ("chat/completions", {"temperature": -1}, "temperature must be a number from 0"),
+        ("chat/completions", {"max_completion_tokens": 0}, "max_completion_tokens"),
+        ("chat/completions", {"n": 0}, "n must"),
+        ("chat/completions", {"logit_bias": {"999": 1}}, "logit_bias"),
+        ("chat/completions", {"messages": IMAGE}, "image_url"),
+        ("chat/completions", {"response_format": {"type": "yaml"}}, "response_format.type"),
+        ("chat/completions", {"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x"),
+        ("chat/completions", {"grammar": r'root ::= "\x00"'}, "no token for"),
+        ("completions", {"messages": None, "prompt": "a", "suffix": "b"}, "suffix"),
+        ("completions", {"messages": None, "prompt": [999]}, "no token"),
+        ("completions", {"messages": None, "prompt": "a", "best_of": 3}, "best_of"),
+        ("responses", {"messages": None, "input": "a", "previous_response_id": "r"}, "previous_response_id"),
+        ("responses", {"messages": None, "input": "a", "tools": [{"type": "web_search"}]}, "web_search"),
+        (
+            "messages",
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "content[0].type image",
+        ),
+        ("messages", {"mcp_servers": [{}]}, "mcp_servers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_a_400_that_names_it(clients, route, fields, word):
+    response = clients.http.post(f"/v1/{route}", json={"messages": HI} | fields)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert word in response.json()["error"]["message"]
+    assert ("type" in response.json()) == (route == "messages")
+
+
+def test_errors_reach_the_sdks_as_their_own(clients):
+    too_long = CHAT | {"messages": [{"role": "user", "content": "x" * 2000}]}
+    with pytest.raises(openai.BadRequestError) as caught:
+        clients.openai.chat.completions.create(**too_long, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match="--ctx-size"):
+        clients.anthropic.messages.create(**too_long)
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        clients.openai.embeddings.create(model="any", input="a")
+    with pytest.raises(openai.APIError, match="no token for"):
+        [
+            *clients.openai.chat.completions.create(
+                **CHAT, stream=True, extra_body={"grammar": r'root ::= "a\x00"'}
+            )
+        ]
+
+
+def test_a_request_cannot_name_a_file(clients, tmp_path):
+    (grammar := tmp_path / "g.gbnf").write_text('root ::= "from a file"')
+    (schema := tmp_path / "s.json").write_text(json.dumps({"const": "from a file"}))
+    for fields in (
+        {"grammar": str(grammar)},
+        {"json_schema": str(schema)},
+        {"json_schema": {"$ref": schema.as_uri()}},
+        {"tools": str(schema)},
+        {"chat_template": str(grammar)},
+        {"lora": str(grammar)},
+    ):
+        response = clients.http.post("/v1/chat/completions", json=CHAT | fields)
+        assert (response.status_code, "from a file" in response.text) == (400, False)
+    assert clients.openai.chat.completions.create(**CHAT | {"model": "owner/repo:Q8_0"}).model == "main"
