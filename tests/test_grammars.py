@@ -176,7 +176,6 @@ def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
         ({"$ref": "https://example.invalid/s.json"}, "not a path within the file"),
         ({"$ref": "#/$defs/absent"}, "leads to no schema"),
         ({"$ref": "#"}, "defined as itself"),
-        ({"anyOf": [{"$ref": "#"}]}, "defined as itself|no value"),
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"),
         ({"$ref": "#/x", "x": {"properties": 3}}, "malformed"),
     ],

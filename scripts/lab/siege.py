@@ -1,4 +1,4 @@
-"""`scripts/bench siege`: many requests to a server at once, with bad bodies, full contexts and clients that leave."""
+"""`scripts/bench siege`: many requests at once, with bad bodies, full contexts and clients that leave."""
 
 import json
 import random
@@ -19,7 +19,7 @@ from lab.loopback_server import LoopbackServer
 CONTEXT = 256
 _CLIENTS, _PROMPTS, _STAGES = 8, 24, 4
 _ROUTES = ("chat/completions", "messages", "responses")
-_JUNK = [
+_JUNK: list[object] = [
     None,
     True,
     -1,

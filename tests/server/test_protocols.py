@@ -13,6 +13,8 @@ from draftline import Engine
 from tests.rigs import tiny
 from tests.rigs.process import json_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # As the SDK calls /v1/completions.
+
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = {"model": "any", "messages": HI, "max_tokens": 24}
 

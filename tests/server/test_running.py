@@ -169,8 +169,10 @@ def test_a_client_that_leaves_frees_its_place_within_a_round(served, main_gguf, 
 
 def test_a_client_that_does_not_read_holds_nobody_up(served, main_gguf, kernels):
     with Engine(model=main_gguf, ctx_size=2048, parallel=1) as engine, served(engine) as clients:
-        # Megabytes, which is more than the sockets hold.
-        with sent(clients.port, asking(max_tokens=1500, stream=True, logprobs=True, top_logprobs=100)):
+        megabytes = asking(
+            max_tokens=1500, stream=True, logprobs=True, top_logprobs=100
+        )  # More than sockets hold.
+        with sent(clients.port, megabytes):
             until(lambda: clients.http.get("/metrics").text.count("generated_tokens_total 1500"))
             assert clients.http.post(CHAT, json=asking()).status_code == 200
 

@@ -184,7 +184,8 @@ def test_a_marker_in_the_reasoning_or_half_of_one_is_text(model):
 @of("gpt-oss")
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_gpt_oss_reasons_and_then_calls_as_it_does_outside_its_template(model, choice):
-    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.weather_now <|constrain|>"
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    text += "<|channel|>commentary to=functions.weather_now <|constrain|>"
     reply = says(model, text + "json<|message|>{}", tool_choice=choice)
     assert (reply.thinking, reply.text, calls_in(reply)) == ("Hm.", "", [("weather_now", {})])
 

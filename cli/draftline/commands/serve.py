@@ -95,7 +95,7 @@ def serve(
         )
         address = address_text(*listener.getsockname()[:2])
         print(
-            f"Serving {service.model} at http://{address}/v1, with a context of {engine.context_size:,} tokens.",
+            f"Serving {service.model} at http://{address}/v1 (context: {engine.context_size:,} tokens).",
             flush=True,
         )
         Server(app, most_connections=most_connections, grace=grace).serve_on(listener)

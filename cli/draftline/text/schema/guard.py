@@ -36,10 +36,9 @@ class Guard:
         self._starts = [start for pattern in patterns for start in rewritten(pattern).forbidden_starts]
 
     def allows(self, before: Partial, now: Partial) -> bool:
-        """Validating is slow, so it is done only if a value has ended, or an open string is suspect."""
-        if (now.inside is before.inside and now.after_comma == before.after_comma) and not self._is_suspect(
-            now
-        ):
+        """Validating is slow, so it is done only as a value begins or ends, or for a suspect open string."""
+        is_alike = (now.after_comma, bool(now.pending)) == (before.after_comma, bool(before.pending))
+        if now.inside is before.inside and is_alike and not self._is_suspect(now):
             return True
         try:
             return not any(map(_is_final, self._validator.iter_errors(now.value())))
@@ -94,15 +93,16 @@ def validator_of(document: Document) -> Any:
 def _is_final(error: ValidationError) -> bool:
     if not isinstance(error.instance, Open) or error.validator in _FINAL_WHILE_OPEN:
         return True
+    if error.validator == "type":
+        return type(error.instance) is not Open
     if error.validator not in ("anyOf", "oneOf") or not isinstance(error.validator_value, list):
         return False
-    failed = {inner.relative_schema_path[0] for inner in error.context if _rules_out_its_branch(inner)}
+    failed = {
+        inner.relative_schema_path[0]
+        for inner in error.context
+        if inner.relative_schema_path and _is_final(inner)
+    }
     return len(failed) == len(error.validator_value)
-
-
-def _rules_out_its_branch(error: ValidationError) -> bool:
-    has_wrong_type = error.validator == "type" and type(error.instance) is not Open
-    return bool(error.relative_schema_path) and (has_wrong_type or _is_final(error))
 
 
 def _pattern(_: Any, pattern: str, value: object, _schema: Schema) -> _Errors:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 _WHOLE = re.compile(rb'\s*("(?:[^"\\]|\\.)*+"|[][{},:]|true|false|null|[-+.\deE]+(?=[^-+.\deE]))', re.DOTALL)
 _WHOLE_CHARACTERS = re.compile(rb'"(?:[^\\]|\\[^u]|\\u.{4})*+', re.DOTALL)
+_WORDS = {b"t": True, b"f": False, b"n": None}
 
 
 class Open:
@@ -13,6 +14,10 @@ class Open:
 
 
 class OpenText(Open, str):
+    pass
+
+
+class OpenNumber(Open, int):
     pass
 
 
@@ -68,8 +73,10 @@ class Partial(NamedTuple):
         """Whatever has not ended is an instance of `Open`."""
         inside, text = self.inside, self.open_text
         last: list[Any] = [OpenText(text)] if text is not None else []
-        if not last and (self.pending or self.after_comma):
-            last = [OpenText() if inside.is_object and len(inside.members) % 2 == 0 else Open()]
+        if not last and self.pending:
+            last = [_WORDS.get(self.pending[:1], OpenNumber())]
+        elif not last and self.after_comma:  # The key that is to come must count as a new one.
+            last = [OpenText("\0") if inside.is_object else Open()]
         while inside.outer:
             members = (*inside.members, *last)
             last = [OpenDict(_paired((*members, Open()))) if inside.is_object else OpenList(members)]
