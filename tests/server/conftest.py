@@ -34,7 +34,9 @@ class Clients:
 
 @pytest.fixture(scope="module")
 def server(main_gguf, draft_gguf, kernels):
-    with closing(LoopbackServer("-m", main_gguf, "-md", draft_gguf, "-c", 1024, "--seed", 1, "--draft-max", 3)) as started:
+    with closing(
+        LoopbackServer("-m", main_gguf, "-md", draft_gguf, "-c", 1024, "--seed", 1, "--draft-max", 3)
+    ) as started:
         yield started
 
 
