@@ -178,7 +178,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 gate = multiprocessing.Event()
 extend = engine._runtime.main.extend
 engine._runtime.main.extend = lambda reads: (gate.wait(), extend(reads))[1]
-busy = engine.submit("Hi", seed=0, max_tokens=20)
+busy = engine._desk.submit("Hi", {"seed": 0, "max_tokens": 20})
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.apply(inherited, [0]))
 gate.set()

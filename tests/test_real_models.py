@@ -1,8 +1,14 @@
 """SmolLM2 360M and 135M, downloaded from Hugging Face and converted as a user's would be."""
 
+import hashlib
+import shutil
+from pathlib import Path
+
 import pytest
 
-from draftline import Engine, Reporter
+from draftline import Engine, Reporter, folders
+from draftline.backend.library import VERSION
+from draftline.models import convert
 from draftline.settings.resolve import resolve
 from lab.accuracy import divergences
 from tests.rigs.clocks import counted_clock
@@ -15,6 +21,23 @@ PROMPTS = [
     "Write a Python function to reverse a list.",
     f"{LOG}Summarise this.",
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _kept_conversions(request, kernels, tmp_path_factory):
+    """The converted models stay in pytest's cache, under a name that changes with the converter's code."""
+    code = b"".join(path.read_bytes() for path in sorted(Path(convert.__file__).parent.glob("*.py")))
+    kept = request.config.cache.mkdir("models") / hashlib.sha256(code + VERSION.encode()).hexdigest()[:12]
+    for stale in {*kept.parent.iterdir()} - {kept}:
+        shutil.rmtree(stale)
+    kept.mkdir(exist_ok=True)
+    built = folders.cache("kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("real")))
+        folders.cache("").mkdir()
+        folders.cache("models").symlink_to(kept)
+        folders.cache("kernels").symlink_to(built)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +73,9 @@ def test_rows_that_share_passes_have_the_tokens_that_they_have_alone(pair):
         for seed in range(3)
         for prompt in PROMPTS
     ]
-    together = [answer.result() for answer in [pair.submit(prompt, **options) for prompt, options in asked]]
+    together = [
+        answer.result() for answer in [pair._desk.submit(prompt, options) for prompt, options in asked]
+    ]
     alone = [pair.generate(prompt, strategy="off", **options) for prompt, options in asked]
     assert [reply.tokens for reply in together] == [reply.tokens for reply in alone]
 

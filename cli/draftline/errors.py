@@ -48,9 +48,11 @@ def terminate(number: int, _frame: object) -> NoReturn:
     raise Terminated(number)
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    """The known name that `word` most likely meant."""
-    return get_close_matches(word, list(known), n=1, cutoff=0)[0]
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    """The end of a sentence: the known name that `word` likely meant if one is near, or else `otherwise`."""
+    bare = {name.lstrip("-/"): name for name in known}
+    near = get_close_matches(word.lstrip("-/"), bare, n=1, cutoff=0.72)
+    return f"did you mean {bare[near[0]]}?" if near else f"{otherwise}."
 
 
 def brief(error: BaseException) -> str:

@@ -19,6 +19,10 @@ from draftline.doorbell import Doorbell
 from draftline.errors import RunError
 
 
+def forked_while_busy() -> RunError:
+    return RunError("This process was forked while the engine was busy: make a new Engine in it.")
+
+
 class PassThread:
     """`abort` is told whether the passes in flight should end early."""
 
@@ -76,7 +80,7 @@ class PassThread:
 
     def _send(self, task: Callable[[], None] | None, job: Job | None = None) -> None:
         if self.is_orphan:
-            raise RunError("This process was forked while the engine was busy: make a new Engine in it.")
+            raise forked_while_busy()
         with self._lock:
             self._inbox.extend(filter(None, [task]))
             self._jobs.update(filter(None, [job]))

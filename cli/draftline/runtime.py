@@ -23,7 +23,7 @@ from draftline.prompt_cache import PromptCache
 from draftline.reply_reader import Prompted, ReplyReader
 from draftline.reporting import Reporter
 from draftline.request import Request
-from draftline.settings.schema import Settings
+from draftline.settings.schema import MAX_CONTEXT, Settings
 from draftline.text.constraints import Grammar, read_grammar, read_offer
 from draftline.text.files import read_setting
 from draftline.text.messages import prefill_of
@@ -66,7 +66,8 @@ class Runtime:
                 self._cache_of(main), self.planner, time.perf_counter, settings.parallel
             )
             self.passes = PassThread(self.scheduler, self._abort.set)
-            self._encoder = PromptEncoder(self.vocabulary, main.context_size, sandbox)
+            is_largest = main.context_size >= (pair.main.number("context_length") or MAX_CONTEXT)
+            self._encoder = PromptEncoder(self.vocabulary, main.context_size, sandbox, is_largest=is_largest)
             self.can_reason = bool((usual := self._encoder.template(template)) and usual.reasoning)
             self.model_name = re.sub(r"-\d{5}-of-\d{5}$", "", pair.main.path.stem)
             self._reader = ReplyReader(self.vocabulary)

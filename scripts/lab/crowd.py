@@ -19,7 +19,7 @@ from draftline.bench import peer as peers
 from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import read_prompts
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine, pull
+from draftline.engine import engine_with, pull
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.settings.resolve import resolve
@@ -42,7 +42,7 @@ def crowd(
     profile: str | None,
     flags: dict[str, object],
     prompts: Annotated[
-        Path, typer.Argument(metavar="FILE", help="Unset: our own.", show_default=False)
+        Path, typer.Argument(metavar="FILE", help="Default: our own.", show_default=False)
     ] = _PROMPTS,
     peer: Annotated[list[str] | None, typer.Option(metavar="NAME=COMMAND", help="As for bench.")] = None,
 ) -> None:
@@ -57,7 +57,7 @@ def crowd(
     commands = peers.filled_in(
         peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **for_engine(flags))
     )
-    with Engine.from_settings(replace(settings, strategy="off"), reporter) as engine:
+    with engine_with(replace(settings, strategy="off"), reporter) as engine:
         ids = {text: engine.tokenize(text) for text in (*texts, _WARM_UP)}
 
     results: dict[str, dict[str, float]] = {}

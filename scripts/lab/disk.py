@@ -1,8 +1,9 @@
 """`scripts/bench disk`: a main model of which half must be read from the disk in every pass. Linux only.
 
 Each system has its own copy of the file. draftline is told that memory is short, and between any two passes
-loses all of the file's pages, so that it keeps only its packed copies. A peer loses the file's second half.
-That is kind to it: when memory is really short, a loop over a file finds none of it cached.
+loses all of the file's pages, so that it keeps only its packed copy of half the weights.
+A peer loses the file's second half. That is kind to it: when memory is really short, a loop over a file finds
+none of it cached.
 """
 
 import ctypes
@@ -139,7 +140,7 @@ def _copy(source: Path, target: Path) -> Path:
 def _starved_engine(profile: str | None, options: dict[str, object], half: int, running: ExitStack) -> Engine:
     path, read_ahead = Path(str(options["model"])), PackedWeights.read_ahead
     drop = ctypes.CDLL(str(path.with_name("drop.so"))).drop_pages
-    streamed = Streaming((half - _AHEAD) / (2 * half), _AHEAD)
+    streamed = Streaming(0.5, _AHEAD)
     running.enter_context(
         patch.object(residence, "streaming", lambda one, *_: streamed if one.is_main else None)
     )

@@ -26,7 +26,7 @@ def fit(
     profile: str | None,
     flags: dict[str, object],
     prompts: Annotated[
-        Path, typer.Argument(metavar="FILE", help="Unset: our own.", show_default=False)
+        Path, typer.Argument(metavar="FILE", help="Default: our own.", show_default=False)
     ] = _PROMPTS,
 ) -> None:
     """Fit the calibrations by maximum likelihood, on every node that `auto` has scored for some prompts."""

@@ -19,7 +19,7 @@ from draftline.commands.bench import BENCH_OPTIONS
 from draftline.commands.options import with_options
 from draftline.decoding.model import Logits, Read
 from draftline.drafting.experience import Knowledge
-from draftline.engine import Engine
+from draftline.engine import engine_with
 from draftline.settings.resolve import resolve
 from draftline.terminal.reporter import TerminalReporter
 
@@ -52,7 +52,7 @@ def flat(
     cases = read_prompts(prompts) if prompts else built_in()
     settings, reporter = resolve(profile, flags), TerminalReporter()
     tokens, widths, elapsed = 0, [], 0.0
-    with Engine.from_settings(replace(settings, prompt_cache=False), reporter) as engine:
+    with engine_with(replace(settings, prompt_cache=False), reporter) as engine:
         runtime = engine._runtime
         runtime.scheduler.clock = runtime.planner.clock = _Flat(runtime.main, seconds).clock
         runtime.planner.start_from(Knowledge())

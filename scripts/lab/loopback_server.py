@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import httpx2
@@ -12,9 +13,11 @@ from draftline.errors import RunError
 
 
 class LoopbackServer:
-    def __init__(self, *options: object) -> None:
+    def __init__(
+        self, *options: object, program: Sequence[str] = (sys.executable, "-m", "draftline")
+    ) -> None:
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        command = [sys.executable, "-m", "draftline", "serve", "--port", "0", *map(str, options)]
+        command = [*program, "serve", "--port", "0", *map(str, options)]
         self.process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._log, text=True
         )

@@ -1,20 +1,21 @@
 """`scripts/bench reference`: docs/commands.md, from the same definitions as `--help`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import typer
 
 from draftline.commands.app import app
+from draftline.settings.llama_flags import llama_flags
 from draftline.settings.schema import OPTIONS
 
 _INTRODUCTION = """# Commands
 
 <!-- Written by `scripts/bench reference > docs/commands.md`. Change the help texts, not this page. -->
 
-[Prompts and output](usage.md), [Chat](chat.md), [Batch](batch.md) and [Benchmarks](benchmarks.md)
-have the details.
+This page has what `draftline COMMAND --help` prints. [Prompts and output](usage.md), [Chat](chat.md),
+[Batch](batch.md), [Server](serve.md) and [Benchmarks](benchmarks.md) explain more.
 """
 
 
@@ -42,7 +43,23 @@ def page() -> str:
     lines.append("## Shared options\n\nEach long name is also a [profile](profiles.md) key.\n")
     for panel in dict.fromkeys(one.rich_help_panel for one in shared):
         lines += [f"### {panel}\n", *_table([one for one in shared if one.rich_help_panel == panel])]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_llama_flags()])
+
+
+def _llama_flags() -> list[str]:
+    rows: dict[tuple[str, str], list[str]] = {}
+    for spelling, flag in llama_flags().items():
+        choices = flag.meaning.values() if isinstance(flag.meaning, Mapping) else [flag.meaning]
+        ours = " or ".join(f"`{words.removesuffix(' {}')}`" for words in choices if words)
+        texts = {
+            "alias": f"The same as {ours}.",
+            "computed": f"Goes into {ours}.",
+            "not-needed": f"Not needed: {flag.meaning}.",
+            "not-supported": f"Not supported: {flag.meaning}.",
+        }
+        rows.setdefault((flag.kind, texts[flag.kind]), []).append(f"`{spelling}`")
+    table = (f"| {', '.join(spellings)} | {text} |" for (_, text), spellings in rows.items())
+    return ["## llama.cpp's flags\n", "| flag | in draftline |", "|---|---|", *table, ""]
 
 
 def _leaves(command: Any, name: str) -> Iterator[tuple[str, Any]]:

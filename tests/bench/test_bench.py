@@ -13,27 +13,8 @@ from draftline.bench.report import report_on
 from draftline.bench.systems import Ours, Sample
 from draftline.decoding.job import Pass
 from draftline.settings.resolve import resolve
+from tests.rigs.peer import PEER
 from tests.rigs.process import assert_refused, draftline, json_of, on_terminal
-
-PEER = """
-import http.server, json, sys
-log, host, port = sys.argv[1], sys.argv[-3], int(sys.argv[-1])
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self, body=b""):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with open(log, "a") as file:
-            print(json.dumps(request | {"model": sys.argv[2]}), file=file)
-        timings = {"predicted_n": 11, "prompt_n": 30, "prompt_ms": 2000, "predicted_ms": 500}
-        self.do_GET(json.dumps({"content": "?", "timings": timings}).encode())
-
-http.server.HTTPServer((host, port), Handler).serve_forever()
-"""
 
 
 @dataclass
@@ -187,3 +168,13 @@ def test_prompt_files(tmp_path):
     path.write_text('{"prompt": "a"}\n\n{"text": "c"}')
     with pytest.raises(InputError, match="Line 3"):
         read_prompts(path)
+
+
+def test_a_lead_that_the_prompts_disagree_on_makes_no_winner():
+    seconds = {"plain": {"a": 1, "b": 1}, "fixed 2": {"a": 0.6, "b": 0.9}, "auto": {"a": 0.8, "b": 1}}
+    report = report_of([Scripted(name, own) for name, own in seconds.items()])
+    assert (report.is_decided, report.winner, report.verdict.startswith("Cannot tell")) == (
+        False,
+        "auto",
+        True,
+    )

@@ -145,7 +145,7 @@ def test_requests_that_share_passes_get_the_drafts_that_they_get_alone(pairs, ki
     with Engine(model=pairs[kind, False][0], draft=pairs[kind, False][1], parallel=4) as engine:
         alone = drafts(engine.generate(prompt, **asked) for prompt in prompts)
         engine.reset()
-        answers = [engine.submit(prompt, **asked) for prompt in prompts]
+        answers = [engine._desk.submit(prompt, asked) for prompt in prompts]
         assert drafts(answer.result() for answer in answers) == alone
         assert max(one.width for one in answers[0].tally.passes[1:]) >= 16
         assert engine._runtime.planner.sources["model"].states.missed == 0

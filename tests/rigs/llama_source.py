@@ -6,6 +6,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from draftline.backend.library import VERSION
 
 _WANTED = ("models/templates/", "models/ggml-vocab-", "ggml/include/", "ggml/src/ggml-blas/")
@@ -13,6 +15,11 @@ _WANTED = ("models/templates/", "models/ggml-vocab-", "ggml/include/", "ggml/src
 
 def unpacked(cache):
     """Its copy of llama.cpp, as far as the tests use that. It is downloaded once."""
+    with FileLock(cache / "lock"):
+        return _unpacked(cache)
+
+
+def _unpacked(cache):
     if not (folder := cache / VERSION).is_dir():
         with tempfile.TemporaryDirectory(dir=cache) as work:
             pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", work]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from draftline.batch.results import Result
 from draftline.batch.rows import Row
 from draftline.settings.saving import standalone
 from draftline.settings.schema import FILES, Settings, key
@@ -50,13 +51,14 @@ def of_settings(settings: Settings) -> str:
 
 
 def of_row(row: Row, settings: str) -> Fingerprint:
-    options = [row.options] if row.options else []
-    return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system, *options]))
+    more = [row.options, row.later_turns] if row.options or row.later_turns else []
+    return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system, *more]))
 
 
-def is_of_row(found: str, row: Row, settings: str) -> bool:
-    """The first release passed over a row's options, and the results that it stored stay valid."""
-    return found in (str(of_row(one, settings)) for one in (row, replace(row, options={})))
+def is_of_row(result: Result, row: Row) -> bool:
+    """The first release, whose results have no `tool_calls`, read less of a row. They stay valid."""
+    found = result["fingerprint"].split(":", 2)[2:]
+    return found in ([of_row(row, "").input], *[[_digest(row.plain)]] * ("tool_calls" not in result))
 
 
 def _sample(name: str) -> object:

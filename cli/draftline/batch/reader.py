@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice, tee
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice, tee, zip_longest
 from typing import IO, NamedTuple
 
 from draftline.errors import InputError
@@ -20,10 +20,22 @@ class Record(NamedTuple):
     fields: list[tuple[str, object]]
     problem: str = ""
     """What is wrong with it, and the fix."""
+    table_cells: list[tuple[str, object]] | None = None
+    delimiter: str = ""
+
+    @property
+    def cells(self) -> list[tuple[str, object]]:
+        """As they were written: in a table, the empty ones too, and with their spaces."""
+        return self.fields if self.table_cells is None else self.table_cells
 
 
-def read_records(stream: IO[bytes], suffix: str, subject: str) -> Iterator[Record]:
-    """From the start of `stream`. A flaw that leaves the rest of the file in doubt is an error."""
+def read_records(
+    stream: IO[bytes], suffix: str, subject: str, column: str | None = None, others: Sequence[str] = ()
+) -> Iterator[Record]:
+    """From the start of `stream`. A flaw that leaves the rest of the file in doubt is an error.
+
+    A table's header is the first line that names `column`, or without that `prompt` or one of the `others`.
+    """
     stream.seek(0)
     start = next((chunk for chunk in read_chunks(stream, subject) if chunk.strip()), "").lstrip()
     stream.seek(0)
@@ -34,22 +46,33 @@ def read_records(stream: IO[bytes], suffix: str, subject: str) -> Iterator[Recor
     lines = read_lines(stream, subject)
     if is_json or (may_be_json and re.match(r'\{\s*"', start)):
         return _json_lines(lines)
-    head = list(islice(lines, _TITLE_LINES))
+    head, is_table = list(islice(lines, _TITLE_LINES)), is_table or bool(column)
+    wanted = {column} if column else {"prompt", *others, *["instruction"] * is_table}
     # Plain text may well have a line that looks like a header, so there only the first one counts.
     for at, line in islice(
         ((at, line) for at, line in enumerate(head) if line.strip()), None if is_table else 1
     ):
-        if header := _header(line, surely_a_table=is_table):
+        if header := _header(line, wanted, surely_a_table=is_table):
             return _table(chain(head[at + 1 :], lines), at + 1, *header, subject)
     if is_table and start:
+        first = max(
+            (next(csv.reader([start[:2000].partition("\n")[0]], delimiter=one)) for one in _DELIMITERS),
+            key=len,
+        )
         raise InputError(
-            f"{subject} has no column named prompt in its first {_TITLE_LINES} lines: add a header."
+            f"{subject} has no column named {column or 'prompt'} in its first {_TITLE_LINES} lines, "
+            f"the first of which has {listed(first)}: name the right one with --column, or add a header."
         )
     return (
         Record(at, [("prompt", line.strip())])
         for at, line in enumerate(chain(head, lines), 1)
         if line.strip()
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    """Keys or columns, for an error."""
+    return ", ".join(name.strip()[:40] for name in names[:20]) + " and more" * (len(names) > 20)
 
 
 def _is_about_json(line: str) -> bool:
@@ -109,12 +132,12 @@ def _json_values(chunks: Iterator[str], subject: str, *, in_array: bool) -> Iter
         held, at = held[at:] + more, 0
 
 
-def _header(line: str, *, surely_a_table: bool) -> tuple[list[str], str] | None:
+def _header(line: str, wanted: Collection[str], *, surely_a_table: bool) -> tuple[list[str], str] | None:
     for delimiter in _DELIMITERS if len(line) < 2**16 else "":
         names = [
             name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         ]
-        if "prompt" in map(str.lower, names) and (
+        if any(name.lower() in wanted for name in names) and (
             surely_a_table or f"{delimiter} " not in line or all(map(str.isidentifier, names))
         ):
             # With one column, spreadsheets leave unquoted whatever they would not have split on.
@@ -144,11 +167,15 @@ def _table(
                 f"{subject} has a stray quote in the row at line {line}: put quotes around that cell, and "
                 "double those inside it."
             )
-        cells = [_trimmed(cell) for cell in (raw[0].split(delimiter) if parsed is None else parsed)]
+        written = raw[0].removesuffix("\n").split(delimiter) if parsed is None else parsed
+        cells = [_trimmed(cell) for cell in written]
         if any(cells) and cells != names:
             fields: list[tuple[str, object]] = [pair for pair in zip(names, cells, strict=False) if all(pair)]
-            extra = any(cells[columns:])
-            yield Record(line, fields, "has more cells than the header: put it in quotes" if extra else "")
+            problem = "has more cells than the header: put it in quotes" if any(cells[columns:]) else ""
+            kept = max(columns, len(cells)) if problem else columns
+            yield Record(
+                line, fields, problem, [*islice(zip_longest(names, written, fillvalue=""), kept)], delimiter
+            )
 
 
 def _trimmed(cell: str) -> str:

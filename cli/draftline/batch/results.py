@@ -85,8 +85,6 @@ class Results:
                     file.flush()
         finally:
             self._take_partial()
-        for _ in self.read():
-            pass
 
     def _take_partial(self) -> None:
         file = _locked(self._partial, "a+b")
@@ -102,8 +100,11 @@ class Results:
         self._file.close()
         self._file = file
 
-    def tidy(self) -> None:
-        """Keep only what `read` has given, which is nothing if that was not called."""
+    def tidy(self, *, keep: bool) -> None:
+        """Drop a last line that is half written, or without `keep` all of them."""
+        self._whole = 0
+        for _ in self.read() if keep else ():
+            pass
         self._file.truncate(self._whole)
         if self._whole and os.pread(self._file.fileno(), 1, self._whole - 1) != b"\n":
             self._file.write(b"\n")

@@ -1,25 +1,24 @@
 """The prompts of a batch file."""
 
-import io
 import json
 import math
 import re
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
-from draftline.batch.reader import Record, read_records
+from draftline.batch.reader import Record, listed, read_records
+from draftline.batch.shapes import OF_TOOLS, Asked, Values, shape_of, tool_options
+from draftline.batch.source import opened_copy
 from draftline.errors import InputError
-from draftline.server.exchange import read_openai_tools
-from draftline.server.fields import Fields
-from draftline.text.files import MAX_PROMPT_BYTES, readable
+from draftline.request import Completion
+from draftline.text.wrapping import INPUT, filled, names_in
 
-_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
-_KEYS = ("id", "prompt", "messages", "system", *_OF_TOOLS)
+_KEYS = ("id", "prompt", "messages", "system", *OF_TOOLS)
+_IDS = ("id", "custom_id", "question_id")
 _SYSTEM = re.compile("^system[ _-]?(prompt|message)$")
 
 
@@ -28,104 +27,136 @@ class Row:
     id: str | float
     line: int
     prompt: Any = None
-    """Text or messages, which the engine checks."""
+    """Text, messages or a completion, which the engine checks."""
     system: str | None = None
     error: str = ""
     other_keys: tuple[str, ...] = ()
-    options: dict[str, object] = field(default_factory=dict)
-    """For the engine. None of them names a file."""
+    options: Mapping[str, object] = field(default_factory=dict)
+    later_turns: tuple[str, ...] = ()
+    guess: str = ""
+    """These three are as in `Asked`."""
+    record: Record | None = field(default=None, compare=False)
+    plain: tuple[object, ...] = field(default=(), compare=False)
+    """Its id, prompt and system prompt under those very keys. The first release read nothing else."""
 
 
-class _Copy(io.RawIOBase):
-    """Copies a source only as far as it is read, so an endless row is refused before it fills the disk."""
-
-    def __init__(self, source: IO[bytes], copy: IO[bytes], subject: str) -> None:
-        self._source, self._copy, self._subject = source, copy, subject
-        self._blank = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._copy.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        if not (data := self._copy.read(len(buffer))) and not self._source.closed:
-            self._copy.write(data := self._source.read(len(buffer)))
-            self._blank = 0 if data.strip(b" \t\r\n\0,") else self._blank + len(data)
-            if self._blank > MAX_PROMPT_BYTES:
-                raise InputError(
-                    f"{self._subject} has {MAX_PROMPT_BYTES >> 20} MiB with no text in it: remove that."
-                )
-            if not data:
-                self._source.close()
-        buffer[: len(data)] = data
-        return len(data)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Rows:
-    """Each iteration reads the file from its start."""
+    """Each iteration reads the file from its start. The prompts are in `column`, if that is given."""
 
     _stream: IO[bytes]
     _path: Path
+    _subject: str
+    column: str | None
+    _template: str
 
     def __iter__(self) -> Iterator[Row]:
-        records = read_records(self._stream, self._path.suffix.lower(), f"The batch file {self._path}")
-        return (_row(number, record) for number, record in enumerate(records, 1))
+        filled_in = self.filled_in
+        return (self._row(number, record, filled_in) for number, record in enumerate(self._records(), 1))
+
+    @cached_property
+    def filled_in(self) -> list[str]:
+        """The names in the template that are columns of the file."""
+        if not (wanted := self._names):
+            return []
+        found = {name.strip().lower() for record in self._records() for name, _ in record.cells} & {*wanted}
+        return [name for name in wanted if name in found]
+
+    @property
+    def not_filled_in(self) -> list[str]:
+        return [name for name in self._names if name not in self.filled_in]
+
+    @property
+    def _names(self) -> list[str]:
+        return [name for name in names_in(self._template) if name != "input"]
+
+    def _records(self) -> Iterator[Record]:
+        name = re.sub(r"\.(gz|bz2|xz)$", "", self._path.name.lower())
+        return read_records(self._stream, Path(name).suffix, self._subject, self.column, self._names)
+
+    def _row(self, number: int, record: Record, filled_in: list[str]) -> Row:
+        named = [
+            (_SYSTEM.sub("system", name.strip().lower()), value)
+            for name, value in record.fields
+            if value is not None
+        ]
+        values: Values = dict(named)
+        given, system = next((values[key] for key in _IDS if key in values), number), values.get("system")
+        usable = isinstance(given, str | int) or (isinstance(given, float) and math.isfinite(given))
+        row = Row(given if usable else number, record.line, record=record)
+        keys = [name for name, _ in named if name in (*_KEYS, self.column)]
+        problems = {
+            record.problem: bool(record.problem),
+            "has a key twice: keep one": len({*keys}) < len(keys),
+            "has an id that is neither text nor a number: change it": not usable,
+            "has both a prompt and messages: keep one": not self.column
+            and {"prompt", "messages"} <= values.keys(),
+            "has a system prompt that is not text: put it in quotes": not isinstance(system, str | None),
+        }
+        if problem := next((problem for problem, found in problems.items() if found), None):
+            return replace(row, error=f"Line {record.line} {problem}.")
+        try:
+            asked = self._wrapped(values, record, filled_in) if filled_in else self._asked(values)
+            options = {**tool_options(values), **asked.options} if asked else {}
+        except InputError as error:
+            return replace(row, error=f"Line {record.line}: {error}")
+        if asked is None:
+            return replace(row, error=f"Line {record.line} {self._lack(record)}.")
+        return replace(
+            row,
+            **asked._replace(options=options)._asdict(),
+            system=system,
+            other_keys=tuple(name for name in values if name not in (*_KEYS, self.column, *filled_in)),
+            plain=(values.get("id", number), values.get("prompt", values.get("messages")), system),
+        )
+
+    def _asked(self, values: Values) -> Asked | None:
+        if self.column:
+            value = values.get(self.column)
+            return None if value is None else Asked(value if isinstance(value, list) else _as_text(value))
+        if (prompt := values.get("prompt", values.get("messages"))) is not None:
+            return Asked(prompt)
+        return shape(values) if (shape := shape_of(values)) else None
+
+    def _wrapped(self, values: Values, record: Record, filled_in: list[str]) -> Asked | None:
+        """With the template filled in here, so that the engine has none."""
+        cells = {name.strip().lower(): "" for name, _ in record.cells}
+        cells |= {name.strip().lower(): _as_text(value) for name, value in record.fields if value is not None}
+        if missing := [name for name in filled_in if name not in cells]:
+            raise InputError(f"It has no {missing[0]} for the template: add that key.")
+        texts = {name: cells[name] for name in filled_in}
+        is_input_a_column = (
+            "input" in cells and not self.column and values.keys().isdisjoint(("prompt", "messages"))
+        )
+        if INPUT not in self._template or is_input_a_column:
+            return Asked(
+                filled(self._template, texts | {"input": cells.get("input", "")}), {"prompt_template": None}
+            )
+        if (asked := self._asked(values)) is None:
+            return None
+        if isinstance(asked.prompt, str) and not asked.later_turns:
+            prompt, template = filled(self._template, texts | {"input": asked.prompt}), None
+        else:
+            prompt, template = (
+                asked.prompt,
+                None if isinstance(asked.prompt, Completion) else filled(self._template, texts),
+            )
+        return asked._replace(prompt=prompt, options={**asked.options, "prompt_template": template})
+
+    def _lack(self, record: Record) -> str:
+        wanted, keys = self.column or "prompt", [name for name, _ in record.cells if name]
+        if wanted in (name.strip().lower() for name in keys) or not keys:
+            return f"has no {wanted}: add one" + ", or messages" * (not self.column)
+        return f"has no {wanted}, only {listed(keys)}: name the right one with --column"
 
 
 @contextmanager
-def open_rows(path: Path) -> Iterator[Rows]:
-    """From a copy, as the file may be a pipe (`-`), or be edited during a run of hours."""
-    with tempfile.TemporaryFile() as copy, ExitStack() as opened:
-        with readable(path, "batch file"):
-            source = sys.stdin.buffer if str(path) == "-" else opened.enter_context(path.open("rb"))
-        stream = cast("IO[bytes]", _Copy(source, copy, f"The batch file {path}"))
-        if b"\0" * 4 in (start := stream.read(2**16)[:4096]) or start.startswith(b"PK\x03\x04"):
-            raise InputError(f"The batch file {path} is not text: save it as CSV, JSON Lines or plain text.")
-        yield Rows(stream, path)
+def open_rows(
+    path: Path, column: str | None = None, template: str | None = None, role: str = "batch file"
+) -> Iterator[Rows]:
+    with opened_copy(path, role) as stream:
+        yield Rows(stream, path, f"The {role} {path}", column and column.strip().lower(), template or "")
 
 
-def _row(number: int, record: Record) -> Row:
-    named = [
-        (_SYSTEM.sub("system", name.strip().lower()), value)
-        for name, value in record.fields
-        if value is not None
-    ]
-    fields = {name: value for name, value in named if name in _KEYS}
-    given, system = fields.get("id", number), fields.get("system")
-    usable = isinstance(given, str | int) or (isinstance(given, float) and math.isfinite(given))
-    prompt = fields.get("prompt", fields.get("messages"))
-    problems = {
-        record.problem: bool(record.problem),
-        "has a key twice: keep one": len(fields) < sum(name in _KEYS for name, _ in named),
-        "has an id that is neither text nor a number: change it": not usable,
-        "has no prompt: add one, or messages": prompt is None,
-        "has both a prompt and messages: keep one": {"prompt", "messages"} <= fields.keys(),
-        "has a system prompt that is not text: put it in quotes": not isinstance(system, str | None),
-    }
-    row_id = given if usable and isinstance(given, str | float | int) else number
-    if problem := next((problem for problem, found in problems.items() if found), None):
-        return Row(row_id, record.line, error=f"Line {record.line} {problem}.")
-    others = tuple(name for name, _ in named if name not in _KEYS)
-    system = system if isinstance(system, str) else None
-    try:
-        options = _tool_options({name: fields[name] for name in _OF_TOOLS if name in fields})
-    except InputError as error:
-        return Row(row_id, record.line, error=f"Line {record.line}: {error}")
-    return Row(row_id, record.line, prompt, system, other_keys=others, options=options)
-
-
-def _tool_options(given: dict[str, object]) -> dict[str, object]:
-    if not given:
-        return {}
-    if isinstance(cell := given.get("tools"), str):  # In a spreadsheet.
-        with suppress(ValueError, RecursionError):
-            given["tools"] = json.loads(cell)
-    choice = given.pop("tool_choice") if isinstance(given.get("tool_choice"), str) else None
-    read_openai_tools(fields := Fields(given))
-    return fields.options | ({"tool_choice": choice} if choice else {})
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

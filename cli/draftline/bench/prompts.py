@@ -1,13 +1,11 @@
 """A benchmark's prompts: built in, or from a file."""
 
-import io
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from draftline.batch.reader import read_records
+from draftline.batch.rows import open_rows
 from draftline.errors import InputError
-from draftline.text.files import MAX_PROMPT_BYTES, read_text
 
 
 class Case(NamedTuple):
@@ -21,15 +19,16 @@ def built_in() -> list[Case]:
 
 
 def read_prompts(path: Path) -> list[Case]:
-    """From any format that `batch` reads."""
-    text, subject = read_text(path, "prompt file", MAX_PROMPT_BYTES), f"The prompt file {path}"
+    """From any format that `batch` reads. Of several turns, the first is taken."""
     cases = []
-    for line, fields, problem in read_records(io.BytesIO(text.encode()), path.suffix.lower(), subject):
-        named = [(key.strip().lower(), value) for key, value in fields]
-        prompts = [value for key, value in named if key == "prompt"]
-        if problem or len(prompts) != 1 or not isinstance(prompts[0], str) or not prompts[0].strip():
-            raise InputError(f"Line {line} of {path} {problem or 'has no prompt: give it one, as text'}.")
-        cases.append(Case(prompts[0], str(dict(named).get("category") or "")))
+    with open_rows(path, role="prompt file") as rows:
+        for row in rows:
+            if row.error or not (isinstance(row.prompt, str) and row.prompt.strip()):
+                raise InputError(
+                    f"In {path}: {row.error or f'Line {row.line} has no prompt as text: give it one.'}"
+                )
+            named = {name.strip().lower(): value for name, value in (row.record.fields if row.record else ())}
+            cases.append(Case(row.prompt, str(named.get("category") or "")))
     if not cases:
-        raise InputError(f"{subject} is empty: write one prompt a line.")
+        raise InputError(f"The prompt file {path} is empty: write one prompt a line.")
     return cases

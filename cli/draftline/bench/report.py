@@ -1,13 +1,11 @@
 """What a benchmark found, and its verdict. The fields are those of `bench --json`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from draftline.bench.figures import Ratio, Row, cost_by_width, row_of
+from draftline.bench.noise import LEAST_RATIO, interval
 from draftline.bench.systems import AUTO, PLAIN, Sample, System
-
-_NOISE = 1.03
-"""A smaller ratio is no difference."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,8 @@ class Report:
     seconds_by_width: dict[int, float]
     winner: str
     verdict: str
+    is_decided: bool
+    """If it is false, the measurements are too noisy to tell, and `winner` is only the default, `auto`."""
 
 
 def report_on(
@@ -37,10 +37,13 @@ def report_on(
         row_of(system, own, plain, auto, kinds, peer=index >= len(ours))
         for index, (system, own) in enumerate(zip(systems, samples, strict=True))
     ]
-    winner = _winner(rows[: len(ours)])
-    verdict = _verdict(winner, rows[len(ours) :], len(plain), changed)
+    by_name = {row.name: row for row in rows[: len(ours)]}
+    winner = _winner(by_name, dict(zip(by_name, samples, strict=False)))
+    verdict = _verdict(
+        by_name[winner or AUTO], rows[len(ours) :], len(plain), changed, is_decided=bool(winner)
+    )
     costs = cost_by_width([sample for own in samples for sample in own])
-    return Report(len(plain), max_tokens, changed, rows, costs, winner.name, verdict)
+    return Report(len(plain), max_tokens, changed, rows, costs, winner or AUTO, verdict, bool(winner))
 
 
 def spread(ratio: Ratio | None) -> str:
@@ -51,17 +54,30 @@ def _speed(row: Row) -> float:
     return row.tokens_per_second or 0.0
 
 
-def _winner(rows: Sequence[Row]) -> Row:
-    """A tie goes to plain decoding, and then to `auto`, which has nothing to tune."""
-    level = [row for row in rows if _speed(row) * _NOISE >= max(map(_speed, rows))]
-    return max(level, key=lambda row: (row.name == PLAIN, row.name == AUTO, _speed(row)))
+def _winner(rows: Mapping[str, Row], samples: Mapping[str, Sequence[Sample]]) -> str | None:
+    """A fixed setting has to beat `auto` too, which has nothing to tune. None if noise hides the answer."""
+
+    def beats(one: str, other: str) -> bool:
+        is_ahead = _speed(rows[one]) > LEAST_RATIO * _speed(rows[other])
+        return is_ahead and interval(samples[one], samples[other])[0] > 1
+
+    ahead = [name for name in rows if beats(name, PLAIN) and beats(name, AUTO)]
+    if ahead or beats(AUTO, PLAIN):
+        return max(ahead or [AUTO], key=lambda name: _speed(rows[name]))
+    is_hopeless = all(interval(samples[name], samples[PLAIN])[1] < LEAST_RATIO for name in rows)
+    return PLAIN if is_hopeless else None
 
 
-def _verdict(winner: Row, peers: Sequence[Row], answers: int, changed: bool) -> str:
+def _verdict(winner: Row, peers: Sequence[Row], answers: int, changed: bool, *, is_decided: bool) -> str:
     if winner.speed_up is None:
         return "No verdict: the answers were too short to time."
     verdict = "Drafting makes no difference or is slower here: plain decoding is as fast as any"
-    if winner.name != PLAIN:
+    if not is_decided:
+        verdict = (
+            f"Cannot tell from {answers} answers each: the differences are within the noise, so add prompts "
+            f"or --repeats. auto had {winner.speed_up.overall:.2f} times the speed of plain decoding"
+        )
+    elif winner.name != PLAIN:
         text = (
             "the same text"
             if winner.same_text == answers

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import count
 
 from draftline.bench import peer
 from draftline.bench.compare import USUAL_TOKENS, affordable_tokens, interleave, warm_up
 from draftline.bench.prompts import Case, built_in
 from draftline.bench.report import Report, report_on
-from draftline.bench.systems import Options, Ours
-from draftline.engine import Engine
+from draftline.bench.systems import Options, Ours, Sample
+from draftline.engine import Engine, desk_of
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
+
+_ENOUGH_ANSWERS, _MOST_SECONDS = 10, 600
+"""Unasked, it measures no further round past these."""
 
 
 def measure(
@@ -19,11 +23,14 @@ def measure(
     ways: Mapping[str, Options],
     peer_commands: Mapping[str, Sequence[str]],
     own_cases: Sequence[Case],
-    repeats: int,
+    repeats: int | None,
     reporter: Reporter,
 ) -> Report:
-    """`settings` are the engine's, with a seed."""
-    settings, cases = engine.with_model_defaults(settings), [*(own_cases or built_in())] * repeats
+    """`settings` are the engine's, with a seed. Without `repeats`, it measures on while it cannot tell."""
+    settings, cases = (
+        desk_of(engine).with_model_defaults(settings),
+        [*(own_cases or built_in())] * (repeats or 1),
+    )
     for case in cases:
         engine.tokenize(case.prompt)  # One that is too long is refused now, not minutes in.
     ours = [Ours(name, engine, {**options, "seed": settings.seed}) for name, options in ways.items()]
@@ -35,9 +42,18 @@ def measure(
         with reporter.progress("Warming up"):
             warm_ups = warm_up([*ours, *peers])
         length = settings.max_tokens or (
-            USUAL_TOKENS if own_cases else affordable_tokens(warm_ups, len(cases) // repeats)
+            USUAL_TOKENS if own_cases else affordable_tokens(warm_ups, len(cases) // (repeats or 1))
         )
-        with reporter.progress(f"Measuring {len(cases) * len(warm_ups)} answers") as advance:
-            samples = interleave([*ours, *peers], [case.prompt for case in cases], length, advance)
-        kinds = [case.kind for case in cases]
-        return report_on(ours, peers, samples, kinds, length, changed=settings.accept == "lenient")
+        samples: list[list[Sample]] = [[] for _ in warm_ups]
+        for rounds in count(1):
+            label = f"Measuring {len(cases) * len(warm_ups)} {'more ' * (rounds > 1)}answers"
+            with reporter.progress(label) as advance:
+                new = interleave([*ours, *peers], [case.prompt for case in cases], length, advance)
+            samples = [[*before, *more] for before, more in zip(samples, new, strict=True)]
+            kinds = [case.kind for case in cases] * rounds
+            report = report_on(ours, peers, samples, kinds, length, changed=settings.accept == "lenient")
+            spent = sum(one.prompt_seconds + one.decode_seconds for own in samples for one in own)
+            is_affordable = spent * (rounds + 1) / rounds < _MOST_SECONDS and report.answers < _ENOUGH_ANSWERS
+            if report.is_decided or repeats or not is_affordable:
+                break
+    return report

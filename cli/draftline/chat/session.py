@@ -10,10 +10,12 @@ from draftline.engine import Engine
 from draftline.errors import InputError, RunError
 from draftline.reply import Reply
 from draftline.settings.resolve import as_options, request_settings
-from draftline.settings.schema import Settings
-from draftline.terminal.answer import deliver, shortfall, summary
+from draftline.settings.schema import OPTIONS, Settings
+from draftline.terminal.answer import View, deliver
 from draftline.terminal.reporter import TerminalReporter
 from draftline.text.messages import Message
+
+SETTABLE = [name for name, option in OPTIONS.items() if option.scope == "request" and name != "raw"]
 
 
 @dataclass
@@ -29,13 +31,17 @@ class Session:
     """A message that failed, or was stopped before any reply."""
     saved_as: dict[Path, tuple[int, ...]] = field(default_factory=dict)
     """The files that /save has written this chat to, and the version that it left."""
-    markdown: bool = True
+    listed: list[Path] = field(default_factory=list)
+    """The chats that /load last listed, whose numbers must not shift before one is chosen."""
+    view: View = "markdown"
     replies: list[Reply] = field(default_factory=list)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, in_place_of: int | None = None) -> None:
+        """`in_place_of` is where a turn starts that this one replaces, with all after it."""
         before, self.unanswered = self.conversation, text
+        kept = before if in_place_of is None else before.before(in_place_of)
         try:
-            self.answer(before.saying("user", "\n\n".join([*self.attached, text])), self.settings)
+            self.answer(kept.saying("user", "\n\n".join([*self.attached, text])), self.settings)
         finally:
             if self.conversation is not before:
                 self.attached = []
@@ -59,13 +65,15 @@ class Session:
             settings,
             self.reporter,
             keep=lambda text: self.keep(fitted.saying("assistant", text)),
-            markdown=self.markdown and not settings.constrained,
+            view=self.view,
         )
         self.replies.append(reply)
-        if note := shortfall(reply):
-            self.reporter.note(note)
-        if settings.stats:
-            self.reporter.aside(summary(reply))
+
+    def attach(self, text: str) -> int:
+        """Put it before the next message. Returns the tokens of all that is attached, which must fit."""
+        tokens = self.engine.tokenize("\n\n".join([*self.attached, text]))
+        self.attached.append(text)
+        return len(tokens)
 
     def keep(self, conversation: Conversation) -> None:
         self.conversation, self.unanswered = conversation, ""

@@ -1,24 +1,25 @@
 """The commands of a chat. Each takes the rest of its line, and returns what to say about it."""
 
-import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from draftline.chat import store
+from draftline.chat import files, store
 from draftline.chat.conversation import Conversation
-from draftline.chat.session import Session
-from draftline.errors import InputError, nearest
+from draftline.chat.session import SETTABLE, Session
+from draftline.engine import desk_of
+from draftline.errors import InputError, suggestion
 from draftline.settings.resolve import as_options
-from draftline.settings.saving import standalone, toml, written
+from draftline.settings.saving import toml, written
 from draftline.settings.schema import OPTIONS, SWITCHES, Settings, key
 from draftline.settings.values import check_layer, choices, name_of
+from draftline.terminal import desktop
 from draftline.terminal.answer import details
+from draftline.text.code_blocks import first_code_block
 from draftline.text.files import MAX_PROMPT_BYTES, read_text
-
-_SETTABLE = [name for name, option in OPTIONS.items() if option.scope == "request" and name != "raw"]
 
 
 class Command(NamedTuple):
@@ -68,8 +69,8 @@ def _system(session: Session, text: str) -> str:
 def _set(session: Session, text: str) -> str:
     before = _in_effect(session)
     written_key, value = [*re.split(r"\s*=\s*|\s+", text, maxsplit=1), ""][:2]
-    names = [name_of(written_key, str)] if text else _SETTABLE
-    if names[0] not in _SETTABLE:
+    names = [name_of(written_key, str)] if text else SETTABLE
+    if names[0] not in SETTABLE:
         raise InputError(
             f"{key(names[0])} cannot change during a chat: leave, and give it to chat --continue."
         )
@@ -84,7 +85,7 @@ def _set(session: Session, text: str) -> str:
             ({"strategy": session.settings.strategy} if value.lower() == "default" else {}) | layer
         )
     after = _in_effect(session)
-    shown = [name for name in _SETTABLE if name in names or after[name] != before[name]]
+    shown = [name for name in SETTABLE if name in names or after[name] != before[name]]
     values = written(after)
     return "\n".join(
         f"{key(name)} = {'unset' if after[name] is None else toml(values[key(name)])}" for name in shown
@@ -92,8 +93,8 @@ def _set(session: Session, text: str) -> str:
 
 
 def _in_effect(session: Session) -> dict[str, object]:
-    settings = session.engine.with_model_defaults(session.settings)
-    return {name: getattr(settings, name) for name in _SETTABLE}
+    settings = desk_of(session.engine).with_model_defaults(session.settings)
+    return {name: getattr(settings, name) for name in SETTABLE}
 
 
 def _drafts(session: Session, _: str) -> str:
@@ -110,64 +111,48 @@ def _stats(session: Session, _: str) -> str:
     return details(session.replies, session.engine.context_size)
 
 
-def _file(session: Session, text: str) -> str:
-    if text.lower() == "none":
-        session.attached.clear()
-        return "No file will go before your next message."
-    path = Path(os.path.expanduser(_needed(text, "/file notes.txt")))  # noqa: PTH111 (It never raises.)
-    if not (content := read_text(path, "file", MAX_PROMPT_BYTES).strip("\n")).strip():
-        raise InputError(f"The file {path} is empty: choose another.")
-    tokens = session.engine.tokenize("\n\n".join([*session.attached, content]))
-    session.attached.append(content)
-    return f"{path} will go before your next message ({len(tokens):,} tokens so far)."
-
-
-def _save(session: Session, text: str) -> str:
-    path = store.path_of(_needed(text, "/save my-chat"))
-    if os.path.lexists(path) and session.saved_as.get(path.resolve()) != store.version(path):
-        try:
-            earlier = store.read(path)
-        except InputError:
-            earlier = None
-        if not (earlier and _goes_on_from(earlier, session)):
-            raise InputError(
-                f"{path} holds something other than this chat: choose another name, or delete it."
-            )
-        if not earlier.is_whole:
-            raise InputError(f"{path} has keys that draftline would drop: choose another name.")
-    store.write(path, session.conversation, session.settings)
-    session.saved_as[path.resolve()] = store.version(path)
-    return f"Saved as {path}"
-
-
-def _goes_on_from(earlier: store.Saved, session: Session) -> bool:
-    if messages := earlier.conversation.messages:
-        return messages == session.conversation.messages[: len(messages)]
-    return bool(earlier.settings["system"] in (None, session.settings.system))
-
-
-def _load(session: Session, text: str) -> str:
-    if not text:
-        return f"Saved chats: {', '.join(store.names()) or 'none'}."
-    conversation, layer, _ = store.read(store.path_of(_unquoted(text)))
-    ours = "model" in layer
-    values = (as_options(Settings(), "request") if ours else {}) | layer
-    session.change({name: values[name] for name in _SETTABLE if name in values}, conversation)
-    if ours and layer["model"] != standalone(session.settings)["model"]:
-        session.reporter.note(
-            f"That chat was with {layer['model']}, and goes on with {session.settings.model}."
+def _edit(session: Session, text: str) -> str:
+    """The message is kept for /retry if it fails."""
+    if text.lower() not in ("", "last"):
+        raise InputError(
+            "/edit writes a new message, and /edit last changes your last one: type one of those."
         )
-    return recap(conversation)
+    turn = _last_turn(session) if text and not session.unanswered else None
+    before = (
+        session.conversation.messages[turn]["content"]
+        if turn is not None
+        else session.unanswered * bool(text)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "message.md")).write_text(before, encoding="utf-8")
+        desktop.edit(file)
+        message = read_text(file, "message", MAX_PROMPT_BYTES).strip("\n")
+    if not message.strip():
+        return "The message is empty, so nothing is sent."
+    session.reporter.aside(message)
+    session.say(message, in_place_of=turn)
+    return ""
+
+
+def _copy(session: Session, text: str) -> str:
+    replies = [one["content"] for one in session.conversation.messages if one["role"] == "assistant"]
+    if text.lower() not in ("", "code"):
+        raise InputError(
+            "/copy copies the last reply, and /copy code its first code block: type one of those."
+        )
+    if not replies:
+        raise InputError("There is no reply yet: type a message first.")
+    if (copied := first_code_block(replies[-1]) if text else replies[-1]) is None:
+        raise InputError("The last reply has no code block: type /copy for all of it.")
+    return desktop.copy(copied)
+
+
+def _with_name(run: Callable[[Session, str], str]) -> Callable[[Session, str], str]:
+    return lambda session, text: run(session, _unquoted(text))
 
 
 def _exit(session: Session, _: str) -> str:
     raise EOFError
-
-
-def _needed(text: str, example: str) -> str:
-    if not _unquoted(text):
-        raise InputError(f"That needs a name: try {example}.")
-    return _unquoted(text)
 
 
 def _unquoted(text: str) -> str:
@@ -180,25 +165,24 @@ COMMANDS = {
     "/clear": Command(_clear, "", "Start a new chat"),
     "/retry": Command(_retry, "", "Answer the last message again, with a new seed"),
     "/undo": Command(_undo, "", "Take back the last message and its reply"),
+    "/edit": Command(_edit, "[last]", "Write a message in your editor, or change the last one there"),
+    "/copy": Command(_copy, "[code]", "Copy the last reply, or its first code block"),
     "/system": Command(_system, "[TEXT]", "Show or set the system prompt; none removes it"),
     "/set": Command(_set, "[KEY [VALUE]]", "Show or change an option, as in /set temp 0; default undoes it"),
     "/drafts": Command(_drafts, "", "Colour each token by where it came from, or stop that"),
     "/stats": Command(_stats, "", "Figures for the last reply and the whole chat"),
-    "/file": Command(_file, "PATH", "Put a text file before the next message; none takes it back"),
-    "/save": Command(_save, "NAME|FILE", "Save the chat under a name"),
-    "/load": Command(_load, "[NAME|FILE]", "Open a saved chat, or list them"),
+    "/file": Command(
+        _with_name(files.attach), "PATH", "Put a text file before the next message; none takes it back"
+    ),
+    "/save": Command(
+        _with_name(files.save), "NAME|FILE", "Save the chat under a name, or as Markdown in a .md file"
+    ),
+    "/load": Command(
+        _with_name(files.load), "[NAME|FILE]", "List the earlier chats, or open one by its number or name"
+    ),
     "/exit": Command(_exit, "", "Leave, as Ctrl-D does"),
 }
 _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
-
-
-def recap(conversation: Conversation) -> str:
-    turns = len(conversation.turns)
-    last = [
-        f"{message['role']}: {' '.join(message['content'].split())}" for message in conversation.messages[-2:]
-    ]
-    lines = [line if len(line) <= 200 else f"{line[:199]}…" for line in last]
-    return "\n".join([f"Continuing a chat of {turns} turn{'s' * (turns != 1)}.", *lines])
 
 
 def take(session: Session, line: str, *, literal: bool = False) -> None:
@@ -210,7 +194,7 @@ def take(session: Session, line: str, *, literal: bool = False) -> None:
         return
     name, argument = _ALIASES.get(found[1].lower(), found[1].lower()), found[2] or ""
     if name not in COMMANDS:
-        raise InputError(f"{name} is not a command: did you mean {nearest(name, COMMANDS)}?")
+        raise InputError(f"{name} is not a command: {suggestion(name, COMMANDS, 'type /help for the list')}")
     if argument and not COMMANDS[name].argument:
         raise InputError(
             f"{name} takes nothing after it: to send that as a message, start it with two slashes."
@@ -225,8 +209,8 @@ def completions(words: list[str]) -> Iterable[tuple[str, str]]:
         case []:
             return ((name, command.help) for name, command in COMMANDS.items())
         case ["/set"]:
-            return ((key(name), OPTIONS[name].help) for name in _SETTABLE)
-        case ["/set", option] if (name := option.replace("-", "_")) in _SETTABLE:
+            return ((key(name), OPTIONS[name].help) for name in SETTABLE)
+        case ["/set", option] if (name := option.replace("-", "_")) in SETTABLE:
             return ((word, "") for word in (("true", "false") if name in SWITCHES else choices(name)))
         case ["/load" | "/save"]:
             return ((name, "") for name in store.names())

@@ -50,6 +50,12 @@ def latest() -> Path | None:
     return max(folders.data("chats").glob("*.json"), key=lambda path: (version(path), path), default=None)
 
 
+def every_chat() -> list[Path]:
+    """Those saved by name and automatically, the latest first."""
+    paths = (path for folder in ("saved", "chats") for path in folders.data(folder).glob("*.json"))
+    return sorted(paths, key=lambda path: (version(path), path), reverse=True)
+
+
 def last_answer() -> Path:
     """The exchange of the latest `draftline run`, in the format of a chat."""
     return folders.data("last-answer.json")
@@ -70,8 +76,10 @@ def read(path: Path) -> Saved:
     except (ValueError, RecursionError) as error:
         raise flaw(f"it is not valid JSON ({brief(error)}): correct it") from None
     data = data if isinstance(data, dict) else {"messages": data}
-    if data.get("version", VERSION) != VERSION:
-        raise flaw(f"its version is not {VERSION}: upgrade draftline")
+    if (written := data.get("version", VERSION)) not in (VERSION, str(VERSION), f"{VERSION}.0"):
+        is_later = isinstance(written, int) and written > VERSION
+        fix = "upgrade draftline" if is_later else "choose a file that /save wrote"
+        raise flaw(f"its version is not {VERSION}: {fix}")
     given, settings, forgotten = data.get("messages"), data.get("settings", {}), data.get("forgotten", 0)
     if not (isinstance(given, list) and isinstance(settings, dict) and isinstance(forgotten, int)):
         raise flaw("it has no list of messages, or malformed settings: choose a file that /save wrote")
@@ -92,13 +100,17 @@ def write(path: Path, conversation: Conversation, settings: Settings) -> None:
     system = [{"role": "system", "content": text}] if (text := values.pop("system", None)) else []
     messages = [*system, *conversation.messages]
     data = {"version": VERSION, "settings": values, "forgotten": conversation.forgotten, "messages": messages}
+    write_text(path, json.dumps(data, ensure_ascii=False, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     partial = None
     try:
         path = path.resolve()
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, partial = tempfile.mkstemp(".partial", ".", path.parent)
         with os.fdopen(handle, "w", encoding="utf-8", errors="backslashreplace") as file:
-            print(json.dumps(data, ensure_ascii=False, indent=2), file=file, flush=True)
+            print(text, end="", file=file, flush=True)
             os.fsync(handle)
         Path(partial).replace(path)
     except (OSError, ValueError, RuntimeError) as error:

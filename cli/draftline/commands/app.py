@@ -45,5 +45,6 @@ def _about(
     \b
     draftline run "Why is the sky blue?"
     draftline chat -P qwen3-8b
-    git diff | draftline run -P commit-message
+    draftline batch prompts.txt -o answers.jsonl
+    draftline serve
     """

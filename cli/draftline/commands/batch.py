@@ -22,45 +22,87 @@ def batch(
         Path,
         typer.Argument(
             metavar="FILE",
-            help="JSON Lines, a JSON array, CSV or TSV with a prompt column, or one prompt a line.",
+            help="One prompt a line, a CSV or TSV table, JSON, or a batch file of OpenAI's or vLLM's.",
         ),
     ],
     output: Annotated[
-        Path,
+        Path | None,
         typer.Option(
-            "-o", "--output", metavar="FILE", help="The results, as JSON Lines.", rich_help_panel=_PANEL
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="Where the results go, as JSON Lines. With --table, it may be left out.",
+            rich_help_panel=_PANEL,
         ),
-    ],
+    ] = None,
+    column: Annotated[
+        str | None,
+        typer.Option(
+            "--column",
+            metavar="NAME",
+            help="The column or key that holds the prompts, if not prompt.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            "--table",
+            metavar="OUT.csv",
+            help="Also write the input's columns with the answers beside them.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None,
     overwrite: Annotated[
         bool,
-        typer.Option("--overwrite", help="Drop the results that it has already.", rich_help_panel=_PANEL),
+        typer.Option(
+            "--overwrite", help="Start again, and drop the results of earlier runs.", rich_help_panel=_PANEL
+        ),
     ] = False,
 ) -> None:
-    """Answer every prompt of a file. A rerun continues.
+    """Answer every prompt of a file. If it is stopped, the same command goes on where it was.
 
     \b
     draftline batch prompts.txt -o answers.jsonl
-    draftline batch reviews.csv -o labels.jsonl -P qwen3-8b --json-schema label.json
+    draftline batch reviews.csv --column text --json-schema label.json --table labelled.csv
     """
     from draftline.batch.results import Results
     from draftline.batch.rows import open_rows
     from draftline.batch.run import run_batch
+    from draftline.batch.table import check_table, write_table
+    from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
     from draftline.settings.resolve import resolve
     from draftline.terminal.reporter import TerminalReporter
 
-    reporter, settings = TerminalReporter(), resolve(profile, flags)
+    reporter, settings = TerminalReporter(), with_open_draft(resolve(profile, flags), profile, flags)
     note_unused(settings, reporter)
+    if not (output := output or (table and Path(f"{table}.jsonl"))):
+        raise InputError(
+            "The results need a file: name one with --output, or with --table for a spreadsheet."
+        )
     if str(output) == "-" or (output.exists() and prompts.exists() and output.samefile(prompts)):
         raise InputError("The results need a file of their own: name another with --output.")
-    with open_rows(prompts) as rows, Results(output) as results:
+    if table:
+        check_table(table, prompts, output, overwrite=overwrite)
+    elif output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        reporter.note(f"{output} will hold JSON Lines, whatever its name. For a spreadsheet, use --table.")
+    with open_rows(prompts, column, settings.prompt_template) as rows, Results(output) as results:
         outcome = run_batch(rows, results, settings, reporter, overwrite=overwrite)
+        if table:
+            write_table(table, rows, results, settings, reporter)
     if settings.json:
         print(json.dumps(asdict(outcome)), flush=True)
+    if outcome.cut and settings.constrained:
+        reporter.note(
+            f"{outcome.cut:,} of the answers were cut short, and do not fit the schema or grammar. "
+            "Rerun with a larger --max-tokens or --ctx-size, which redoes only those."
+        )
     if settings.stats:
-        reporter.aside(
+        counts = (
             f"{outcome.answered:,} answered, {outcome.kept:,} kept from before, {outcome.failed:,} failed"
         )
+        reporter.aside(counts + f", {outcome.cut:,} cut short" * bool(outcome.cut))
     if outcome.failed:
         raise RunError(
             f"{outcome.failed:,} of {outcome.rows:,} rows failed: see each `error` in {output}, then rerun."

@@ -26,7 +26,7 @@ def bench(
         Path | None,
         typer.Argument(
             metavar="FILE",
-            help='Prompts as for batch, each perhaps with a "category". Unset: our own.',
+            help='Prompts as for batch, each perhaps with a "category". Default: our own.',
             show_default=False,
         ),
     ] = None,
@@ -34,8 +34,15 @@ def bench(
         str, typer.Option(metavar="N,N", help="The fixed draft lengths to try.", rich_help_panel=_PANEL)
     ] = "2,4,8",
     repeats: Annotated[
-        int, typer.Option(min=1, max=1000, metavar="N", help="Runs of each prompt.", rich_help_panel=_PANEL)
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=1,
+            max=1000,
+            metavar="N",
+            help="Runs of each prompt. Default: one, and more while the result is unclear.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None,
     peer: Annotated[
         list[str] | None,
         typer.Option(
@@ -47,7 +54,11 @@ def bench(
     ] = None,
     save: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Write the winner as a new profile.", rich_help_panel=_PANEL),
+        typer.Option(
+            metavar="NAME",
+            help="Save the winner as a new profile, or auto if there is none.",
+            rich_help_panel=_PANEL,
+        ),
     ] = None,
 ) -> None:
     """Compare plain decoding, fixed drafts and auto on this machine. It takes a few minutes.
@@ -57,11 +68,11 @@ def bench(
     draftline bench prompts.txt -P qwen3-8b --temp 0 --save fastest
     draftline bench --peer 'llama.cpp=llama-server -m {model}'
     """
-    from draftline import Engine, pull
     from draftline.bench.peer import filled_in, parse_commands
     from draftline.bench.prompts import read_prompts
     from draftline.bench.run import measure
     from draftline.bench.systems import line_up
+    from draftline.engine import engine_with, pull
     from draftline.settings import saving
     from draftline.settings.resolve import request_settings, resolve
     from draftline.terminal.bench_report import show
@@ -82,7 +93,7 @@ def bench(
     ways = line_up(settings, fixed_lengths)
     tried = {name: request_settings(settings, options) for name, options in ways.items()}
     seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
-    with Engine.from_settings(replace(settings, parallel=None, prompt_cache=False), reporter) as engine:
+    with engine_with(replace(settings, parallel=None, prompt_cache=False), reporter) as engine:
         report = measure(engine, seeded, ways, commands, cases, repeats, reporter)
     if settings.json:
         print(json.dumps(asdict(report)), flush=True)

@@ -1,11 +1,12 @@
 """`draftline chat`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from draftline.commands.options import check_logprobs, for_one_request, with_options
+from draftline.commands.options import check_logprobs, files_option, for_one_request, with_options
 from draftline.errors import InputError
 from draftline.settings.schema import OPTIONS
 
@@ -16,6 +17,9 @@ _PANEL = "Chat"
 def chat(
     profile: str | None,
     flags: dict[str, object],
+    files: Annotated[
+        list[Path] | None, files_option("Put this file before your first message. Repeatable.")
+    ] = None,
     resume: Annotated[
         bool,
         typer.Option(
@@ -36,10 +40,13 @@ def chat(
     draftline chat --json < one-message-a-line.txt
     """
 
-    from draftline import Engine
-    from draftline.chat import repl, slash, store
+    from draftline.chat import repl, store
+    from draftline.chat.files import recap
     from draftline.chat.session import Session, check_for_chat
-    from draftline.commands.prompt_input import note_unused
+    from draftline.commands.intent import with_open_draft
+    from draftline.commands.prompt_input import note_unused, read_files
+    from draftline.engine import engine_with
+    from draftline.placement.pair import note_no_draft, with_draft_on_disk
     from draftline.terminal.reporter import TerminalReporter
 
     reporter, path = TerminalReporter(), store.latest() if resume else None
@@ -49,8 +56,12 @@ def chat(
     check_for_chat(settings)
     check_logprobs(settings, flags)
     note_unused(settings, reporter)
+    if Path("-") in (files or ()):
+        raise InputError("A chat reads its messages from standard input, so -f cannot: name a file.")
+    attached = read_files(files or ())
+    settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
 
-    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
+    with engine_with(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if not engine.has_chat_template:
             raise InputError(
                 "This model has no chat template: give one with --chat-template FILE, or use run."
@@ -62,8 +73,11 @@ def chat(
             conversation,
             None if no_save else autosave,
         )
+        for text in attached:
+            session.attach(text)
         if not (sys.stdin and sys.stdin.isatty()):
             return repl.from_pipe(session)
+        note_no_draft(settings, reporter)
         reporter.aside(f"Chatting with {settings.model}. Type /help for commands, Ctrl-D to leave.")
-        reporter.say(f"{slash.recap(conversation)}\n" if path else "")
+        reporter.say(f"{recap(conversation)}\n" if path else "")
         return repl.from_keyboard(session)

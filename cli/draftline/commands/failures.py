@@ -14,10 +14,26 @@ from draftline.errors import DraftlineError, InputError, brief
 _INTERRUPTED = 130
 
 
+class _Notes(logging.Handler):
+    """Shows the notes of code that has no reporter of its own, each once. A file may be read many times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from draftline.terminal.reporter import TerminalReporter
+
+        if (text := record.getMessage()) not in self._shown:
+            self._shown.add(text)
+            TerminalReporter().note(text)
+
+
 def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
     verbose = not {"-v", "--verbose"}.isdisjoint(arguments)
     if not verbose:
         _quieten_libraries()
+    logging.getLogger("draftline").handlers = [_Notes()]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.stderr is None:  # It was closed, which only means that nobody wants the notes.

@@ -1,19 +1,16 @@
 """`draftline models`."""
 
 import json
-import sys
 from typing import Annotated
 
 import typer
-
-from draftline.errors import InputError
 
 models = typer.Typer(name="models", help="List and remove the models on disk.")
 
 
 @models.command("list")
 def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """What has been downloaded or converted, and the prompt cache, with sizes."""
+    """List what has been downloaded or converted, and the prompt cache, with their sizes."""
     from draftline.models.inventory import entries
     from draftline.terminal.table import print_table
     from draftline.text.sizes import size
@@ -53,14 +50,8 @@ def remove_models(
     if not yes:
         for entry in found:
             reporter.say(f"{entry.spec} ({entry.kind}, {size(entry.size)})")
-        print(f"Delete {total}? [y/N] ", end="", file=sys.stderr, flush=True)
-        answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
-        if not (sys.stdin and sys.stdin.isatty() and answer):
-            reporter.say("")
-        if not answer:
-            raise InputError("There was no answer, so nothing is deleted: add --yes.")
-        if answer.strip().lower() not in (b"y", b"yes"):
-            return reporter.aside("Nothing is deleted.")
+        if not reporter.confirms(f"Delete {total}?"):
+            return
     for entry in found:
         remove(entry)
-    return reporter.aside(f"Deleted {total}.")
+    reporter.aside(f"Deleted {total}.")

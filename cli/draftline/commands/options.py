@@ -8,9 +8,14 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from draftline.errors import InputError
+from draftline.reporting import Reporter
 from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, SWITCHES, TYPES, Settings, key
 
 Command = Callable[..., None]
+
+
+def files_option(text: str) -> Any:
+    return typer.Option("-f", "--file", metavar="FILE", help=text, show_default=False)
 
 
 def profile_names(incomplete: str) -> list[str]:
@@ -24,7 +29,8 @@ _PROFILE = typer.Option(
     "-P",
     "--profile",
     metavar="NAME|FILE",
-    help="Settings to start from. Unset: DRAFTLINE_PROFILE, else smollm2.",
+    help="A named set of options, with its models. `draftline profiles list` shows them. "
+    "Default: DRAFTLINE_PROFILE, or else smollm2.",
     rich_help_panel=OPTIONS["model"].panel,
     autocompletion=profile_names,
 )
@@ -37,11 +43,14 @@ def with_options(
 
     def decorate(command: Command) -> Command:
         def call(profile: str | None = None, **values: Any) -> None:
+            from draftline.commands.intent import note_flags
+
             flags = {name: values.pop(name) for name in spellings}
             if flags.get("stop"):
                 flags["stop"] = _with_escapes(flags["stop"])
             if flags.get("file") == "-":  # Standard input, which is read in any case.
                 flags["file"] = None
+            note_flags(flags, Reporter())
             command(profile, {name: value for name, value in flags.items() if value is not None}, **values)
 
         spellings = [name for setting in names for name in _spellings(setting)]

@@ -1,28 +1,33 @@
 """A command that catches what the parser would misread, and groups its options in its help."""
 
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from typer.core import TyperCommand
 
-from draftline.errors import InputError, nearest
+from draftline.commands.pasted import Pasted
+from draftline.errors import InputError, suggestion
 
 # Giving one of these twice would drop the user's own words. Of any other option, the last one wins.
 _ONCE = ("prompt", "file", "system", "prompt_template")
+
+_COMMON = ("profile", "model", "draft", "files", "system", "max_tokens", "temperature", "ctx_size", "json")
 
 
 class CarefulCommand(TyperCommand):
     """`-seed 5` would parse as `-s eed 5`, and one dash is an easy slip beside `-md` and `-ngl`."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
+        groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Common options": []}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 kind = "Arguments" if parameter.param_type_name == "argument" else "Other"
-                groups.setdefault(getattr(parameter, "rich_help_panel", None) or kind, []).append(record)
+                title = getattr(parameter, "rich_help_panel", None) or kind
+                groups.setdefault("Common options" if parameter.name in _COMMON else title, []).append(record)
         for title, records in groups.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = {
@@ -31,25 +36,42 @@ class CarefulCommand(TyperCommand):
             for flag in (*parameter.opts, *parameter.secondary_opts)
             if flag.startswith("-")
         }
+        if ctx.resilient_parsing:  # The shell is completing a word.
+            return super().parse_args(ctx, args)
+        pasted, rest = Pasted(self.name or "", options), deque(args)
+        parts: list[list[str]] = []
         given: Counter[str | None] = Counter()
-        words = iter(args)
-        for word in words:
-            flag, equals, _ = word.partition("=")
-            if word == "--":
-                break
+        while rest and rest[0] != "--":
+            flag, equals, value = (word := rest.popleft()).partition("=")
             if flag in options:
                 given[options[flag].name] += 1
-                if not equals and not getattr(options[flag], "is_flag", False):
-                    next(words, None)
-            elif word.startswith("-") and len(flag.split()) > 1:
+                if getattr(options[flag], "is_flag", False) or not (equals or rest):
+                    parts.append([word])
+                else:
+                    parts.append([flag, value if equals else rest.popleft()])
+            elif not word.startswith("-") or len(word) == 1 or (word[:2] in options and word[2:].isdecimal()):
+                parts.append([word])
+            elif len(flag.split()) > 1:
                 raise InputError("Text that starts with a dash is read as an option: put -- before it.")
-            elif (
-                word.startswith("-") and len(word) > 1 and not (word[:2] in options and word[2:].isdecimal())
-            ):
-                raise InputError(f"{flag} is not an option: did you mean {nearest(flag, options)}?")
+            elif (ours := pasted.translated(word, rest)) is not None:
+                rest.extendleft(reversed(ours))
+            else:
+                raise self._unknown(ctx, flag, options)
         for name in _ONCE:
             if given[name] > 1:
                 raise InputError(
                     f"--{name.replace('_', '-')} is given twice, and one would be lost: join them into one."
                 )
-        return super().parse_args(ctx, args)
+        pasted.finished(parts)
+        return super().parse_args(ctx, [*(word for part in parts for word in part), *rest])
+
+    def _unknown(self, ctx: Any, flag: str, options: dict[str, Any]) -> InputError:
+        commands = getattr(ctx.find_root().command, "commands", {})
+        others = [name for name, other in commands.items() if any(flag in one.opts for one in other.params)]
+        if others:
+            return InputError(
+                f"{flag} is not an option of {self.name}, only of {', '.join(others)}: leave it out."
+            )
+        return InputError(
+            f"{flag} is not an option: {suggestion(flag, options, f'see `{ctx.command_path} --help`')}"
+        )

@@ -1,6 +1,7 @@
 """`draftline profiles`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,14 +11,17 @@ from draftline.commands.parsing import CarefulCommand
 from draftline.errors import InputError
 from draftline.settings.schema import OPTIONS, key
 
-profiles = typer.Typer(name="profiles", help="List, explain and make profiles.")
+profiles = typer.Typer(
+    name="profiles", help="List, show, make, edit and remove profiles, which are named sets of options."
+)
 
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Name = Annotated[str, typer.Argument(metavar="NAME|FILE", autocompletion=profile_names)]
 
 
 @profiles.command("list")
 def list_profiles(as_json: _Json = False) -> None:
-    """The bundled profiles and your own."""
+    """List the profiles that come with draftline, and your own."""
     from draftline import folders
     from draftline.settings.profiles import available, load
     from draftline.terminal.table import print_table
@@ -39,10 +43,10 @@ def list_profiles(as_json: _Json = False) -> None:
 
 @profiles.command()
 def show(
-    name: Annotated[str, typer.Argument(metavar="NAME|FILE", autocompletion=profile_names)],
+    name: _Name,
     as_json: _Json = False,
 ) -> None:
-    """Each final value of a profile, and where it came from."""
+    """Show the value that a profile gives each option, and the file that it comes from."""
     from draftline.settings.resolve import origins
     from draftline.settings.saving import toml
     from draftline.terminal.table import print_table
@@ -74,22 +78,68 @@ def new(
 ) -> None:
     """Save the options as a profile that extends -P, and print its path.
 
+    Given the path of a .toml file, it writes one that also works on a colleague's machine.
+
     \b
     draftline profiles new terse -P qwen3-8b --system "Answer in one sentence." --temp 0
     draftline profiles new french --prompt-template "Translate into French: {input}"
     """
-    from pathlib import Path
-
-    from draftline.settings import saving
+    from draftline.settings import saving, sharing
     from draftline.settings.profiles import is_path
     from draftline.settings.resolve import check_flags, default_profile, resolve
     from draftline.terminal.answer import write_answer
+    from draftline.terminal.reporter import TerminalReporter
 
-    resolve(profile, flags)
+    settings = resolve(profile, flags)
     path, layer = saving.new_path(name), check_flags(flags)
-    values: dict[str, object] = {"description": description}
-    if profile is not None or "model" not in layer:
-        parent = default_profile() if profile is None else profile
-        values["extends"] = str(Path(parent).expanduser().absolute()) if is_path(parent) else parent
-    saving.save(path, values | saving.written(layer))
+    parent = profile if profile is not None or "model" in layer else default_profile()
+    if is_path(name):
+        values = sharing.portable(settings, parent, path, TerminalReporter())
+    else:
+        parent = str(Path(parent).expanduser().absolute()) if parent and is_path(parent) else parent
+        values = ({"extends": parent} if parent else {}) | saving.written(layer)
+    saving.save(path, {"description": description, **values})
     write_answer([str(path)])
+
+
+@profiles.command()
+def edit(name: _Name) -> None:
+    """Open a profile in your editor, and check it afterwards. Of a bundled one, you get your own version."""
+    from draftline import folders
+    from draftline.settings import saving
+    from draftline.settings.profiles import path_of
+    from draftline.settings.resolve import origins
+    from draftline.terminal import desktop
+    from draftline.terminal.answer import write_answer
+
+    if (path := path_of(name)).parent == folders.bundled_profiles().resolve():
+        bundled, path = path, saving.new_path(path.stem)
+        saving.save(path, {"description": f"My own {bundled.stem}", "extends": bundled.stem})
+    desktop.edit(path)
+    origins(str(path))
+    write_answer([str(path)])
+
+
+@profiles.command("rm")
+def remove(
+    name: _Name, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False
+) -> None:
+    """Delete one of your own profiles, after asking."""
+    from draftline import folders
+    from draftline.settings.profiles import extenders_of, path_of
+    from draftline.terminal.reporter import TerminalReporter
+
+    reporter, path = TerminalReporter(), path_of(name)
+    if path.parent == folders.bundled_profiles().resolve():
+        raise InputError(f"{name} comes with draftline, and cannot be deleted: name a profile of your own.")
+    if path.suffix.lower() != ".toml" or not path.is_file():
+        raise InputError(f"{path} is not a profile's file: check its path.")
+    if children := extenders_of(path):
+        raise InputError(f"{name} is extended by {', '.join(children)}: change or delete that first.")
+    # If it is a link into a folder of dotfiles, only the link goes.
+    path = next(
+        (one for one in folders.personal_profiles().glob("*") if one.stem.lower() == name.lower()), path
+    )
+    if yes or reporter.confirms(f"Delete {path}?"):
+        path.unlink()
+        reporter.aside(f"Deleted {path}")

@@ -1,25 +1,41 @@
-"""Put `run`'s prompt together: piped input, then the file, then the text, with blank lines between."""
+"""Put `run`'s prompt together: piped input, then the files, then the text, with blank lines between."""
 
 import select
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from draftline.errors import InputError, brief
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
+from draftline.text.code_blocks import labelled
 from draftline.text.files import MAX_PROMPT_BYTES, read_stream, read_text
 
 _PATIENCE_SECONDS = 1.0
 
 
-def gather(text: str | None, settings: Settings, reporter: Reporter) -> str:
-    from_file = read_text(settings.file, "prompt file", MAX_PROMPT_BYTES) if settings.file else ""
-    if settings.file and not from_file.strip():
-        raise InputError(f"The prompt file {settings.file} is empty: write the prompt in it.")
-    # An editor or `echo` ends the last line without meaning to. A raw prompt may mean the ones before it.
-    read = [_piped(reporter), from_file]
-    parts = [part.removesuffix("\n") if settings.raw else part.strip("\n") for part in read]
-    return "\n\n".join(part for part in [*parts, text or ""] if part.strip())
+def gather(text: str | None, files: Sequence[Path], settings: Settings, reporter: Reporter) -> str:
+    """`files` take the place of the profile's."""
+    from_files = read_files(files or filter(None, [settings.file]), raw=settings.raw)
+    parts = [_trimmed(_piped(reporter), settings.raw), *from_files, text or ""]
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def read_files(files: Iterable[Path], *, raw: bool = False) -> list[str]:
+    """Of several, each gets its name, so that a question can refer to it. `-` is left to the caller."""
+    texts = []
+    for file in (paths := [file for file in files if str(file) != "-"]):
+        text = _trimmed(read_text(file, "prompt file", MAX_PROMPT_BYTES), raw)
+        if not text.strip() and len(paths) == 1:
+            raise InputError(f"The prompt file {file} is empty: write the prompt in it.")
+        texts.append(labelled(str(file), text) if len(paths) > 1 and not raw else text)
+    return texts
+
+
+def _trimmed(text: str, raw: bool) -> str:
+    """An editor or `echo` ends the last line without meaning to. A raw prompt may mean the ones before it."""
+    return text.removesuffix("\n") if raw else text.strip("\n")
 
 
 def note_unused(settings: Settings, reporter: Reporter) -> None:

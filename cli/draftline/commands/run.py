@@ -1,24 +1,36 @@
 """`draftline run`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from draftline.commands.options import check_logprobs, for_one_request, with_options
+from draftline.commands.options import check_logprobs, files_option, for_one_request, with_options
 from draftline.errors import InputError, RunError, brief
 from draftline.settings.schema import OPTIONS
 
 _PANEL = "Run"
 
 
-@with_options([name for name in OPTIONS if name != "parallel"])
+@with_options([name for name in OPTIONS if name not in ("parallel", "file")])
 def run(
     profile: str | None,
     flags: dict[str, object],
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="PROMPT", help="Comes after any piped input.", show_default=False),
+        typer.Argument(
+            metavar="PROMPT",
+            help="Your question. It comes after any piped input and files.",
+            show_default=False,
+        ),
     ] = None,
+    files: Annotated[list[Path] | None, files_option("Put this file before PROMPT. Repeatable.")] = None,
+    extract: Annotated[
+        bool,
+        typer.Option(
+            "-x", "--extract", help="Print only the answer's first code block.", rich_help_panel=_PANEL
+        ),
+    ] = False,
     resume: Annotated[
         bool,
         typer.Option(
@@ -34,7 +46,7 @@ def run(
         ),
     ] = False,
 ) -> None:
-    """Answer one prompt, streamed.
+    """Answer one prompt, and print the answer as it is written.
 
     \b
     draftline run "Why is the sky blue?"
@@ -44,8 +56,9 @@ def run(
     """
 
     from draftline.chat import store
+    from draftline.commands.intent import note_prompt, with_open_draft
     from draftline.commands.prompt_input import gather
-    from draftline.terminal.answer import deliver, shortfall, summary
+    from draftline.terminal.answer import View, deliver
     from draftline.terminal.reporter import TerminalReporter
     from draftline.text.messages import to_messages
 
@@ -61,31 +74,31 @@ def run(
             "--continue needs the chat template, which --raw skips: add --no-raw, or start anew."
         )
     check_logprobs(settings, flags)
-    prompt = gather(" ".join(words) if words else settings.prompt, settings, reporter)
-    to_messages(prompt, settings.system)  # Refuse an empty prompt before any download.
+    note_prompt(words or (), profile, flags, settings, reporter)
+    prompt = gather(" ".join(words) if words else settings.prompt, files or (), settings, reporter)
+    to_messages(prompt, settings.system, settings.prompt_template)  # A mistake is found before any download.
 
-    from draftline import Engine
     from draftline.chat.session import Session
+    from draftline.engine import engine_with
+    from draftline.placement.pair import note_no_draft, with_draft_on_disk
 
-    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
-        if resume:
-            session = Session(
-                engine, settings, reporter, conversation, None if no_save else autosave, markdown=False
+    settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
+    view: View = "code" if extract else "text"
+
+    def keep(text: str) -> None:
+        try:
+            store.write(
+                store.last_answer(), conversation.saying("user", prompt).saying("assistant", text), settings
             )
-            return session.say(prompt)
-        stream, asked = engine.stream(prompt), conversation.saying("user", prompt)
+        except RunError as error:
+            reporter.note(f"This answer cannot be kept for --continue ({brief(error.__cause__ or error)}).")
 
-        def keep(text: str) -> None:
-            try:
-                store.write(store.last_answer(), asked.saying("assistant", text), settings)
-            except RunError as error:
-                reporter.note(
-                    f"This answer cannot be kept for --continue ({brief(error.__cause__ or error)})."
-                )
-
-        reply = deliver(stream, settings, reporter, keep=None if no_save else keep)
-    if note := shortfall(reply):
-        reporter.note(note)
-    if settings.stats:
-        reporter.aside(summary(reply))
-    return None
+    with engine_with(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
+        if resume:
+            Session(engine, settings, reporter, conversation, None if no_save else autosave, view=view).say(
+                prompt
+            )
+        else:
+            stream = engine.stream(prompt)
+            note_no_draft(settings, reporter)
+            deliver(stream, settings, reporter, keep=None if no_save else keep, view=view)

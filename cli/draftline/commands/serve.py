@@ -27,7 +27,7 @@ def serve(
     port: Annotated[int, _option("--port", "N", "0 takes any free one.", min=0, max=65535)] = 8080,
     keys: Annotated[
         list[str] | None,
-        _option("--api-key", "KEY", "Clients must send this key. Repeatable. Unset: DRAFTLINE_API_KEY."),
+        _option("--api-key", "KEY", "Clients must send this key. Repeatable. Default: DRAFTLINE_API_KEY."),
     ] = None,
     no_key: Annotated[
         bool, _option("--no-api-key", None, "Let anyone who can reach --host use the server without a key.")
@@ -41,7 +41,7 @@ def serve(
         _option("--allow-origin", "URL", "Let a web page from here call the server, or *. Repeatable."),
     ] = None,
     alias: Annotated[
-        str | None, _option("--alias", "NAME", "The model's name for clients. Unset: that of its file.")
+        str | None, _option("--alias", "NAME", "The model's name for clients. Default: that of its file.")
     ] = None,
     most_answers: Annotated[
         int, _option("--max-queue", "N", "Most answers that run or wait. More get status 429.", min=1)
@@ -65,6 +65,7 @@ def serve(
     draftline serve -P qwen3-8b -c 32768
     draftline serve --host 0.0.0.0 --api-key "$KEY"
     """
+    from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
     from draftline.rpc.protocol import address_text
     from draftline.server.access import checked_access
@@ -80,19 +81,25 @@ def serve(
         keys = [key]
     access = checked_access(host, keys or (), hosts or (), origins or (), no_key=no_key)
 
-    from draftline import Engine
+    from draftline.engine import desk_of, engine_with
+    from draftline.placement.pair import note_no_draft, with_draft_on_disk
     from draftline.server.app import App
     from draftline.server.service import Service
 
     with (
         bound(host, port) as listener,
-        Engine.from_settings(settings, reporter, crowd=_USUAL_CROWD) as engine,
+        engine_with(
+            settings := with_draft_on_disk(with_open_draft(settings, profile, flags), reporter),
+            reporter,
+            crowd=_USUAL_CROWD,
+        ) as engine,
     ):
         engine.stream("Hi").close()  # Defaults that no request could use are an error now.
-        service = Service(engine, alias or engine.model_name, most_answers)
+        service = Service(desk_of(engine), alias or desk_of(engine).runtime.model_name, most_answers)
         app = App(
             service, access, lambda line: reporter.aside(line) if settings.stats or "\n" in line else None
         )
+        note_no_draft(settings, reporter)
         address = address_text(*listener.getsockname()[:2])
         print(
             f"Serving {service.model} at http://{address}/v1 (context: {engine.context_size:,} tokens).",

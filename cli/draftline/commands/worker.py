@@ -41,7 +41,7 @@ def worker(
         typer.Option(
             "--memory",
             metavar="GB",
-            help="The most memory to lend, of each device. Unset: all that is free.",
+            help="The most memory to lend, of each device. Default: all that is free.",
             rich_help_panel=_PANEL,
         ),
     ] = None,

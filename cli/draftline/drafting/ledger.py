@@ -13,6 +13,8 @@ _PRIOR_ROWS, _ROWS_REMEMBERED = 6, 40
 
 _FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 0.5, 3.0, 0.3
 """Where drafting gains only a little, a few unlucky rounds must not pause it."""
+_POOR = 0.4
+"""One that was right less often than this starts paused, or every command would lose time on it anew."""
 
 
 class Ledger:
@@ -29,7 +31,9 @@ class Ledger:
         self._credit = _FIRST_CREDIT
         """What it may yet lose before it is paused."""
         self._probe_budget = 0.0
-        if len(acceptance) == len(self.acceptance):
+        if len(acceptance) == len(self.acceptance) and acceptance[0] < _POOR:
+            self.acceptance, self._credit = np.array(acceptance, np.float64), 0.0
+        elif len(acceptance) == len(self.acceptance):
             self.acceptance, self._credit = (self.acceptance + acceptance) / 2, _MOST_CREDIT
 
     @property

@@ -13,7 +13,7 @@ import huggingface_hub as hf
 from huggingface_hub import constants as hf_constants
 
 from draftline import folders
-from draftline.errors import InputError, RunError, nearest
+from draftline.errors import InputError, RunError, suggestion
 from draftline.models import choose, hub, hub_cache
 from draftline.models.convert import store
 from draftline.models.spec import HubSpec, parse
@@ -57,7 +57,11 @@ def matching(name: str) -> list[Entry]:
     every = entries()
     if found := [entry for entry in every if _is_named(entry, name)]:
         return found
-    hint = f"did you mean {nearest(name, (entry.spec for entry in every))}?" if every else "there are none."
+    hint = (
+        suggestion(name, (entry.spec for entry in every), "see `draftline models list`")
+        if every
+        else "there are none."
+    )
     raise InputError(f"{name} is not among the models that draftline keeps: {hint}")
 
 

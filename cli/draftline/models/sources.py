@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from draftline.errors import InputError, brief, nearest
+from draftline.errors import InputError, brief, suggestion
 from draftline.models import choose, hub
 from draftline.models.convert.conversions import FolderConversion, RepoConversion, has_safetensors
 from draftline.models.disk import Need
@@ -123,7 +123,7 @@ def _in_repo(repo: hub.Repo, spec: HubSpec, preferred: Sequence[str]) -> Source:
         if spec.path in repo.files:
             return _Download(repo, choose.complete(spec.path, repo.files, repo.name))
         others = choose.model_files(repo.files)
-        advice = f"did you mean {nearest(spec.path, others)}?" if others else "name the repo alone."
+        advice = suggestion(spec.path, others, "name the repo alone")
         raise InputError(f"{repo.name} has no file {spec.path}: {advice}")
 
     # A link to a folder narrows the choice. A link to any other file stands for the whole repo.

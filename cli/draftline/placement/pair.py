@@ -83,6 +83,28 @@ def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> P
     return found.pair_of([read_model(source.fetch(reporter)) for source in found.sources])
 
 
+def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
+    """If nothing was said about a draft, with the model's own head or a known sibling that needs no download.
+
+    That is done only where drafts cannot change the text.
+    """
+    if not (settings.is_draft_open and settings.drafts_with("model") and settings.accept == "exact"):
+        return settings
+    main = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline).header(reporter)
+    if heads.can_use_own(main):
+        return replace(settings, draft="auto", is_draft_open=False)
+    if not (name := siblings.on_disk(main, reporter)):
+        return settings
+    reporter.note(f"Drafting with {name}, which is on disk. To do without, add -md none.")
+    return replace(settings, draft=name, is_draft_open=False)
+
+
+def note_no_draft(settings: Settings, reporter: Reporter) -> None:
+    """For settings that have been through `with_draft_on_disk`."""
+    if settings.is_draft_open and settings.stats and settings.drafts_with("model"):
+        reporter.note("No draft model is in use. Add -md auto to look for one, which may be much faster.")
+
+
 def pair_notes(pair: Pair) -> list[str]:
     """It raises if the draft cannot work."""
     if pair.draft is None or pair.draft.part:

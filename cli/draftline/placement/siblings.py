@@ -83,6 +83,14 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
     return _chosen(name, source, reporter)
 
 
+def on_disk(main: Header, reporter: Reporter) -> str | None:
+    for name in known_draft(main) or ():
+        with suppress(DraftlineError):
+            if not _objection(main, sources.find(name, sources.DRAFT_QUANTS, offline=True).header(reporter)):
+                return name
+    return None
+
+
 def _find(name: str, settings: Settings) -> sources.Source:
     return sources.find(name, sources.DRAFT_QUANTS, offline=settings.offline)
 

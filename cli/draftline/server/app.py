@@ -159,7 +159,7 @@ class App:
         return json_response(self._about_model())
 
     def _about_model(self) -> Json:
-        name, size = self.service.model, self.service.engine.context_size
+        name, size = self.service.model, self.service.desk.runtime.main.context_size
         created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
         return {
             "id": name,
@@ -169,6 +169,7 @@ class App:
             "type": "model",
             "display_name": name,
             "created_at": created_at,
+            "lifecycle": "active",
             "max_model_len": size,
             "max_input_tokens": size,
         }

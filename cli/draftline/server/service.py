@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from draftline.answer import Answer
-from draftline.engine import Engine
+from draftline.desk import Desk
 from draftline.errors import WorkerError
 from draftline.reply import Reply
 from draftline.request import Request
@@ -30,8 +30,8 @@ _OF_REASONING = ("think", "reasoning_effort", "reasoning_budget")
 class Service:
     """Only the event loop's thread uses it. `most` answers may be running or waiting."""
 
-    def __init__(self, engine: Engine, model: str, most: int) -> None:
-        self.engine, self.model, self.metrics = engine, model, Metrics()
+    def __init__(self, desk: Desk, model: str, most: int) -> None:
+        self.desk, self.model, self.metrics = desk, model, Metrics()
         self.is_stopping = False
         self.on_lost_worker: Callable[[WorkerError], None] = lambda error: None
         self._most = most
@@ -74,20 +74,20 @@ class Service:
 
     async def prepared(self, exchange: Exchange) -> list[Answer]:
         def prepare() -> list[Answer]:
-            return [self.engine.prepare(request) for request in self._requests(exchange)]
+            return [self.desk.prepare(request) for request in self._requests(exchange)]
 
         return await asyncio.get_running_loop().run_in_executor(self._preparing, prepare)
 
     async def count_tokens(self, exchange: Exchange) -> int:
         def count() -> int:
-            return self.engine.count_tokens(self._requests(exchange)[0])
+            return len(self.desk.tokenize(self._requests(exchange)[0], must_fit=False))
 
         return await asyncio.get_running_loop().run_in_executor(self._preparing, count)
 
     def _requests(self, exchange: Exchange) -> list[Request]:
         """A prompt's choices have the seeds that follow the first one's."""
         options = exchange.options
-        if not self.engine.can_reason:  # Clients send these to any model.
+        if not self.desk.runtime.can_reason:  # Clients send these to any model.
             options = {
                 name: value for name, value in options.items() if name not in _OF_REASONING or value is None
             }
@@ -96,7 +96,7 @@ class Service:
                 first,
                 settings=replace(first.settings, seed=((first.settings.seed or 0) + at) % (MAX_SEED + 1)),
             )
-            for first in (self.engine.request(prompt, options) for prompt in exchange.prompts)
+            for first in (self.desk.request(prompt, options) for prompt in exchange.prompts)
             for at in range(exchange.choices)
         ]
 
@@ -122,9 +122,8 @@ class Order:
             raise stopping()
         self._exchange.answers = self.answers = answers
         for answer in answers:
-            answer.waits_for_reader, answer.is_followed = False, self._exchange.is_streamed
             answer.notify = self._notify
-            self._service.engine.begin(answer)
+            self._service.desk.begin(answer, is_followed=self._exchange.is_streamed)
 
     async def replies(self) -> list[Reply]:
         while self.unfinished and not self._is_cancelled:
@@ -155,7 +154,7 @@ class Order:
         """Whatever has not ended gives up its place."""
         for answer in self.answers:
             if not answer.has_ended:
-                self._service.engine.cancel(answer)
+                self._service.desk.cancel(answer)
         self._is_cancelled = bool(self.unfinished)
         self._on_change()
 

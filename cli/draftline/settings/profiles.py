@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,26 @@ def load(name: str) -> list[Profile]:
         loaded.append(_read(path))
         parent = loaded[-1].extends
     return loaded[::-1]
+
+
+def bundled(name: str) -> Profile:
+    """Even if a personal one shadows it."""
+    return _read(folders.bundled_profiles() / f"{name}.toml")
+
+
+def path_of(name: str) -> Path:
+    return _find(name, None)
+
+
+def extenders_of(path: Path) -> list[str]:
+    """The personal profiles that would lose their parent without this file."""
+    found = []
+    for name, other in _listing(folders.personal_profiles()).items():
+        with suppress(InputError):
+            parent = _read(other).extends
+            has_fallback = parent and parent.lower() in _listing(folders.bundled_profiles())
+            found += [name] if parent and not has_fallback and _find(parent, other) == path else []
+    return found
 
 
 def is_path(name: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from draftline.text.files import Text
+from draftline.text.wrapping import INPUT
 
 MAX_DRAFT = 255
 MAX_PARALLEL = 64
@@ -15,8 +16,6 @@ MAX_SEED = 2**64 - 1
 _MOST_BIAS = 1e6
 DEFAULT_CHAIN = 4
 DEFAULT_LENIENCE = 0.5
-
-INPUT = "{input}"
 
 DRAFTERS = ("model", "repeats", "phrases", "prediction", "grammar")
 
@@ -63,63 +62,75 @@ _PROMPT, _MACHINE, _OUTPUT = "Prompt", "Machine", "Output"
 class Settings:
     model: str | None = _option(
         None, _MODELS, "engine",
-        "Main model: a .gguf file, a safetensors folder, owner/repo[:QUANT] or a huggingface.co link.",
+        "The model that answers: a .gguf file, a folder of safetensors, owner/repo[:QUANT] or a "
+        "huggingface.co link.",
         "SPEC", ("-m",))
     draft: str | None = _option(
         None, _MODELS, "engine",
-        "Draft model or trained head, named like the main one; auto to find one; self; or none.",
+        "The small model or trained head that guesses ahead, named as for --model. auto looks for one, "
+        "self uses part of the main model, and none does without.",
         "SPEC", ("-md", "--model-draft"))
     lora: tuple[Path, ...] = _option(
         (), _MODELS, "engine", "A LoRA adapter in GGUF, for the main model. Repeatable.", "FILE")
-    offline: bool = _option(False, _MODELS, "engine", "Use only what is on disk.")
+    offline: bool = _option(False, _MODELS, "engine", "Download nothing, and use only what is on disk.")
 
     strategy: Literal["auto", "fixed", "off"] = _option(
         "auto", _DRAFTING, "request",
-        "auto plans each round from measured costs; fixed drafts a chain; off is plain decoding. "
-        "Each of the next three selects fixed, unless this is given too.")
+        "How to draft. auto: as much as makes it faster. fixed: always --draft-max tokens. off: not at all. "
+        "Setting --draft-max, --draft-min or --draft-p-min switches to fixed. Add --strategy auto to use "
+        "them as limits.")
     draft_max: int | None = _option(
-        None, _DRAFTING, "request", f"Most tokens in a draft. Unset: {DEFAULT_CHAIN}, or no cap under auto.",
+        None, _DRAFTING, "request",
+        f"The most tokens in a draft. Default: {DEFAULT_CHAIN} for fixed, and no limit for auto.",
         "N", ("--draft-length", "--spec-draft-n-max"), low=0, high=MAX_DRAFT)
     draft_min: int = _option(
-        0, _DRAFTING, "request", "A shorter draft is not verified.", "N", low=0, high=MAX_DRAFT)
+        0, _DRAFTING, "request", "Drop any draft with fewer tokens than this.", "N", low=0, high=MAX_DRAFT)
     draft_p_min: float = _option(
-        0.0, _DRAFTING, "request", "Stop drafting before a token whose draft probability is below P.",
+        0.0, _DRAFTING, "request", "End a draft where the draft model is less sure than this probability.",
         "P", ("--draft-min-probability", "--spec-draft-p-min"), low=0, high=1)
     drafters: tuple[str, ...] = _option(
         (), _DRAFTING, "request", f"Draft only with some of {', '.join(DRAFTERS)}.", "NAME,NAME")
     prediction: Path | Text | None = _option(
         None, _DRAFTING, "request",
-        "Text that the answer should resemble, such as the file to be edited. It is only drafted from.",
+        "Text that the answer will resemble, such as the file to be edited. It makes the answer faster, "
+        "and never changes it.",
         "FILE")
     accept: Literal["exact", "rejection", "lenient"] = _option(
         "exact", _DRAFTING, "request",
-        "exact gives the main model's own text; rejection, its distribution; lenient changes both.")
+        "How drafts are checked. exact: the same answer as without drafts. rejection: an equally likely "
+        "answer. lenient: faster, but may be worse.")
     lenience: float | None = _option(
         None, _DRAFTING, "request",
-        f"lenient keeps a token 1 - X times as likely as the top one, or more. Unset: {DEFAULT_LENIENCE}.",
+        "How much --accept lenient lets through. With 0.3, it keeps a token that is at least 70% as likely "
+        f"as the best one. Default: {DEFAULT_LENIENCE}.",
         "X", low=0, high=1)
 
     max_tokens: int | None = _option(
-        None, _SAMPLING, "request", "Longest answer. Unset or -1: until the model stops.",
+        None, _SAMPLING, "request", "The most tokens in the answer. Default, or -1: until the model stops.",
         "N", ("-n",), low=1)
     temperature: float = _option(
-        0.8, _SAMPLING, "request", "0 is greedy.", "T", ("--temp",), low=0, high=100)
-    top_k: int = _option(40, _SAMPLING, "request", "Keep the K likeliest tokens; 0 keeps all.", "K", low=0)
+        0.8, _SAMPLING, "request", "How much the answer varies. 0 always takes the likeliest token.",
+        "T", ("--temp",), low=0, high=100)
+    top_k: int = _option(
+        40, _SAMPLING, "request", "Choose only among the K likeliest tokens. 0 allows all.", "K", low=0)
     top_p: float = _option(
-        0.95, _SAMPLING, "request", "Keep the likeliest tokens that add up to P.", "P", low=0, high=1)
+        0.95, _SAMPLING, "request", "Choose only among the likeliest tokens whose probabilities add up to P.",
+        "P", low=0, high=1)
     min_p: float = _option(
         0.05, _SAMPLING, "request", "Drop tokens less than P times as likely as the top one.",
         "P", low=0, high=1)
     repeat_penalty: float = _option(
-        1.0, _SAMPLING, "request", "Scale down the logits of the last 64 tokens; 1 is off.",
+        1.0, _SAMPLING, "request", "Discourage the last 64 tokens from coming again. 1 is off, 1.1 is mild.",
         "X", low=0.01, high=100)
     presence_penalty: float = _option(
         0.0, _SAMPLING, "request", "Subtract X from the logits of the last 64 tokens.",
         "X", low=-100, high=100)
     frequency_penalty: float = _option(
-        0.0, _SAMPLING, "request", "The same, once for each time a token appears.", "X", low=-100, high=100)
+        0.0, _SAMPLING, "request", "Like --presence-penalty, but once for each time that a token appeared.",
+        "X", low=-100, high=100)
     seed: int | None = _option(
-        None, _SAMPLING, "request", "One seed gives one text. Unset or -1: random, and reported.",
+        None, _SAMPLING, "request",
+        "The same seed gives the same answer. Default, or -1: a random one, which the summary shows.",
         "N", low=0, high=MAX_SEED)
     stop: tuple[str, ...] = _option(
         (), _SAMPLING, "request", "End the answer before this text. Repeatable.", "TEXT")
@@ -135,19 +146,22 @@ class Settings:
         "Add each token's log-probability to the JSON, with those of the N likeliest tokens at its place.",
         "N", low=0, high=100)
 
-    prompt: str | None = _option(None, _PROMPT, "command", "The prompt, in place of PROMPT.", "TEXT", ("-p",))
+    prompt: str | None = _option(None, _PROMPT, "command", "The same as the argument PROMPT.", "TEXT", ("-p",))
     file: Path | None = _option(None, _PROMPT, "command", "Read the prompt from a file.", "FILE", ("-f",))
-    system: str | None = _option(None, _PROMPT, "request", "System prompt.", "TEXT", ("-s",))
+    system: str | None = _option(
+        None, _PROMPT, "request", "The system prompt, which tells the model how to behave.", "TEXT", ("-s",))
     raw: bool = _option(False, _PROMPT, "request", "Skip the chat template: continue the prompt as it is.")
     prompt_template: str | None = _option(
-        None, _PROMPT, "request", f"Text to put each prompt into, at {INPUT}.", "TEXT")
+        None, _PROMPT, "request",
+        f"Wrap each prompt in this text, as in 'Translate: {INPUT}'. In a batch, it may also name columns.",
+        "TEXT")
     think: bool | None = _option(
-        None, _PROMPT, "request", "Whether a reasoning model thinks first. Unset: as its template has it.")
+        None, _PROMPT, "request", "Whether a reasoning model thinks first. Default: its template decides.")
     reasoning_effort: Literal["low", "medium", "high"] | None = _option(
         None, _PROMPT, "request", "How long a model thinks, if its template knows this, as gpt-oss's does.",
         "low|medium|high")
     reasoning_budget: int | None = _option(
-        None, _PROMPT, "request", "End the thinking after N tokens. Unset or -1: no limit.", "N", low=0)
+        None, _PROMPT, "request", "End the thinking after N tokens. Default, or -1: no limit.", "N", low=0)
     tools: Path | Text | None = _option(
         None, _PROMPT, "request", "Functions that the model may call, as a JSON list in OpenAI's shape.",
         "FILE|TEXT")
@@ -160,27 +174,30 @@ class Settings:
         None, _PROMPT, "request", "A Jinja chat template, in place of the model's.", "FILE")
 
     ctx_size: int | None = _option(
-        None, _MACHINE, "engine", "Context, in tokens. Unset: up to 4096. 0: all the model was trained for.",
+        None, _MACHINE, "engine",
+        "The most tokens of a prompt and its answer together. 0 is all that the model was trained for. "
+        "Default: up to 4096.",
         "N", ("-c",), low=0, high=MAX_CONTEXT)
     ctx_size_draft: int | None = _option(
-        None, _MACHINE, "engine", "The draft model's context. Unset: the main model's.",
+        None, _MACHINE, "engine", "The draft model's context. Default: the main model's.",
         "N", ("-cd",), low=0, high=MAX_CONTEXT)
     gpu_layers: int | None = _option(
         None, _MACHINE, "engine",
-        "Layers of the main model on GPUs and workers, or all. Unset or -1: as many as fit.",
+        "Layers of the main model on GPUs and workers, or all. Default, or -1: as many as fit.",
         "N", ("-ngl",), low=0, high=2**31 - 1)
     gpu_layers_draft: int | None = _option(
-        None, _MACHINE, "engine", "The same for the draft model.", "N", ("-ngld",), low=0, high=2**31 - 1)
+        None, _MACHINE, "engine", "Like --gpu-layers, for the draft model.",
+        "N", ("-ngld",), low=0, high=2**31 - 1)
     tensor_split: tuple[float, ...] = _option(
         (), _MACHINE, "engine",
-        "Each device's share of those layers, such as 3,1. Workers come first. Unset: by free memory.",
+        "Each device's share of those layers, such as 3,1. Workers come first. Default: by free memory.",
         "X,X", ("-ts",))
     n_cpu_moe: int | None = _option(
         None, _MACHINE, "engine",
-        "Keep the experts of the first N layers on the CPU. Unset or -1: as many as do not fit.",
+        "Keep the experts of the first N layers on the CPU. Default, or -1: as many as do not fit.",
         "N", ("-ncmoe",), low=0, high=2**31 - 1)
     rpc: tuple[str, ...] = _option(
-        (), _MACHINE, "engine", "Put layers of the main model on this worker. Repeatable. none undoes it.",
+        (), _MACHINE, "engine", "Put layers of the main model on this worker, or on none. Repeatable.",
         "HOST:PORT")
     rpc_timeout: float = _option(
         30.0, _MACHINE, "engine", "Give up on a worker that is silent for this long.",
@@ -190,33 +207,38 @@ class Settings:
         f"The format of the keys in the main model's cache: {', '.join(get_args(CacheType))}.",
         "TYPE", ("-ctk",))
     cache_type_v: CacheType = _option(
-        "f16", _MACHINE, "engine", "The same for the values.", "TYPE", ("-ctv",))
+        "f16", _MACHINE, "engine", "Like --cache-type-k, for the values.", "TYPE", ("-ctv",))
     threads: int | None = _option(
         None, _MACHINE, "engine",
-        "A fixed number of threads. Unset or -1: one for each core, and fewer while that is faster.",
+        "A fixed number of threads. Default, or -1: one for each core, and fewer while that is faster.",
         "N", ("-t",), low=1, high=512)
     parallel: int | None = _option(
         None, _MACHINE, "engine",
-        "Most requests that share a pass. Unset or -1: as many as memory holds and make it faster.",
+        "The most requests to answer at once. Default, or -1: as many as fit in memory and make it faster.",
         "N", ("-np",), low=1, high=MAX_PARALLEL)
     prompt_cache: bool = _option(
-        True, _MACHINE, "engine", "Keep what was read of slow prompts on disk, for later commands.")
+        True, _MACHINE, "engine", "Keep long prompts on disk, so that later commands need not read them.")
     prompt_cache_size: float = _option(
         4.0, _MACHINE, "engine", "The most disk that the prompt cache takes.", "GB", low=0, high=10**6)
     kernels: Literal["auto", "on", "off"] = _option(
-        "auto", _MACHINE, "engine", "draftline's CPU kernels; on fails if they cannot be used.")
+        "auto", _MACHINE, "engine",
+        "Whether to compute with draftline's own CPU code. auto: where it is faster than llama.cpp's. on: "
+        "always, or fail.")
     instruction_set: InstructionSet = _option(
         "auto", _MACHINE, "engine",
-        "Run draftline's kernels on one that this CPU has, to compare it with the best. "
+        "Make draftline's kernels use this instruction set, to compare it with the best one. "
         f"One of {', '.join(get_args(InstructionSet))}.", "NAME")
 
-    json: bool = _option(False, _OUTPUT, "command", "Print one JSON object.")
+    json: bool = _option(False, _OUTPUT, "command", "Print the result as JSON.")
     stats: bool = _option(True, _OUTPUT, "command", "Print a one-line summary on standard error.")
-    show_drafts: bool = _option(False, _OUTPUT, "command", "Colour each token by where it came from.")
+    show_drafts: bool = _option(False, _OUTPUT, "command", "Colour each token by what drafted it.")
     verbose: bool = _option(False, _OUTPUT, "engine", "Show llama.cpp's log, and tracebacks.", "", ("-v",))
 
     chosen: frozenset[str] = field(default=frozenset(), compare=False)
     """Not an option. Those of `MODEL_DEFAULTS` that were given, if only as the usual default."""
+
+    is_draft_open: bool = field(default=False, compare=False)
+    """Not an option. Whether a command was given a main model, and no word about a draft."""
 
     def is_left_to_model(self, name: str) -> bool:
         return name in MODEL_DEFAULTS.keys() - self.chosen and getattr(self, name) == getattr(Settings, name)

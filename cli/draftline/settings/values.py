@@ -11,12 +11,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter
 
-from draftline.errors import InputError, nearest
+from draftline.errors import InputError, suggestion
 from draftline.rpc.protocol import address_text, parse_address
+from draftline.settings.llama_flags import llama_flags
 from draftline.settings.schema import (
     DRAFTERS,
     FILES,
-    INPUT,
     MODEL_DEFAULTS,
     OPTIONS,
     SWITCHES,
@@ -25,6 +25,7 @@ from draftline.settings.schema import (
     parse_bias,
 )
 from draftline.text.files import Text
+from draftline.text.wrapping import INPUT, names_in
 
 Layer = dict[str, Any]
 """Checked values from one source, by setting name."""
@@ -56,9 +57,20 @@ def name_of(written: str, describe: Callable[[str], str]) -> str:
     """The setting that a key stands for."""
     if name := _NAMES.get(normal_key(written)):
         return name
-    known = [*_NAMES, "extends", "description"]
-    guess = _MEANT.get(normal_key(written).lstrip("-")) or nearest(normal_key(written), known)
-    raise InputError(f"{describe(written)} is not a known key: did you mean {guess}?")
+    flag = llama_flags().get(f"--{normal_key(written)}") or llama_flags().get(
+        f"-{normal_key(written).lstrip('-')}"
+    )
+    if flag and flag.setting in _NAMES:
+        return _NAMES[flag.setting]
+    if flag and flag.kind == "not-needed":
+        raise InputError(f"{describe(written)} is not needed, as {flag.meaning}: remove it.")
+    if flag and flag.kind == "not-supported":
+        raise InputError(
+            f"{describe(written)} is an option of llama.cpp that draftline does not support: {flag.meaning}."
+        )
+    meant = _MEANT.get(normal_key(written).lstrip("-"), normal_key(written))
+    advice = suggestion(meant, [*_NAMES, "extends", "description"], "`draftline run --help` lists them")
+    raise InputError(f"{describe(written)} is not a known key: {advice}")
 
 
 def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) -> Layer:
@@ -120,7 +132,7 @@ def _convert(name: str, value: object) -> Any:
         result = tuple(dict.fromkeys(address_text(*parse_address(address)) for address in result))
     if name == "tensor_split" and result and (min(result) < 0 or not 0 < sum(result) < 10**15):
         raise ValueError
-    if name == "prompt_template" and result and INPUT not in result:
+    if name == "prompt_template" and result and not names_in(result):
         raise ValueError
     too_low = option.low is not None and result < option.low
     too_high = option.high is not None and result > option.high
@@ -188,7 +200,7 @@ def _expected(name: str) -> str:
     if name == "drafters":
         return f"one or more of {', '.join(DRAFTERS)}"
     if name == "prompt_template":
-        return f"text with {INPUT} in it"
+        return f"text with {INPUT} in it, or in a batch with a column's name in braces"
     if name in _INLINE:
         return "the path of a file, or what that would hold"
     if name == "stop":

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import Console
 
@@ -14,10 +14,14 @@ from draftline.settings.schema import Settings
 from draftline.terminal import drafts
 from draftline.terminal.escape import inert
 from draftline.terminal.reporter import TerminalReporter
+from draftline.text.code_blocks import first_code_block
 from draftline.text.streaming import Piece
 
 if TYPE_CHECKING:
     from draftline.stream import Stream
+
+View = Literal["text", "markdown", "code"]
+"""The answer as it is, as rendered Markdown on a terminal, or only its first code block."""
 
 _NOTICEABLE_SECONDS = 2.0
 
@@ -28,65 +32,70 @@ def deliver(
     reporter: TerminalReporter,
     *,
     keep: Callable[[str], None] | None = None,
-    markdown: bool = False,
+    view: View = "text",
 ) -> Reply:
-    """Show a stream. However that ends, `keep` gets as much of the answer as was shown, if any was."""
-    said: list[str] = []
+    """Show a stream and its summary. However that ends, `keep` gets as much of the answer as there was."""
+    seen: list[Piece] = []
 
     def recorded() -> Iterator[Piece]:
         for piece in stream.pieces():
-            said.append("" if piece.thinking else piece.text)
+            seen.append(piece)
             yield piece
 
-    finished = False
+    finished, in_place = False, sys.stdout.isatty() and not settings.json and view != "code"
     try:
         with closing(stream):
-            _show(recorded(), stream, settings, reporter, markdown=markdown)
+            if in_place:
+                _show_in_place(recorded(), settings, view)
+            else:
+                _write_out(recorded(), stream, settings, reporter, view)
         finished = True
     finally:
-        if keep and (finished or any(said)):
-            keep("".join(said))
-    return stream.reply
+        if keep and ((said := "".join(piece.text for piece in seen if not piece.thinking)) or finished):
+            keep(said)
+    reply = stream.reply
+    for call in () if settings.json else reply.tool_calls:
+        print(json.dumps(call), flush=True)
+    if settings.show_drafts:  # Where the answer went to a pipe, a marked copy goes to standard error.
+        drafts.write_marked(() if in_place else seen, reporter.console)
+        coloured = drafts.has_colour(Console() if in_place else reporter.console)
+        reporter.console.print(drafts.legend(reply, coloured=coloured), soft_wrap=True)
+    if note := shortfall(reply, settings):
+        reporter.note(note)
+    if settings.stats:
+        reporter.aside(summary(reply))
+    return reply
 
 
-def _show(
-    pieces: Iterator[Piece],
-    stream: "Stream",
-    settings: Settings,
-    reporter: TerminalReporter,
-    *,
-    markdown: bool,
-) -> None:
-    """Only a terminal sees thinking and marked drafts. For a pipe, a marked copy goes to standard error."""
-    console, copy = Console(), []
-
-    def texts() -> Iterator[str]:
-        for piece in pieces:
-            copy.append(piece)
-            if not piece.thinking:
-                yield piece.text
-
-    in_place = sys.stdout.isatty() and not settings.json
-    if in_place and settings.show_drafts:
+def _show_in_place(pieces: Iterator[Piece], settings: Settings, view: View) -> None:
+    """Only a terminal sees thinking and marked drafts."""
+    console = Console()
+    if settings.show_drafts:
         drafts.write_marked(pieces, console)
-    elif in_place and markdown and not console.is_dumb_terminal:
+    elif view == "markdown" and not (console.is_dumb_terminal or settings.constrained):
         from draftline.terminal.live import write_markdown  # Slow to import.
 
         # It takes over the screen only once the prompt's progress has gone from there.
         write_markdown(chain([*islice(pieces, 1)], pieces), console)
-    elif in_place:
-        drafts.write_marked((piece._replace(source=None) for piece in pieces), console)
-    elif settings.json:
-        list(texts())
-        print(json.dumps(stream.reply.to_dict()), flush=True)
     else:
-        write_answer(texts())
-    for call in () if settings.json else stream.reply.tool_calls:
-        print(json.dumps(call), flush=True)
-    if settings.show_drafts:
-        drafts.write_marked(copy, reporter.console)
-        coloured = drafts.has_colour(console if in_place else reporter.console)
-        reporter.console.print(drafts.legend(stream.reply, coloured=coloured), soft_wrap=True)
+        drafts.write_marked((piece._replace(source=None) for piece in pieces), console)
+
+
+def _write_out(
+    pieces: Iterator[Piece], stream: "Stream", settings: Settings, reporter: TerminalReporter, view: View
+) -> None:
+    texts = (piece.text for piece in pieces if not piece.thinking)
+    if view != "code" and not settings.json:
+        return write_answer(texts)
+    text = "".join(texts)
+    code = first_code_block(text) if view == "code" else None
+    if settings.json:
+        return print(
+            json.dumps(stream.reply.to_dict() | ({"code": code} if view == "code" else {})), flush=True
+        )
+    if code is None:
+        reporter.note("The answer has no code block, so all of it is printed.")
+    return write_answer(filter(None, [text if code is None else code]))
 
 
 def write_answer(pieces: Iterable[str]) -> None:
@@ -102,12 +111,15 @@ def write_answer(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
-def shortfall(reply: Reply) -> str | None:
+def shortfall(reply: Reply, settings: Settings) -> str | None:
     """A note for an answer that did not get to its end for a reason that is easy to miss."""
     if reply.finish_reason == "context":
-        return "The context is full, so the answer ends here: raise --ctx-size for more."
+        fix = "shorten the prompt" if settings.ctx_size == 0 else "raise --ctx-size"
+        return f"The context is full, so the answer ends here: {fix} for more."
     if reply.finish_reason == "length" and reply.thinking and not reply.text:
         return "The model was still thinking at the last token: raise --max-tokens, or use --no-think."
+    if reply.finish_reason == "length" and (settings.json_schema or settings.grammar or reply.tool_calls):
+        return "The answer was cut short, so it does not fit its schema or grammar: raise --max-tokens."
     return None
 
 

@@ -20,6 +20,7 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
+from draftline.errors import InputError
 from draftline.reporting import Advance, Reporter
 from draftline.terminal.escape import inert
 
@@ -44,6 +45,18 @@ class TerminalReporter(Reporter):
 
     def aside(self, text: str) -> None:
         self._say(Text(inert(text), style="dim"))
+
+    def confirms(self, question: str) -> bool:
+        """Ask before deleting something."""
+        print(f"{inert(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+        answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+        if not (sys.stdin and sys.stdin.isatty() and answer):
+            self.say("")
+        if not answer:
+            raise InputError("There was no answer, so nothing is deleted: add --yes.")
+        if not (is_sure := answer.strip().lower() in (b"y", b"yes")):
+            self.aside("Nothing is deleted.")
+        return is_sure
 
     @contextmanager
     def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:

@@ -1,27 +1,22 @@
-"""Read text as people really save it: with a byte-order mark, as UTF-16, with any line ending."""
+"""Read text as people really save it: in any common encoding, with any line ending, perhaps compressed."""
 
-import codecs
 import io
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from draftline.errors import InputError, brief
+from draftline.reporting import Reporter
+from draftline.text.encodings import Decoder
 
 MAX_PROMPT_BYTES, MAX_SETTING_BYTES = 16 * 2**20, 2**20
 
 _CHUNK = 2**16
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 
 class Text(str):
@@ -73,7 +68,7 @@ def _read_version(path: Path, role: str, _version: tuple[int, ...]) -> str:
 
 
 def read_stream(stream: IO[bytes], subject: str, limit: int) -> str:
-    data = stream.read(limit + 1)
+    data = unpacked(stream, subject).read(limit + 1)
     if len(data) > limit:
         raise InputError(f"{subject} is larger than the limit of {limit >> 20} MiB: give a shorter one.")
     return "".join(read_chunks(io.BytesIO(data), subject))
@@ -83,23 +78,39 @@ def read_chunks(stream: IO[bytes], subject: str) -> Iterator[str]:
     """Text as it arrives, with every line ending made a line feed."""
     read = getattr(stream, "read1", stream.read)
     data = read(_CHUNK)
-    encoding = _encoding(data)
-    decoder, endings = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, True)
-    line, started = 1, False
+    decoder, endings, started = Decoder(data, subject), io.IncrementalNewlineDecoder(None, True), False
     while True:
-        try:
-            text = endings.decode(decoder.decode(data, not data), not data)
-        except UnicodeError as error:
-            line += data.count(b"\n", 0, getattr(error, "start", 0))
-            raise InputError(
-                f"{subject} is not {encoding.upper()} text (line {line}): save it as UTF-8."
-            ) from None
-        if "\0" in text:
-            raise InputError(f"{subject} holds binary data: give plain text, saved as UTF-8.")
+        text = endings.decode(decoder.decode(data), not data)
         yield text if started else text.lstrip("\ufeff")
         if not data:
             return
-        line, started, data = line + text.count("\n"), started or bool(text), read(_CHUNK)
+        started, data = started or bool(text), read(_CHUNK)
+
+
+def unpacked(stream: IO[bytes], subject: str) -> IO[bytes]:
+    """What a gzip, bzip2 or xz stream holds. Any other stream is returned as it is."""
+    start = getattr(stream, "peek", lambda size: b"")(16)
+    packing = next((name for magic, name in _PACKINGS.items() if start.startswith(magic)), None)
+    if packing is None:
+        return stream
+    Reporter().note(f"{subject} is compressed, so it is unpacked as it is read.")
+    return cast("IO[bytes]", io.BufferedReader(_Unpacking(import_module(packing).open(stream), subject)))
+
+
+class _Unpacking(io.RawIOBase):
+    def __init__(self, packed: IO[bytes], subject: str) -> None:
+        self._packed, self._subject = packed, subject
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._packed.read(len(buffer))
+        except Exception as error:  # Each of the three modules has errors of its own.
+            raise InputError(f"{self._subject} cannot be unpacked ({brief(error)}): get it again.") from None
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def read_lines(stream: IO[bytes], subject: str) -> Iterator[str]:
@@ -116,16 +127,3 @@ def read_lines(stream: IO[bytes], subject: str) -> Iterator[str]:
         yield from (f"{line}\n" for line in lines)
     if held:
         yield held
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of its Latin letters.
-    even, odd = data[0:512:2], data[1:512:2]
-    if odd.count(0) > len(odd) / 2 and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and 0 not in odd:
-        return "utf-16-be"
-    return "utf-8"

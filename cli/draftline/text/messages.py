@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draftline.errors import InputError
+from draftline.text.wrapping import INPUT
 
 Message = dict[str, Any]
 """`role` and `content`. It may have `tool_calls`, whose arguments are parsed, `tool_call_id` or reasoning."""
@@ -25,9 +26,13 @@ def to_messages(prompt: Prompt, system: str | None = None, wrapping: str | None 
         item["content"].strip() or "tool_calls" in item for item in messages if item["role"] != "system"
     ):
         raise InputError("The prompt is empty: give one as an argument, with --file, or through a pipe.")
+    if wrapping and INPUT not in wrapping:
+        raise InputError(
+            f"--prompt-template must be text with {INPUT} in it, as only batch has columns: add that."
+        )
     for item in messages:
         if wrapping and item["role"] == "user":
-            item["content"] = wrapping.replace("{input}", item["content"])
+            item["content"] = wrapping.replace(INPUT, item["content"])
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     check_text(json.dumps(messages, ensure_ascii=False))

@@ -44,7 +44,11 @@ class Tokenizer(Protocol):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, context_size: int, sandbox: Sandbox) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context_size: int, sandbox: Sandbox, *, is_largest: bool = False
+    ) -> None:
+        """With `is_largest`, the context is all that the model was trained for."""
+        self._is_largest = is_largest
         self._tokenizer = tokenizer
         self._context_size = context_size
         self._sandbox = sandbox
@@ -161,9 +165,10 @@ class PromptEncoder:
         return tokens
 
     def _too_long(self, count: str) -> InputError:
+        fix = ", as the model was trained for no more" if self._is_largest else " or raise --ctx-size"
         return TooLongError(
             f"The prompt has {count} tokens and the context holds {self._context_size:,}, answer "
-            "included: shorten the prompt or raise --ctx-size."
+            f"included: shorten the prompt{fix}."
         )
 
 

@@ -1,0 +1,28 @@
+"""Whether one way of answering is faster than another by more than the measurements scatter."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from draftline.bench.systems import Sample
+
+LEAST_RATIO = 1.03
+"""A smaller ratio is no difference, however sure it is."""
+
+_STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
+"""Student's t for a two-sided 95% interval, by degrees of freedom."""
+
+
+def interval(ours: Sequence[Sample], theirs: Sequence[Sample]) -> tuple[float, float]:
+    """For the ratio of their speeds, from the logarithm of that ratio on each prompt."""
+    rates = ((_rate(one), _rate(other)) for one, other in zip(ours, theirs, strict=True))
+    logs = [math.log(one / other) for one, other in rates if one and other]
+    if len(logs) < 2:
+        return 0.0, math.inf
+    student = _STUDENT[max(degrees for degrees in _STUDENT if degrees < len(logs))]
+    middle, margin = statistics.mean(logs), student * statistics.stdev(logs) / math.sqrt(len(logs))
+    return math.exp(middle - margin), math.exp(middle + margin)
+
+
+def _rate(sample: Sample) -> float:
+    return (sample.generated_tokens - 1) / sample.decode_seconds if sample.decode_seconds else 0.0

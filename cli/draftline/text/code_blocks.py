@@ -1,0 +1,26 @@
+"""Fenced code blocks in Markdown."""
+
+import re
+
+_OPENING = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,}).*")
+
+
+def first_code_block(text: str) -> str | None:
+    """Without its fences. One that the text's end has cut short counts too."""
+    lines = iter(text.split("\n"))
+    if not (opening := next(filter(None, map(_OPENING.fullmatch, lines)), None)):
+        return None
+    indent, fence = opening.groups()
+    code = []
+    for line in lines:
+        is_nested = len(line) - len(line.lstrip(" ")) >= len(indent) + 4
+        if line.strip().startswith(fence) and not line.strip().strip(fence[0]) and not is_nested:
+            break
+        code.append(line.removeprefix(indent))
+    return "\n".join(code)
+
+
+def labelled(name: str, content: str) -> str:
+    """A file under its name, in a fence that nothing in it can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    return f"{name}:\n{fence}\n{content}\n{fence}"

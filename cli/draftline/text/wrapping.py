@@ -1,0 +1,18 @@
+"""`--prompt-template`: text with `{input}` in it, and in a batch with the names of columns too."""
+
+import re
+from collections.abc import Mapping
+
+INPUT = "{input}"
+
+_PLACE = re.compile(r"\{([^\W\d][\w .#/()-]{0,99})\}")
+
+
+def names_in(template: str) -> list[str]:
+    """In lower case. Other braces, such as those of an example in JSON, are only text."""
+    return [*dict.fromkeys(name.lower() for name in _PLACE.findall(template))]
+
+
+def filled(template: str, values: Mapping[str, str]) -> str:
+    """Braces in the values stay as they are, as do those around any other name."""
+    return _PLACE.sub(lambda place: values.get(place[1].lower(), place[0]), template)
