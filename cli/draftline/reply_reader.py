@@ -9,7 +9,9 @@ from draftline.decoding.constraint import Constraint, Either, GrammarState
 from draftline.decoding.reasoning_budget import Budgeted
 from draftline.decoding.reasoning_first import encoded, reasoning_first
 from draftline.decoding.spelling import Alphabet, Spelt
+from draftline.errors import InputError
 from draftline.request import Request
+from draftline.text import symbols
 from draftline.text.constraints import Grammar
 from draftline.text.messages import prefill_of
 from draftline.text.reasoning import FORMATS, Format, Marks, mark_of
@@ -102,7 +104,13 @@ class ReplyReader:
         if isinstance(request.grammar, Grammar) and not must_call:
             ways.append(after_reasoning(self.grammars.start(*request.grammar), markers))
         elif request.grammar and not isinstance(request.grammar, Grammar) and not must_call:
-            ways.append(after_reasoning(Spelt(self.alphabet, request.grammar.start()), markers))
+            prefill = "" if is_open else prefill_of(request.messages) or ""
+            begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill
+            if not (text := request.grammar.start().after(symbols.of_bytes(begun.lstrip().encode()))):
+                raise InputError(
+                    "The assistant's last message is no start of what the schema allows: correct it."
+                )
+            ways.append(after_reasoning(Spelt(self.alphabet, text), markers))
         if plan:
             from draftline.text.tools.checking import Checked
 

@@ -183,7 +183,7 @@ def test_json_that_is_cut_short_is_pointed_out(batch, command):
 
 
 def test_results_of_the_first_release_stay_valid_though_more_of_a_row_is_now_read(batch, tmp_path):
-    """That release passed over `custom_id`, columns in a template and the profile's grammar, as it had none."""
+    """That release passed over `custom_id`, columns in a template and the profile's grammar."""
     command = (
         *batch,
         "in.jsonl",
@@ -206,3 +206,29 @@ def test_results_of_the_first_release_stay_valid_though_more_of_a_row_is_now_rea
         lines({"prompt": "Hi", "custom_id": "a", "rating": 5}, {"prompt": "Ho", "rating": 1})
     )
     assert json_of(*command) == {"rows": 2, "kept": 1, "answered": 1, "failed": 0, "cut": 2}
+
+
+def test_columns_with_odd_names_stay_the_users_own(tmp_path):
+    table = '"Price\n(net)",2024 total,Why?,system,tools\n1,2,Rust,Linux,"hammer, saw"\n'
+    (row,) = rows_of(tmp_path, "r.csv", table, template="{2024 total} {Why?} on {system} {3}")
+    assert (row.prompt, row.system, row.error) == ("2 Rust on Linux {3}", None, "")
+    assert "tools" not in row.options
+
+
+def test_a_template_must_not_drop_the_column(tmp_path):
+    first = rows_of(tmp_path, "r.csv", REVIEWS, column="text", template="Rate {sku}")[0]
+    assert "leaves out the column text" in first.error
+
+
+def test_a_row_with_a_prompt_keeps_its_number_as_its_id(tmp_path):
+    assert rows_of(tmp_path, "r.jsonl", lines({"prompt": "Hi", "question_id": 81}))[0].id == 1
+
+
+def test_the_table_of_a_finished_batch_does_not_replace_another_file(batch, tmp_path):
+    (tmp_path / "p.txt").write_text("Hi\n")
+    (tmp_path / "mine.csv").write_text(REVIEWS)
+    json_of(*batch, "p.txt", "-n", 2, "-o", "out.jsonl")
+    assert_refused(
+        draftline(*batch, "p.txt", "-n", 2, "-o", "out.jsonl", "--table", "mine.csv"), "mine.csv exists"
+    )
+    assert (tmp_path / "mine.csv").read_text() == REVIEWS

@@ -284,3 +284,25 @@ def test_a_profile_at_a_path_works_for_a_colleague(tmp_path, monkeypatch):
         120,
         True,
     )
+
+
+def test_rm_deletes_only_a_profile_and_of_a_link_only_the_link(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[project]\nname = 'x'\n")
+    assert_refused(draftline("profiles", "rm", "pyproject.toml", "-y"), "not a profile")
+    (tmp_path / "real.toml").write_text("temp = 0\n")
+    folders.personal_profiles().mkdir(parents=True)
+    (notes := folders.personal_profiles() / "mine.txt").write_text("Notes")
+    for link, name in [(tmp_path / "link.toml", "link.toml"), (notes.with_suffix(".toml"), "mine")]:
+        link.symlink_to(tmp_path / "real.toml")
+        assert draftline("profiles", "rm", name, "-y").returncode == 0
+        assert (link.is_symlink(), (tmp_path / "real.toml").exists(), notes.exists()) == (False, True, True)
+
+
+def test_an_editor_that_fails_leaves_no_new_profile(monkeypatch):
+    monkeypatch.setenv("VISUAL", "false")
+    assert_refused(draftline("profiles", "edit", "smollm2"), "status 1")
+    assert not [*folders.personal_profiles().glob("*")]
+
+
+def test_escapes_apply_to_a_prompt_without_a_flag():
+    assert parsed("run", r"-e 'a\nb'") == parsed("run", "'a\nb'")

@@ -253,3 +253,40 @@ def test_a_request_cannot_name_a_file(clients, tmp_path):
         response = clients.http.post("/v1/chat/completions", json=CHAT | fields)
         assert (response.status_code, "from a file" in response.text) == (400, False)
     assert clients.openai.chat.completions.create(**CHAT | {"model": "owner/repo:Q8_0"}).model == "main"
+
+
+CUT_CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"city": "Li'}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seed": -5},
+        {"seed": 2**63},
+        {"keep_alive": "5m", "plugins": [], "logit_bias": [], "reasoning": {"effort": "low"}},
+        {
+            "messages": [
+                *HI,
+                {"role": "assistant", "tool_calls": [CUT_CALL]},
+                {"role": "tool", "content": None},
+            ]
+        },
+    ],
+)
+def test_what_real_clients_send_is_accepted(clients, fields):
+    response = clients.http.post("/v1/chat/completions", json=CHAT | fields)
+    assert response.status_code == 200, response.text
+
+
+def test_a_schema_goes_on_from_the_assistants_own_start(clients):
+    def ask(start):
+        messages = [*HI, {"role": "assistant", "content": start}]
+        fields = {"messages": messages, "json_schema": Verdict.model_json_schema(), "max_tokens": 200}
+        return clients.http.post("/v1/chat/completions", json=fields)
+
+    start = '{"mood": "b'
+    assert (
+        Verdict.model_validate_json(start + ask(start).json()["choices"][0]["message"]["content"]).mood
+        == "bad"
+    )
+    assert ask("Sure!").status_code == 400

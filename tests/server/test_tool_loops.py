@@ -77,11 +77,9 @@ def test_chat_completions(clients, stream):
 
 def test_responses(clients, stream):
     def ask(items):
-        options = {
-            "model": "any",
-            "input": items,
-            "tools": [TOOL | {"type": "function", "parameters": SCHEMA, "strict": False}],
-        }
+        tool = TOOL | {"type": "function", "parameters": SCHEMA, "strict": False}
+        group = {"type": "namespace", "name": "sky", "description": "An MCP server.", "tools": [tool]}
+        options = {"model": "any", "input": items, "tools": [group if stream else tool]}
         if not stream:
             return clients.openai.responses.create(**options)
         with clients.openai.responses.stream(**options) as events:
@@ -91,6 +89,7 @@ def test_responses(clients, stream):
     thought, _, *calls = first.output
     assert (thought.content[0].text, first.output_text) == ("Two places.", "I will look.")
     assert [json.loads(call.arguments) for call in calls] == CITIES
+    assert {call.namespace for call in calls} == {"sky" if stream else None}
     assert 0 < first.usage.output_tokens_details.reasoning_tokens < 10
     results = [
         {"type": "function_call_output", "call_id": call.call_id, "output": text}

@@ -83,7 +83,7 @@ def test_earlier_calls_reach_a_template_that_knows_none(engine, content):
         ),
         ({"role": "user", "content": None}, r"messages\[0\].content"),
         (
-            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1]"}}]},
             "not a JSON object",
         ),
         ({"role": "assistant", "tool_calls": [3]}, "names no function"),

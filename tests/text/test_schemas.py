@@ -102,12 +102,51 @@ CASES = {
         [{"kind": "n", "value": "a"}, {"kind": "s", "value": 1}],
     ),
     "anchor": ({"items": {"$ref": "#word"}, "$defs": {"a": TEXT | {"$anchor": "word"}}}, [["é天"]], [[1]]),
+    "tiny bounds": ({"type": "number", "minimum": 1e-15, "maximum": 1e-14}, [], [0, 1]),
+    "long ids": (
+        {"enum": [2**53 + 1, 1234567890123456789, 7]},
+        [2**53 + 1, 1234567890123456789, 7],
+        [2**53, 8],
+    ),
+    "long bounds": (WHOLE | {"minimum": 2**60 + 1, "maximum": 2**61 - 1}, [2**60 + 10**6], [2**60, 2**61]),
+    "one key or the other": (
+        {"properties": {"a": WHOLE, "b": WHOLE}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        [{"a": 1}, {"b": 1}],
+        [{}, {"a": 1, "b": 1}],
+    ),
+    "one of two formats": (
+        {"oneOf": [TEXT | {"format": "date"}, TEXT | {"format": "uuid"}]},
+        ["2020-01-31"],
+        ["x"],
+    ),
+    "any case": (TEXT | {"pattern": "(?i)^yes$"}, ["yes", "YES"], ["no"]),
+    "possessive": (TEXT | {"pattern": "^(?>a|b)c++$"}, ["acc"], ["c", "a"]),
     "huge bounds": ({"type": "number", "minimum": 5e-324, "maximum": 1.7e308}, [1, 0.5], [0, -1]),
 }
 # A plain validator does not understand these, or lets more through.
 OTHERS = {
     "nullable": (TEXT | {"nullable": True}, ["a", None], [1]),
     "nullable enum": (COLOURS | {"nullable": True}, ["red", None], ["blue"]),
+    "nullable in components": (
+        {"$ref": "#/components/a", "components": {"a": {"items": TEXT | {"nullable": True}}}},
+        [["a", None]],
+        [[1]],
+    ),
+    "any letter in keys": (
+        {"patternProperties": {r"^\p{L}+$": WHOLE}, "additionalProperties": False, "minProperties": 1},
+        [{"é": 1}],
+        [{}, {"1": 1}],
+    ),
+    "a version that is no address": (WHOLE | {"$schema": "http://["}, [1], ["a"]),
+    "references that double at each level": (
+        {
+            "$ref": "#/$defs/0",
+            "$defs": {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"} for _ in "ab"]} for at in range(40)}
+            | {"40": WHOLE},
+        },
+        [1],
+        ["a"],
+    ),
     "json_object": ({"type": "json_object"}, [{}, {"a": [1]}], [[], 1]),
     "any letter": (TEXT | {"pattern": r"^\p{L}+$"}, ["é天"], ["1"]),
     "cents": ({"type": "number", "multipleOf": 0.01, "not": {"const": 1}}, [19.99], [0.001]),
@@ -170,3 +209,7 @@ def test_white_space_is_bounded():
         for space in ("", " ", "\n    ", "  ", "\n\n", "\n" + " " * 21)
     ]
     assert fits == [True, True, True, False, False, False]
+
+
+def test_any_character_may_be_escaped():
+    assert can_write(TEXT, json.dumps("é天"))

@@ -30,7 +30,7 @@ class Earlier:
             settings = given.with_defaults(sampling_defaults(main))
             self._limits = self._limits_used(settings)
         self.settings = replace(settings, chosen=frozenset(MODEL_DEFAULTS))
-        """Those to go on with."""
+        """The settings with which the batch goes on."""
         self.made_with = fingerprint.of_settings(self.settings)
 
     def check(self, rows: Rows) -> tuple[int, int]:
@@ -64,7 +64,7 @@ class Earlier:
         return is_raised and result.get("finish_reason") == "length"
 
     def stamped(self, result: Result) -> Result:
-        """With the limit that it was made under, so that a rerun with a higher one can recognise it."""
+        """Adds the `max_tokens` that a result was made with, so that a rerun with more can recognise it."""
         limit = None if "error" in result else self._limits.get(_digest_of(result))
         return result if limit is None else result | {"max_tokens": limit}
 
@@ -76,7 +76,7 @@ class Earlier:
         return (result for result in (self._results.read() if self._results else ()) if "error" not in result)
 
     def _limits_used(self, settings: Settings) -> dict[str, int | None]:
-        """The digests of these settings with their own `max_tokens` or a lower one, and that of each."""
+        """Maps the digests of these settings, with their own `max_tokens` or a lower one, to that limit."""
         own = settings.max_tokens
         found, tried = {fingerprint.of_settings(settings): own}, set()
         for result in self._answers():
@@ -94,7 +94,10 @@ def _digest_of(result: Result) -> str:
 
 
 def _as_they_once_were(settings: Settings) -> Iterator[Settings]:
-    """Without the model's own sampling defaults, and without the grammar that `commit-message` now has."""
+    """Yields what the first release made of the same options.
+
+    It had neither the model's own sampling defaults nor the grammar of `commit-message`.
+    """
     yield settings
     if settings.grammar and settings.grammar == profiles.bundled("commit-message").layer.get("grammar"):
         yield replace(settings, grammar=None)

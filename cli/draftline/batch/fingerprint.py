@@ -34,7 +34,7 @@ class Fingerprint(NamedTuple):
 
 
 def of_settings(settings: Settings) -> str:
-    """Only those that differ from their defaults count, so that a new option changes nothing.
+    """Only settings that differ from their defaults count, so that a new option changes nothing.
 
     Files count by what they hold, and may move.
     """
@@ -62,7 +62,7 @@ def is_of_row(result: Result, row: Row) -> bool:
 
 
 def _sample(name: str) -> object:
-    """Of a file that is too large to read whole. A name that is no file stands for itself."""
+    """Identifies a large file by its size and its last bytes. A name that is no file stands for itself."""
     with suppress(OSError, ValueError), Path(name).open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _SAMPLE_BYTES, 0))

@@ -25,14 +25,14 @@ class Record(NamedTuple):
 
     @property
     def cells(self) -> list[tuple[str, object]]:
-        """As they were written: in a table, the empty ones too, and with their spaces."""
+        """The fields as they were written. For a table, that includes empty cells and surrounding spaces."""
         return self.fields if self.table_cells is None else self.table_cells
 
 
 def read_records(
     stream: IO[bytes], suffix: str, subject: str, column: str | None = None, others: Sequence[str] = ()
 ) -> Iterator[Record]:
-    """From the start of `stream`. A flaw that leaves the rest of the file in doubt is an error.
+    """Reads `stream` from its start. A flaw that leaves the rest of the file in doubt is an error.
 
     A table's header is the first line that names `column`, or without that `prompt` or one of the `others`.
     """
@@ -49,11 +49,13 @@ def read_records(
     head, is_table = list(islice(lines, _TITLE_LINES)), is_table or bool(column)
     wanted = {column} if column else {"prompt", *others, *["instruction"] * is_table}
     # Plain text may well have a line that looks like a header, so there only the first one counts.
-    for at, line in islice(
-        ((at, line) for at, line in enumerate(head) if line.strip()), None if is_table else 1
-    ):
-        if header := _header(line, wanted, surely_a_table=is_table):
-            return _table(chain(head[at + 1 :], lines), at + 1, *header, subject)
+    for at in islice((at for at, line in enumerate(head) if line.strip()), None if is_table else 1):
+        end = at + 1
+        while is_table and end < len(head) and "".join(head[at:end]).count('"') % 2:
+            end += 1  # A name in quotes has a line break in it.
+        for last in dict.fromkeys((end if end < len(head) else at + 1, at + 1)):
+            if header := _header("".join(head[at:last]), wanted, surely_a_table=is_table):
+                return _table(chain(head[last:], lines), last, *header, subject)
     if is_table and start:
         first = max(
             (next(csv.reader([start[:2000].partition("\n")[0]], delimiter=one)) for one in _DELIMITERS),
@@ -76,7 +78,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def _is_about_json(line: str) -> bool:
-    """As in: ["b", "a"] sort this list."""
+    """Whether it is a prompt that only starts with JSON, as in: ["b", "a"] sort this list."""
     try:
         return bool(line[json.JSONDecoder().raw_decode(line)[1] :].strip(", "))
     except (ValueError, RecursionError):
@@ -134,9 +136,11 @@ def _json_values(chunks: Iterator[str], subject: str, *, in_array: bool) -> Iter
 
 def _header(line: str, wanted: Collection[str], *, surely_a_table: bool) -> tuple[list[str], str] | None:
     for delimiter in _DELIMITERS if len(line) < 2**16 else "":
-        names = [
-            name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        except csv.Error:
+            continue
+        names = [name.strip() for name in cells]
         if any(name.lower() in wanted for name in names) and (
             surely_a_table or f"{delimiter} " not in line or all(map(str.isidentifier, names))
         ):

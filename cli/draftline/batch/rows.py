@@ -34,7 +34,7 @@ class Row:
     options: Mapping[str, object] = field(default_factory=dict)
     later_turns: tuple[str, ...] = ()
     guess: str = ""
-    """These three are as in `Asked`."""
+    """See `Asked` for `options`, `later_turns` and `guess`."""
     record: Record | None = field(default=None, compare=False)
     plain: tuple[object, ...] = field(default=(), compare=False)
     """Its id, prompt and system prompt under those very keys. The first release read nothing else."""
@@ -81,7 +81,10 @@ class Rows:
             if value is not None
         ]
         values: Values = dict(named)
-        given, system = next((values[key] for key in _IDS if key in values), number), values.get("system")
+        # Released versions number the rows that have a prompt and no `id`.
+        has_prompt = not self.column and not values.keys().isdisjoint(("prompt", "messages"))
+        given = next((values[key] for key in (_IDS[:1] if has_prompt else _IDS) if key in values), number)
+        system = None if "system" in (self.column, *filled_in) else values.get("system")
         usable = isinstance(given, str | int) or (isinstance(given, float) and math.isfinite(given))
         row = Row(given if usable else number, record.line, record=record)
         keys = [name for name, _ in named if name in (*_KEYS, self.column)]
@@ -97,7 +100,8 @@ class Rows:
             return replace(row, error=f"Line {record.line} {problem}.")
         try:
             asked = self._wrapped(values, record, filled_in) if filled_in else self._asked(values)
-            options = {**tool_options(values), **asked.options} if asked else {}
+            own = {name: value for name, value in values.items() if name not in (self.column, *filled_in)}
+            options = {**tool_options(own), **asked.options} if asked else {}
         except InputError as error:
             return replace(row, error=f"Line {record.line}: {error}")
         if asked is None:
@@ -107,7 +111,7 @@ class Rows:
             **asked._replace(options=options)._asdict(),
             system=system,
             other_keys=tuple(name for name in values if name not in (*_KEYS, self.column, *filled_in)),
-            plain=(values.get("id", number), values.get("prompt", values.get("messages")), system),
+            plain=(row.id, values.get("prompt", values.get("messages")), system) if has_prompt else (),
         )
 
     def _asked(self, values: Values) -> Asked | None:
@@ -119,7 +123,7 @@ class Rows:
         return shape(values) if (shape := shape_of(values)) else None
 
     def _wrapped(self, values: Values, record: Record, filled_in: list[str]) -> Asked | None:
-        """With the template filled in here, so that the engine has none."""
+        """Returns the prompt with the template filled in, so that the engine does not apply it again."""
         cells = {name.strip().lower(): "" for name, _ in record.cells}
         cells |= {name.strip().lower(): _as_text(value) for name, value in record.fields if value is not None}
         if missing := [name for name in filled_in if name not in cells]:
@@ -128,6 +132,8 @@ class Rows:
         is_input_a_column = (
             "input" in cells and not self.column and values.keys().isdisjoint(("prompt", "messages"))
         )
+        if self.column and INPUT not in self._template and self.column not in filled_in:
+            raise InputError(f"The template leaves out the column {self.column}: add {INPUT} to it.")
         if INPUT not in self._template or is_input_a_column:
             return Asked(
                 filled(self._template, texts | {"input": cells.get("input", "")}), {"prompt_template": None}

@@ -21,11 +21,11 @@ _USUAL_CROWD = 32
 
 @dataclass
 class Outcome:
-    """In rows. These are the fields of `batch --json`."""
+    """Counts of rows. These are the fields of `batch --json`."""
 
     rows: int
     kept: int = 0
-    """From an earlier run."""
+    """Those that an earlier run answered."""
     answered: int = 0
     failed: int = 0
     cut: int = 0
@@ -83,13 +83,13 @@ def _result(task: Task, made_with: str, reporter: Reporter) -> Result:
     if before and "error" not in before and "error" in new:
         reporter.note(f"{new['error']} Its earlier answer is kept.")
         return before
-    has_custom_id = row.record and ("custom_id", row.id) in row.record.fields
-    ids = {"id": row.id, "custom_id": row.id} if has_custom_id else {"id": row.id}
+    custom_id = dict(row.record.fields).get("custom_id") if row.record else None
+    ids = {"id": row.id} | ({"custom_id": custom_id} if isinstance(custom_id, str | int) else {})
     return {**ids, **new, "fingerprint": str(fingerprint.of_row(row, made_with))}
 
 
 def _survey(rows: Rows, settings: Settings, reporter: Reporter) -> int:
-    """Count them. A flaw in the file as a whole shows now, and not hours in."""
+    """Counts the rows. A flaw in the file as a whole shows now, and not hours in."""
     total, options, guesses, usable, first_error = 0, set(), set(), False, ""
     for row in rows:
         total += 1

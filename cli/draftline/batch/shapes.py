@@ -14,7 +14,7 @@ from draftline.server.messages import AnthropicMessage
 from draftline.server.responses import OpenAiResponse
 
 Values = Mapping[str, Any]
-"""A row's, by their keys in lower case."""
+"""A row's values, by their keys in lower case."""
 
 OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 
@@ -36,17 +36,19 @@ class Asked(NamedTuple):
     prompt: Any
     """Text, messages or a completion, which the engine checks."""
     options: Mapping[str, object] = {}
-    """For the engine. None of them names a file."""
+    """The row's own settings for the engine. None of them names a file."""
     later_turns: tuple[str, ...] = ()
     """What the user says after each answer."""
     guess: str = ""
-    """What the rows were taken for, if that was not said."""
+    """The format that the row was taken to have, for a note."""
 
 
 def tool_options(values: Values) -> dict[str, object]:
     if not (given := {name: values[name] for name in OF_TOOLS if name in values}):
         return {}
     if isinstance(cell := given.get("tools"), str):  # In a spreadsheet.
+        if not cell.lstrip().startswith(("[", "{")):  # Then it is a column of somebody's own.
+            return {}
         with suppress(ValueError, RecursionError):
             given["tools"] = json.loads(cell)
     choice = given.pop("tool_choice") if isinstance(given.get("tool_choice"), str) else None
@@ -55,7 +57,7 @@ def tool_options(values: Values) -> dict[str, object]:
 
 
 def _request(protocol: type[Exchange], body: object, name: str, guess: str) -> Asked:
-    """As the server would read it."""
+    """Reads a request's body as the server would."""
     exchange = protocol(Fields(body, name), "")
     if len(exchange.prompts) * exchange.choices > 1:
         raise InputError(f"{name} asks for several answers, and a row has one: give each its own row.")
@@ -127,7 +129,7 @@ SHAPES: dict[str, Callable[[Values], Asked]] = {
 
 
 def shape_of(values: Values) -> Callable[[Values], Asked] | None:
-    """A body that is text is somebody's column, and no request."""
+    """Returns the reader for a row. A `body` that is text is an ordinary column, and not a request."""
     known = (key for key in SHAPES if key in values)
     return next(
         (SHAPES[key] for key in known if key not in ("body", "params") or isinstance(values[key], dict)), None

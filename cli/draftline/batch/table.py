@@ -17,7 +17,7 @@ from draftline.settings.schema import Settings
 _LONGEST_CELL = 32_767
 """Excel's limit."""
 _MOST_COLUMNS = 500
-"""From the fields of the answers. Any others are only in the answer's own column."""
+"""How many of the answers' fields get a column. Any others are only in the answer's own column."""
 _NEGATIVE = re.compile(r"-\d+([.,]\d+)?(e[-+]?\d+)?")
 
 _Column = tuple[str, int]
@@ -25,7 +25,7 @@ _Column = tuple[str, int]
 
 
 def check_table(path: Path, source: Path, output: Path, *, overwrite: bool) -> None:
-    """Before any work."""
+    """Refuses a table that cannot or must not be written, before any prompt is answered."""
     if str(path) == "-" or path.suffix.lower() in (".xlsx", ".xls", ".ods") or path.is_dir():
         raise InputError(
             f"--table writes CSV, which spreadsheets open: name a .csv or .tsv file, not {path}."
@@ -34,10 +34,17 @@ def check_table(path: Path, source: Path, output: Path, *, overwrite: bool) -> N
         raise InputError("The table needs a file of its own: name another with --table.")
     if not os.access(path.resolve().parent, os.W_OK):
         raise InputError(f"The table {path} cannot be written: check its folder.")
-    if path.exists() and not (overwrite or output.exists()):
+    if path.exists() and not (overwrite or (output.exists() and _has_answers(path))):
         raise InputError(
             f"{path} exists, and is not from this batch: choose another --table, or add --overwrite."
         )
+
+
+def _has_answers(path: Path) -> bool:
+    """Whether the file's header has our column of answers, as the table of an earlier run does."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.search(rb"[,;\t](draftline\.)?answer(?![^,;\t\r\n])", file.read(2**16)))
+    return False
 
 
 def write_table(path: Path, rows: Rows, results: Results, settings: Settings, reporter: Reporter) -> None:

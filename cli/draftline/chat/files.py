@@ -28,7 +28,7 @@ def attach(session: Session, name: str) -> str:
 
 def save(session: Session, name: str) -> str:
     path = store.path_of(_needed(name, "/save my-chat"))
-    is_text = path.suffix.lower() in (".md", ".markdown", ".txt")
+    is_text = path.suffix.lower() in (".md", ".markdown")
     if os.path.lexists(path) and session.saved_as.get(path.resolve()) != store.version(path):
         try:
             earlier = store.read(path)

@@ -45,6 +45,8 @@ class CarefulCommand(TyperCommand):
             flag, equals, value = (word := rest.popleft()).partition("=")
             if flag in options:
                 given[options[flag].name] += 1
+                if flag == "--prompt-cache" and rest and rest[0].endswith((".bin", ".cache", ".session")):
+                    raise InputError(f"--prompt-cache keeps its own files here: leave out {rest[0]}.")
                 if getattr(options[flag], "is_flag", False) or not (equals or rest):
                     parts.append([word])
                 else:
@@ -68,6 +70,8 @@ class CarefulCommand(TyperCommand):
     def _unknown(self, ctx: Any, flag: str, options: dict[str, Any]) -> InputError:
         commands = getattr(ctx.find_root().command, "commands", {})
         others = [name for name, other in commands.items() if any(flag in one.opts for one in other.params)]
+        if flag in ("-p", "--prompt") and self.name == "chat":
+            return InputError(f"{flag} is not an option of chat: for a system prompt, use --system.")
         if others:
             return InputError(
                 f"{flag} is not an option of {self.name}, only of {', '.join(others)}: leave it out."

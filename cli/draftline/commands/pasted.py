@@ -53,14 +53,16 @@ class Pasted:
         return words
 
     def finished(self, options: list[list[str]]) -> None:
-        """Some flags change another's value. Each of `options` is a flag of ours with any value."""
+        """Applies the flags that change another's value. `options` are our flags, each with any value."""
         named = {words[0]: words for words in options if len(words) == 2}
         if self._hf_file:
             if not (model := named.get("--model") or named.get("-m")):
                 raise InputError("--hf-file names a file in a repo: name that with --hf-repo.")
             model[1] = f"{model[1].partition(':')[0]}/{self._hf_file}"
-        for words in filter(None, map(named.get, ("-p", "--prompt", "-s", "--system") * self._has_escapes)):
-            words[1] = re.sub(r"\\(.)", lambda hit: _ESCAPES.get(hit[1], hit[0]), words[1])
+        for words in options if self._has_escapes else ():
+            is_prompt = self._command == "run" and not words[0].startswith("-")
+            if is_prompt or words[0] in ("-p", "--prompt", "-s", "--system"):
+                words[-1] = re.sub(r"\\(.)", lambda hit: _ESCAPES.get(hit[1], hit[0]), words[-1])
         if self._dropped:
             parts = (f"{', '.join(names)} ({reason})" for reason, names in self._dropped.items())
             Reporter().note(f"Not needed here, and so left out: {'; '.join(parts)}.")

@@ -112,10 +112,16 @@ def edit(name: _Name) -> None:
     from draftline.terminal import desktop
     from draftline.terminal.answer import write_answer
 
-    if (path := path_of(name)).parent == folders.bundled_profiles().resolve():
+    if is_bundled := (path := path_of(name)).parent == folders.bundled_profiles().resolve():
         bundled, path = path, saving.new_path(path.stem)
         saving.save(path, {"description": f"My own {bundled.stem}", "extends": bundled.stem})
-    desktop.edit(path)
+    before = path.read_bytes() if is_bundled else None
+    try:
+        desktop.edit(path)
+    except InputError:
+        if is_bundled and path.read_bytes() == before:  # It would shadow the bundled one for nothing.
+            path.unlink()
+        raise
     origins(str(path))
     write_answer([str(path)])
 
@@ -126,19 +132,22 @@ def remove(
 ) -> None:
     """Delete one of your own profiles, after asking."""
     from draftline import folders
-    from draftline.settings.profiles import extenders_of, path_of
+    from draftline.settings.profiles import extenders_of, is_path, is_profile, path_of
     from draftline.terminal.reporter import TerminalReporter
 
     reporter, path = TerminalReporter(), path_of(name)
     if path.parent == folders.bundled_profiles().resolve():
         raise InputError(f"{name} comes with draftline, and cannot be deleted: name a profile of your own.")
-    if path.suffix.lower() != ".toml" or not path.is_file():
+    if not (path.is_file() and (is_profile(path) or not is_path(name))):
         raise InputError(f"{path} is not a profile's file: check its path.")
     if children := extenders_of(path):
         raise InputError(f"{name} is extended by {', '.join(children)}: change or delete that first.")
     # If it is a link into a folder of dotfiles, only the link goes.
-    path = next(
-        (one for one in folders.personal_profiles().glob("*") if one.stem.lower() == name.lower()), path
+    own = folders.personal_profiles().glob("*.[tT][oO][mM][lL]")
+    path = (
+        Path(name).expanduser()
+        if is_path(name)
+        else max(one for one in own if one.stem.lower() == name.lower())
     )
     if yes or reporter.confirms(f"Delete {path}?"):
         path.unlink()

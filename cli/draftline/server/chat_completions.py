@@ -19,6 +19,12 @@ class ChatCompletion(WithChoices):
         self.read_common(fields)
         read_openai_tools(fields)
         read_effort(fields, "reasoning_effort")
+        reasoning = fields.inner("reasoning")  # As OpenRouter's clients write it.
+        read_effort(reasoning, "effort")
+        reasoning.option("enabled", setting="think")
+        reasoning.option("max_tokens", setting="reasoning_budget")
+        reasoning.only("exclude", False)
+        reasoning.finish()
         fields.option("reasoning_budget", "thinking_budget_tokens", setting="reasoning_budget")
         if fields.get("logprobs", bool, False) or fields.get("top_logprobs", int, 0):
             fields.set("logprobs", fields.any("top_logprobs", 0), "top_logprobs")

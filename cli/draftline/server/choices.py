@@ -39,7 +39,7 @@ class WithChoices(Exchange):
         yield "[DONE]"
 
     def new_logprobs(self, choice: int) -> list[Json] | None:
-        """Those that have not been sent yet. None if none are asked for."""
+        """Returns the log probabilities that have not been sent yet, or None if none were asked for."""
         if self.answers[choice].job.settings.logprobs is None:
             return None
         found = openai_logprobs(self.answers[choice], self._scored[choice])

@@ -22,7 +22,8 @@ class TextCompletion(WithChoices):
     def read(self, fields: Fields) -> Sequence[Completion]:
         fields.options |= {"raw": True, "tool_choice": "auto", **dict.fromkeys(_ONLY_FOR_CHAT)}
         self.read_common(fields)
-        fields.option("logprobs")
+        if (logprobs := fields.any("logprobs", False)) is not False:
+            fields.set("logprobs", 0 if logprobs is True else logprobs, "logprobs")
         fields.only("best_of", self.choices, 1)
         starts, suffix = _starts(fields), fields.get("suffix", str, "") or None
         if len(starts) * self.choices > MOST_CHOICES:

@@ -11,6 +11,7 @@ from draftline.reply import Reply
 from draftline.request import Completion
 from draftline.server.fields import Fields
 from draftline.server.problems import RefusedError, unsupported
+from draftline.settings.schema import MAX_SEED
 from draftline.text.files import Text
 from draftline.text.messages import Prompt, text_of
 from draftline.text.streaming import Piece
@@ -46,9 +47,9 @@ class Exchange:
         self.is_streamed = fields.get("stream", bool, False)
         self.options = fields.options
         self.choices = 1
-        """For each prompt."""
+        """The number of answers to each prompt."""
         self.answers: Sequence[Answer] = ()
-        """They are filled in before anything is written."""
+        """The service fills these in before anything is written."""
         fields.ignore("model", "metadata", "user", "service_tier")
         self.prompts = self.read(fields)
         fields.finish()
@@ -72,7 +73,7 @@ class Exchange:
         return ()
 
     def ping(self) -> Json | None:
-        """None for a comment, which clients skip."""
+        """Returns the event that keeps a stream alive, or None for a comment, which clients skip."""
         return None
 
     def failure(self, refusal: RefusedError) -> Json:
@@ -92,12 +93,17 @@ class Exchange:
 
 def read_sampling(fields: Fields) -> None:
     """OpenAI's fields, and those that llama-server and vLLM add."""
-    fields.option("temperature", "top_p", "min_p", "seed", "logit_bias")
+    fields.option("temperature", "top_p", "min_p")
+    if (bias := fields.any("logit_bias", [])) != []:
+        fields.set("logit_bias", bias, "logit_bias")
+    if (seed := fields.any("seed")) is not None:
+        # OpenAI takes any 64-bit seed. To llama-server, -1 means a random one.
+        fields.set("seed", seed % (MAX_SEED + 1) if type(seed) is int and seed != -1 else seed, "seed")
     fields.option("presence_penalty", "frequency_penalty", "repeat_penalty")
     fields.option("repetition_penalty", setting="repeat_penalty")
     if "top_k" in fields:
         fields.set("top_k", 0 if (count := fields.any("top_k")) == -1 else count, "top_k")
-    fields.ignore("cache_prompt", "id_slot", "timings_per_token", "store", "safety_identifier")
+    fields.ignore("cache_prompt", "id_slot", "timings_per_token", "store", "safety_identifier", "keep_alive")
     fields.ignore("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
     switches = fields.inner("chat_template_kwargs")
     switches.option("enable_thinking", setting="think")
@@ -106,7 +112,7 @@ def read_sampling(fields: Fields) -> None:
 
 
 def read_stops(fields: Fields, name: str) -> None:
-    """Every piece of the reply is compared with each of them, so there is a limit."""
+    """Stop texts are limited in number, as every piece of the reply is compared with each."""
     if (given := fields.any(name, "")) != "":
         fields.set("stop", given, name)
         stops: Any = fields.options["stop"]
@@ -189,7 +195,7 @@ def read_choices(fields: Fields) -> int:
 
 
 def timings(replies: Sequence[Reply]) -> Json:
-    """llama-server's, which some clients show. Several choices give their total count and longest time."""
+    """Returns llama-server's `timings`. For several choices, counts are totals and times the longest."""
     cached = sum(reply.cached_tokens for reply in replies)
     parts = {
         "prompt": (
@@ -218,7 +224,7 @@ def timings(replies: Sequence[Reply]) -> Json:
 
 
 def openai_logprobs(answer: Answer, start: int) -> list[Json]:
-    """From a token on. The end of the turn is not part of the text, and is left out."""
+    """Returns them from the token at `start` on. The token that ends the turn is no text, and is left out."""
 
     def entry(found: Json) -> Json:
         return {"token": found["token"], "logprob": found["logprob"], "bytes": [*answer.piece(found["id"])]}

@@ -47,8 +47,11 @@ class Fields:
     def any(self, name: str, default: object = None) -> Any:
         return self._left.pop(name, default)
 
+    def put(self, name: str, value: object) -> None:
+        self._left[name] = value
+
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
-        """Without a default, it is required."""
+        """Returns a field's value. Without a default, the field is required."""
         value = self._left.pop(name, default)
         if value is None:
             raise RefusedError(400, f"{self.path(name)} is missing: add it.", self.path(name))
@@ -69,27 +72,27 @@ class Fields:
             yield Fields(item, f"{self.path(name)}[{at}]", self.options)
 
     def copies(self, *names: str) -> dict[str, Any]:
-        """Of those that are there. They still have to be read."""
+        """Returns those of the fields that are present, without marking them as read."""
         return {name: self._left[name] for name in names if name in self}
 
     def has_text(self, name: str) -> bool:
         return isinstance(self._left.get(name), str)
 
     def option(self, *names: str, setting: str | None = None) -> None:
-        """Each that is there becomes the engine's option of that name, or else `setting`."""
+        """Turns each field that is present into the engine's option `setting`, or that of its own name."""
         for name in names:
             if name in self:
                 self.set(setting or name, self.any(name), name)
 
     def set(self, setting: str, value: object, name: str) -> None:
-        """`name` is the field that it came from."""
+        """Checks and sets an option. An error calls it by `name`, the field that it came from."""
         try:
             self.options |= check_layer({setting: value}, lambda _: self.path(name))
         except InputError as error:
             raise RefusedError(400, str(error), self.path(name)) from None
 
     def set_json(self, setting: str, value: object) -> None:
-        """As `Text`, which is never taken for the name of a file."""
+        """Sets an option as `Text`, which is never taken for the name of a file."""
         self.options[setting] = Text(json.dumps(value))
 
     def only(self, name: str, *values: object) -> None:
@@ -98,13 +101,15 @@ class Fields:
             raise unsupported(self.path(name))
 
     def ignore(self, *names: str) -> None:
-        """Fields that cannot change the answer."""
+        """Passes over fields that cannot change the answer."""
         for name in names:
             self.any(name)
 
     def finish(self) -> None:
-        for name in self._left:
-            raise unsupported(self.path(name))
+        """Refuses any field that has not been read, unless it is empty."""
+        for name, value in self._left.items():
+            if value not in ([], {}):
+                raise unsupported(self.path(name))
 
     def wrong(self, name: str, wanted: str, value: object) -> RefusedError:
         return RefusedError(

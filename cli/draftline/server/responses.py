@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import count
+from typing import Any
 
 from draftline.reply import Reply
 from draftline.server.blocks import Block, WithBlocks, add_call, add_text, assistant_turn
@@ -42,6 +43,9 @@ class OpenAiResponse(WithBlocks):
             if name in fields:
                 raise unsupported(name, "nothing is stored here, so send the whole conversation as input")
         read_sampling(fields)
+        self._namespaces: dict[str, str] = {}
+        if "tools" in fields:
+            fields.put("tools", [*self._flattened(fields.get("tools", list))])
         read_openai_tools(fields)
         fields.option("max_output_tokens", setting="max_tokens")
         read_effort(fields.inner("reasoning"), "effort")
@@ -62,6 +66,17 @@ class OpenAiResponse(WithBlocks):
         for item in fields.each("input"):
             _read_item(item, messages)
         return [messages]
+
+    def _flattened(self, tools: list[Any]) -> Iterable[object]:
+        """Codex groups the tools of each MCP server in a namespace, and wants its name back with a call."""
+        for at, tool in enumerate(tools):
+            if not (isinstance(tool, dict) and tool.get("type") == "namespace"):
+                yield tool
+                continue
+            for inner in (group := Fields(tool, f"tools[{at}]")).get("tools", list):
+                name = Fields(inner, group.path("tools")).get("name", str)
+                self._namespaces[name] = str(tool.get("name", ""))
+                yield inner
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         self.gather(replies)
@@ -137,6 +152,8 @@ class OpenAiResponse(WithBlocks):
         item: Json = {"id": _place(block)["item_id"], "status": status}
         if block.call:
             call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
+            if namespace := self._namespaces.get(block.call.name):
+                call["namespace"] = namespace
             return item | {"type": "function_call"} | call
         item["content"] = [self._part(block, is_done=True)] if is_done else []
         return item | (

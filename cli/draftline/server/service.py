@@ -22,7 +22,7 @@ from draftline.text.streaming import Piece
 from draftline.text.tools.reading import CallPiece
 
 Event = tuple[int, Piece | CallPiece | Reply]
-"""Of one choice. Its `Reply` comes last."""
+"""The number of a choice, and its next piece. Its `Reply` comes last."""
 
 _OF_REASONING = ("think", "reasoning_effort", "reasoning_budget")
 
@@ -41,7 +41,7 @@ class Service:
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Of the answers that are running, and of those that wait."""
+        """The number of answers that are running, and the number that wait."""
         running = sum(
             not answer.has_ended and answer.tally.unread is not None
             for order in self._orders
@@ -61,7 +61,7 @@ class Service:
         return order
 
     def settle(self, order: "Order") -> None:
-        """Once all of its answers have ended."""
+        """Frees an order's places, once all of its answers have ended."""
         if order in self._orders:
             self._orders.remove(order)
             for answer in order.answers:
@@ -132,7 +132,7 @@ class Order:
         return [self._reply(answer) for answer in self.answers]
 
     async def events(self, patience: float) -> AsyncIterator[list[Event]]:
-        """Whatever is new each time. The list is empty if there was nothing for `patience` seconds."""
+        """Yields lists of new events, and an empty one after a silence of `patience` seconds."""
         unfinished, deadline = dict(enumerate(self.answers)), self._loop.time() + patience
         while unfinished:
             self._changed.clear()
@@ -168,7 +168,7 @@ class Order:
             raise
 
     def _notify(self) -> None:
-        """From the thread that makes the passes. One call of the loop serves a whole round."""
+        """The thread that makes the passes calls this. It wakes the event loop at most once a round."""
         if not self._is_woken:
             self._is_woken = True
             with suppress(RuntimeError):  # The loop has been closed.

@@ -42,7 +42,7 @@ def load(name: str) -> list[Profile]:
 
 
 def bundled(name: str) -> Profile:
-    """Even if a personal one shadows it."""
+    """Returns a bundled profile, even if a personal one shadows it."""
     return _read(folders.bundled_profiles() / f"{name}.toml")
 
 
@@ -61,6 +61,15 @@ def extenders_of(path: Path) -> list[str]:
     return found
 
 
+def is_profile(path: Path) -> bool:
+    """Whether the file reads as a profile, unlike a pyproject.toml, say."""
+    try:
+        _read(path)
+    except InputError:
+        return False
+    return path.suffix.lower() == ".toml"
+
+
 def is_path(name: str) -> bool:
     return name.lower().endswith(".toml") or Path(name).name != name
 
@@ -75,7 +84,7 @@ def _expanded(path: str | Path) -> Path:
 
 
 def _real(path: Path) -> Path:
-    """With links followed. A pipe, or a path that leads nowhere, stays as written."""
+    """Follows links. A pipe, or a path that leads nowhere, stays as written."""
     try:
         return path.resolve(strict=True)
     except (OSError, RuntimeError, ValueError):

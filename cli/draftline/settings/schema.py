@@ -146,7 +146,7 @@ class Settings:
         "Add each token's log-probability to the JSON, with those of the N likeliest tokens at its place.",
         "N", low=0, high=100)
 
-    prompt: str | None = _option(None, _PROMPT, "command", "The same as the argument PROMPT.", "TEXT", ("-p",))
+    prompt: str | None = _option(None, _PROMPT, "command", "The same as PROMPT.", "TEXT", ("-p",))
     file: Path | None = _option(None, _PROMPT, "command", "Read the prompt from a file.", "FILE", ("-f",))
     system: str | None = _option(
         None, _PROMPT, "request", "The system prompt, which tells the model how to behave.", "TEXT", ("-s",))

@@ -1,6 +1,7 @@
 """Read text as people really save it: in any common encoding, with any line ending, perhaps compressed."""
 
 import io
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from draftline.text.encodings import Decoder
 MAX_PROMPT_BYTES, MAX_SETTING_BYTES = 16 * 2**20, 2**20
 
 _CHUNK = 2**16
-_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ\0": "lzma"}
+_PACKINGS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", rb"\xfd7zXZ\0": "lzma"}
 
 
 class Text(str):
@@ -90,7 +91,7 @@ def read_chunks(stream: IO[bytes], subject: str) -> Iterator[str]:
 def unpacked(stream: IO[bytes], subject: str) -> IO[bytes]:
     """What a gzip, bzip2 or xz stream holds. Any other stream is returned as it is."""
     start = getattr(stream, "peek", lambda size: b"")(16)
-    packing = next((name for magic, name in _PACKINGS.items() if start.startswith(magic)), None)
+    packing = next((name for magic, name in _PACKINGS.items() if re.match(magic, start)), None)
     if packing is None:
         return stream
     Reporter().note(f"{subject} is compressed, so it is unpacked as it is read.")

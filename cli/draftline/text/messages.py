@@ -90,7 +90,7 @@ def _message(item: object, where: str) -> Message:
     calls = item.get("tool_calls") if role == "assistant" else None
     if item.get("function_call"):
         raise InputError(f"{where}.function_call is the old form of a call: write it as tool_calls.")
-    may_be_null = role == "assistant" and (calls or "content" in item)
+    may_be_null = role in ("assistant", "tool") and (calls or "content" in item)
     message: Message = {
         "role": role,
         "content": "" if content is None and may_be_null else text_of(content, f"{where}.content"),
@@ -111,6 +111,8 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+    except json.JSONDecodeError:  # A call that was cut short. Clients send it back, with their complaint.
+        arguments = {"unfinished_arguments": arguments}
     except (TypeError, ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict) or _is_too_deep(arguments):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 INPUT = "{input}"
 
-_PLACE = re.compile(r"\{([^\W\d][\w .#/()-]{0,99})\}")
+_PLACE = re.compile(r'\{((?!\d+(?:,\d*)?\})[\w#$%][^{}"\n:]{0,99})\}')
 
 
 def names_in(template: str) -> list[str]:
-    """In lower case. Other braces, such as those of an example in JSON, are only text."""
+    """Returns the names in braces, in lower case. Other braces, as in an example of JSON, are only text."""
     return [*dict.fromkeys(name.lower() for name in _PLACE.findall(template))]
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -25,7 +26,7 @@ KEYWORDS = {
     "boolean": (),
     "null": (),
 }
-"""Those that are about one type."""
+"""The keywords that apply to values of only one type."""
 
 _WITH_ONE = (
     *("items", "additionalItems", "additionalProperties", "propertyNames", "contains"),
@@ -45,7 +46,7 @@ class UnsupportedError(Exception):
 class Document:
     """`subject` is what an error calls the schema. Nothing is ever fetched.
 
-    One that `is_bare` is known to be a schema, and not a wrapper around one or a mistake for one.
+    With `is_bare`, the text is taken as a schema, and not as a possible `response_format` wrapper.
     """
 
     def __init__(self, text: str, subject: str, *, is_bare: bool = False) -> None:
@@ -58,16 +59,24 @@ class Document:
         self.root = root if is_bare else _unwrapped(root, subject)
         parts = [*_parts(self.root, subject)]
         self.draft = _draft_of(self.root, parts, subject)
-        """The class that validates it."""
+        """The validator class of jsonschema for its version of the standard."""
         self._named: dict[str, Schema] = {}
         for _, part in reversed(parts):
             for keyword, prefix in (("id", ""), ("$id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
                 if isinstance(name := part.get(keyword), str):
                     self._named[(prefix + name).removesuffix("#")] = part
-            part.pop("$schema", None)  # jsonschema would change to a class without the guard's keywords.
-            _spell_out_null(part)
+            _tidy(part)
+        self._targets: dict[str, Schema | bool] = {}
 
     def target(self, reference: str) -> Schema | bool:
+        """Returns the schema that a `$ref` names. It may lie anywhere, as in OpenAPI's `components`."""
+        if reference not in self._targets:
+            self._targets[reference] = self._found_at(reference)
+            for _, part in reversed([*_parts(self._targets[reference], f"The schema at {reference[:100]}")]):
+                _tidy(part)
+        return self._targets[reference]
+
+    def _found_at(self, reference: str) -> Schema | bool:
         address, _, pointer = reference.partition("#")
         found: Any = self._named.get(reference.removesuffix("#"))
         if found is None:
@@ -96,7 +105,7 @@ def _too_deep(subject: str) -> InputError:
 
 
 def _unwrapped(schema: Any, subject: str) -> Schema | bool:
-    """Out of the wrappers of OpenAI's `response_format`."""
+    """Returns the schema inside any wrappers of OpenAI's `response_format`."""
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
             schema = schema[wrapper]
@@ -108,7 +117,7 @@ def _unwrapped(schema: Any, subject: str) -> Schema | bool:
 
 
 def _mapped(schema: Schema, change: Callable[[str, Schema], object]) -> Schema:
-    """A copy, in which `change` has replaced each schema directly inside. It gets the step to that too."""
+    """Returns a copy with each direct subschema replaced by `change(its path, the subschema)`."""
 
     def one(step: str, value: object) -> object:
         return change(step, value) if isinstance(value, dict) else value
@@ -125,7 +134,7 @@ def _mapped(schema: Schema, change: Callable[[str, Schema], object]) -> Schema:
 
 
 def _parts(root: Schema | bool, subject: str) -> Iterator[tuple[str, Schema]]:
-    """Every schema in it with its path, level by level."""
+    """Yields the root and all its subschemas with their paths, level by level."""
     level = [("$", root)] if isinstance(root, dict) else []
     for _ in range(MOST_LEVELS + 1):
         yield from level
@@ -138,13 +147,14 @@ def _parts(root: Schema | bool, subject: str) -> Iterator[tuple[str, Schema]]:
 
 
 def _draft_of(root: Schema | bool, parts: list[tuple[str, Schema]], subject: str) -> Any:
-    """The draft that it names, or else the latest that it is valid in.
+    """Returns the validator of the version that the schema names, or else of the latest that accepts it.
 
     Each part is checked without those inside it, as jsonschema runs out of stack on a deep schema.
     """
     drafts: list[Any] = [Draft202012Validator, Draft7Validator, Draft4Validator]
     if isinstance(root, dict) and isinstance(root.get("$schema"), str):
-        drafts = [validator_for(root, default=Draft202012Validator)]
+        with suppress(ValueError):  # It is not even an address.
+            drafts = [validator_for(root, default=Draft202012Validator)]
     shallow = {json.dumps(_mapped(part, lambda *_: {})): path for path, part in reversed(parts)}
     flaws = []
     for draft in drafts:
@@ -158,9 +168,10 @@ def _draft_of(root: Schema | bool, parts: list[tuple[str, Schema]], subject: str
     raise InputError(f"{subject} is not a valid schema ({flaws[0]}): correct it.")
 
 
-def _spell_out_null(part: Schema) -> None:
-    """OpenAPI writes `nullable: true` where JSON Schema has the type null."""
-    if part.get("nullable") is not True:
+def _tidy(part: Schema) -> None:
+    """Drops `$schema`, and turns OpenAPI's `nullable: true` into JSON Schema's type null."""
+    part.pop("$schema", None)  # jsonschema would change to a class without the guard's keywords.
+    if part.pop("nullable", None) is not True:
         return
     if not part.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf", "const", "enum")):
         inner = {keyword: part.pop(keyword) for keyword in [*part] if keyword in _RESTRICTING}
@@ -170,7 +181,7 @@ def _spell_out_null(part: Schema) -> None:
 
 
 def types_of(parts: list[Schema]) -> list[str]:
-    """Those that all the parts allow. If none has a `type`, those that their keywords are about."""
+    """Returns the types that all the parts allow. Where none has a `type`, their keywords imply one."""
     typed = [part["type"] for part in parts if "type" in part]
     if not typed:
         used = {keyword for part in parts for keyword in part}
@@ -180,3 +191,8 @@ def types_of(parts: list[Schema]) -> list[str]:
         kinds = [given] if isinstance(given, str) else given
         allowed = [kind for kind in allowed if kind in kinds or (kind == "integer" and "number" in kinds)]
     return [kind for kind in allowed if kind != "integer" or "number" not in allowed]
+
+
+def is_long_integer(value: object) -> bool:
+    """llguidance holds numbers as floats, which would round such a one."""
+    return isinstance(value, int) and abs(value) > 2**53

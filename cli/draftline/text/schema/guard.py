@@ -17,8 +17,8 @@ from jsonschema.validators import extend
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from draftline.text.schema.document import Document, Schema, UnsupportedError
-from draftline.text.schema.partial import Open, OpenText, Partial
+from draftline.text.schema.document import Document, Schema, UnsupportedError, is_long_integer
+from draftline.text.schema.partial import Open, OpenNumber, OpenText, Partial
 from draftline.text.schema.patterns import rewritten
 
 _PATTERN_SECONDS = 0.05
@@ -29,9 +29,10 @@ _Errors = Iterator[ValidationError]
 
 
 class Guard:
-    """`patterns` are those of the schema."""
+    """`patterns` are the schema's regular expressions. With `checks_digits`, each digit is validated."""
 
-    def __init__(self, document: Document, patterns: Iterable[str]) -> None:
+    def __init__(self, document: Document, patterns: Iterable[str], *, checks_digits: bool) -> None:
+        self._checks_digits = checks_digits
         self._validator = validator_of(document)
         self._starts = [start for pattern in patterns for start in rewritten(pattern).forbidden_starts]
 
@@ -46,6 +47,8 @@ class Guard:
             return False
 
     def _is_suspect(self, now: Partial) -> bool:
+        if self._checks_digits and now.pending.lstrip(b"-").isdigit():
+            return True
         if not (self._starts or now.siblings) or (text := now.open_text) is None:
             return False
         is_repeat = any(isinstance(one, str) and one.startswith(text) for one in now.siblings)
@@ -72,7 +75,7 @@ def _as_rewritten(pattern: str) -> "regex.Pattern[str]":
 
 
 def validator_of(document: Document) -> Any:
-    """One that also understands values that are `Open`."""
+    """Returns a jsonschema validator that also understands values that are `Open`."""
     usual = document.draft.VALIDATORS
 
     def follow(validator: Any, reference: str, value: object, _: Schema) -> Any:
@@ -82,7 +85,10 @@ def validator_of(document: Document) -> Any:
         **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef"), follow),
         "pattern": _pattern,
         "multipleOf": _multiple_of,
-        "uniqueItems": partial(_unique_items, document, usual["uniqueItems"]),
+        "uniqueItems": partial(_unique_items, document),
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "oneOf": partial(_one_of, usual),
     }
     if "if" in usual:
         own["if"] = partial(_if, usual["if"])
@@ -93,6 +99,10 @@ def validator_of(document: Document) -> Any:
 def _is_final(error: ValidationError) -> bool:
     if not isinstance(error.instance, Open) or error.validator in _FINAL_WHILE_OPEN:
         return True
+    if isinstance(error.instance, OpenNumber) and error.validator in ("const", "enum"):
+        listed: Any = [error.validator_value] if error.validator == "const" else error.validator_value
+        can_follow = any(str(one).startswith(error.instance.written) for one in listed)
+        return any(map(is_long_integer, listed)) and not can_follow
     if error.validator == "type":
         return type(error.instance) is not Open
     if error.validator not in ("anyOf", "oneOf") or not isinstance(error.validator_value, list):
@@ -113,20 +123,43 @@ def _pattern(_: Any, pattern: str, value: object, _schema: Schema) -> _Errors:
         yield ValidationError("It does not match its pattern.")
 
 
+def _pattern_properties(validator: Any, by_pattern: Schema, value: object, _schema: Schema) -> _Errors:
+    """jsonschema's own would use `re`, which lacks `\\p{L}` and has no time limit."""
+    for name, item in value.items() if isinstance(value, dict) else ():
+        for pattern, schema in by_pattern.items():
+            if matches(pattern, name):
+                yield from validator.descend(item, schema)
+
+
+def _additional_properties(validator: Any, other: Schema | bool, value: object, schema: Schema) -> _Errors:
+    named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+    for name, item in value.items() if isinstance(value, dict) else ():
+        if name not in named and not any(matches(pattern, name) for pattern in patterns):
+            yield from (
+                [ValidationError("It has another key.")] if other is False else validator.descend(item, other)
+            )
+
+
+def _one_of(usual: Any, validator: Any, branches: list[Any], value: object, schema: Schema) -> Any:
+    """Formats are not checked here, so branches that differ only in their format would all match."""
+    formats = [one["format"] for one in branches if isinstance(one, dict) and "format" in one]
+    differ_by_format = len(branches) == len(set(formats))
+    return usual["anyOf" if differ_by_format else "oneOf"](validator, branches, value, schema)
+
+
 def _multiple_of(validator: Any, step: float, value: object, _schema: Schema) -> _Errors:
-    """In decimal. In binary floats, 0.3 is no multiple of 0.1."""
+    """This divides in decimal, because in binary floats 0.3 is no multiple of 0.1."""
     if validator.is_type(value, "number") and Decimal(str(value)) % Decimal(str(step)):
         yield ValidationError("It is not a multiple.")
 
 
-def _unique_items(
-    document: Document, usual: Any, validator: Any, wanted: bool, value: Any, schema: Schema
-) -> _Errors:
+def _unique_items(document: Document, _: Any, wanted: bool, value: Any, schema: Schema) -> _Errors:
     """An open string is wrong already if all the choices that start like it have been used."""
     if not (wanted and isinstance(value, list)):
         return
     finished = [item for item in value if not isinstance(item, Open)]
-    yield from usual(validator, wanted, finished, schema)
+    if len(set(map(_hashable, finished))) < len(finished):
+        yield ValidationError("It has an item twice.")
     items = schema.get("items")
     if isinstance(items, dict) and "$ref" in items:
         items = document.target(items["$ref"])
@@ -134,6 +167,15 @@ def _unique_items(
         choices = [one for one in items["enum"] if isinstance(one, str) and one.startswith(value[-1])]
         if all(one in finished for one in choices):
             yield ValidationError("It can only become a repeat.")
+
+
+def _hashable(value: object) -> object:
+    """The results are equal when JSON Schema calls the values equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((name, _hashable(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return ("list", *map(_hashable, value))
+    return (isinstance(value, bool), value)
 
 
 def _if(usual: Any, validator: Any, condition: Schema | bool, value: Any, schema: Schema) -> Any:

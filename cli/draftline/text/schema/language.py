@@ -16,21 +16,21 @@ from draftline.text.schema.narrowing import Narrowing
 from draftline.text.schema.partial import Partial
 
 _MOST_DIGITS = 20
-"""In a row, in a number. A small model that is left to itself may never end one."""
+"""The longest run of digits in a number. A small model that is left to itself may never end one."""
 _LONG_NUMBER = re.compile(rb"\d{%d}" % (_MOST_DIGITS + 1))
 _DIGITS = [b"%d" % digit for digit in range(10)]
 
 
 @dataclass(frozen=True)
 class Language:
-    """Requests may share it."""
+    """A compiled schema. It never changes, so requests may share it."""
 
     narrowed: Schema
     fresh: LLMatcher
     guard: Guard | None
 
     def start(self) -> "JsonText":
-        """For one request."""
+        """Returns the empty text, for one request."""
         return JsonText(Matcher(self.fresh), self.guard, b"", Partial())
 
     def types_of_property(self, name: str) -> frozenset[str]:
@@ -81,7 +81,7 @@ class JsonText(NamedTuple):
         return None
 
     def after(self, more: str) -> "JsonText | None":
-        """None if no valid text goes on so."""
+        """Returns the text with `more` added, or None if no valid text starts like that."""
         data = symbols.to_bytes(more)
         return None if data is None else self._after(data) if data else self
 
@@ -126,7 +126,9 @@ def language_of(text: str, subject: str, *, is_object: bool = False, sort_keys: 
     narrowing = Narrowing(document, sort_keys=sort_keys)
     try:
         narrowed = narrowing.whole([{"type": "object"}] * is_object)
-        guard = Guard(document, narrowing.patterns) if narrowing.needs_guard else None
+        guard = None
+        if narrowing.needs_guard or narrowing.has_long_integers:
+            guard = Guard(document, narrowing.patterns, checks_digits=narrowing.has_long_integers)
         return Language(narrowed, compiled(narrowed), guard)
     except UnsupportedError as error:
         cause = str(error)

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from draftline.text.schema.document import Schema, UnsupportedError
 
 # Bounded, or a model that is kept from what it wants to say would write spaces for ever.
-_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
+_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "json_allow_general_unicode_escapes": True}
 _UNSATISFIABLE = "Unsatisfiable"
 
 

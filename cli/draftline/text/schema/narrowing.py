@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from draftline.text.schema import scalars
-from draftline.text.schema.document import Document, Schema, UnsupportedError, types_of
+from draftline.text.schema.document import Document, Schema, UnsupportedError, is_long_integer, types_of
 from draftline.text.schema.guard import matches, validator_of
 from draftline.text.schema.matching import is_possible
 from draftline.text.schema.patterns import rewritten
@@ -24,7 +24,7 @@ _Taken = frozenset[tuple[int, str]]
 
 MOST_VALUES = 20_000
 _MOST_DEPENDENCIES = 4
-"""Of one object, that become unions. Each doubles its branches, so any others are left to the guard."""
+"""How many of an object's dependencies become unions. Each doubles its branches. The guard gets the rest."""
 
 _GUARDED = {
     *("not", "if", "oneOf", "contains", "uniqueItems", "propertyNames", "minProperties", "maxProperties"),
@@ -37,15 +37,15 @@ class Narrowing:
     """With `sort_keys`, properties come in alphabetical order and not in the schema's."""
 
     def __init__(self, document: Document, *, sort_keys: bool = False) -> None:
-        self.needs_guard = False
+        self.needs_guard = self.has_long_integers = False
         self.patterns: set[str] = set()
         self.path: list[str] = []
-        """The properties that lead to where it is."""
+        """The names of the properties that lead to the part in hand, for an error."""
         self._document, self._sort_keys = document, sort_keys
         self._validator = validator_of(document)
         self._definitions: dict[str, Schema | bool] = {}
         self._known: dict[object, Schema | bool] = {}
-        self._implied: dict[int, list[Schema]] = {}
+        self._expansions: dict[int, list[Schema] | None] = {}
         self._alive: list[object] = []
         """Schemas are told apart by `id`, which is unique only while they exist."""
 
@@ -66,7 +66,11 @@ class Narrowing:
         self._alive.append(parts)
         name = f"v{len(self._known)}"
         self._known[key] = {"$ref": f"#/$defs/{name}"}  # For any value inside that refers back to this one.
-        self.needs_guard |= any(part[word] is not False for part in parts for word in _GUARDED & part.keys())
+        self.needs_guard |= any(
+            part[word] is not False and (word, part[word]) != ("propertyNames", {"type": "string"})
+            for part in parts
+            for word in _GUARDED & part.keys()
+        )
         options = [option for option in self._options(parts, taken) if option is not False]
         self._definitions[name] = options[0] if len(options) == 1 else bool(options) and {"anyOf": options}
         if not options:
@@ -74,7 +78,7 @@ class Narrowing:
         return self._known[key]
 
     def _expanded(self, given: Given, above: tuple[int, ...] = ()) -> list[Schema] | None:
-        """With all that they refer to. None if one of them allows nothing."""
+        """Returns the schemas and all that they refer to, or None if one of them allows no value."""
         found: dict[int, Schema] = {}
         for schema in given:
             if isinstance(schema, bool) or schema.get("not") in ({}, True):
@@ -83,34 +87,21 @@ class Narrowing:
                 return None
             if id(schema) in above:
                 raise UnsupportedError("it is defined as itself")
-            targets = [self._document.target(schema[word]) for word in _REFERENCES if word in schema]
-            inner = [*targets, *schema.get("allOf", ()), *self._implications(schema)]
-            if (parts := self._expanded(inner, (*above, id(schema)))) is None:
+            if id(schema) not in self._expansions:
+                self._alive.append(schema)
+                targets = [self._document.target(schema[word]) for word in _REFERENCES if word in schema]
+                inner = [*targets, *schema.get("allOf", ()), *_implications(schema)]
+                self._expansions[id(schema)] = self._expanded(inner, (*above, id(schema)))
+            if (parts := self._expansions[id(schema)]) is None:
                 return None
             found |= {id(part): part for part in (schema, *parts)}
         return [*found.values()]
 
-    def _implications(self, schema: Schema) -> list[Schema]:
-        """What follows from keywords that the guard checks. With it, a reply seldom runs into the guard."""
-        if id(schema) not in self._implied:
-            self._alive.append(schema)
-            self._implied[id(schema)] = found = []
-            needs = schema.get("dependencies", {}) | schema.get("dependentRequired", {})
-            for name, others in [*(needs | schema.get("dependentSchemas", {})).items()][:_MOST_DEPENDENCIES]:
-                then = {"required": others} if isinstance(others, list) else others
-                found.append(
-                    {"anyOf": [{"properties": {name: False}}, {"required": [name], "allOf": [then]}]}
-                )
-            match schema.get("not"):
-                case {"required": [*names], **rest} if names and not rest:
-                    found.append({"anyOf": [{"properties": {name: False}} for name in names]})
-            if "if" in schema and "then" in schema:
-                found.append({"anyOf": [{"allOf": [schema["if"], schema["then"]]}, schema.get("else", True)]})
-        return self._implied[id(schema)]
-
     def _options(self, parts: list[Schema], taken: _Taken) -> list[Schema | bool]:
         if (values := self._listed(parts)) is not None:
-            return [bool(values) and {"enum": values}]
+            exact = [value for value in values if not is_long_integer(value)]
+            self.has_long_integers |= (has_long := len(exact) < len(values))
+            return [bool(exact) and {"enum": exact}, has_long and {"type": "integer"}]
         for part in parts:
             for keyword in ("anyOf", "oneOf"):
                 if keyword in part and (union := (id(part), keyword)) not in taken:
@@ -243,6 +234,27 @@ class Narrowing:
         self.path.append(name)
         yield
         self.path.pop()
+
+
+def _implications(schema: Schema) -> list[Schema]:
+    """Returns what follows from keywords that the guard checks, so that a reply seldom runs into it."""
+    found: list[Schema] = []
+    needs = schema.get("dependencies", {}) | schema.get("dependentRequired", {})
+    for name, others in [*(needs | schema.get("dependentSchemas", {})).items()][:_MOST_DEPENDENCIES]:
+        then = {"required": others} if isinstance(others, list) else others
+        found.append({"anyOf": [{"properties": {name: False}}, {"required": [name], "allOf": [then]}]})
+    match schema.get("not"):
+        case {"required": [*names], **rest} if names and not rest:
+            found.append({"anyOf": [{"properties": {name: False}} for name in names]})
+    if "if" in schema and "then" in schema:
+        found.append({"anyOf": [{"allOf": [schema["if"], schema["then"]]}, schema.get("else", True)]})
+    branches = schema.get("oneOf", ())
+    if 1 < len(branches) <= _MOST_DEPENDENCIES and all(
+        isinstance(one, dict) and one.keys() == {"required"} for one in branches
+    ):
+        alone = [[one, *({"not": other} for other in branches if other is not one)] for one in branches]
+        found.append({"anyOf": [{"allOf": parts} for parts in alone]})
+    return found
 
 
 def _of_property(part: Schema, name: str) -> list[Schema | bool]:

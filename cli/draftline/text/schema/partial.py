@@ -10,7 +10,7 @@ _WORDS = {b"t": True, b"f": False, b"n": None}
 
 
 class Open:
-    """A value that has not ended. By itself, one that has not even begun."""
+    """A value that has not ended. A plain instance stands for one that has not even begun."""
 
 
 class OpenText(Open, str):
@@ -18,7 +18,13 @@ class OpenText(Open, str):
 
 
 class OpenNumber(Open, int):
-    pass
+    written = ""
+
+
+def _open_number(written: bytes) -> OpenNumber:
+    number = OpenNumber()
+    number.written = written.decode()
+    return number
 
 
 class OpenList(Open, list[Any]):
@@ -70,11 +76,11 @@ class Partial(NamedTuple):
         return () if self.inside.is_object else self.inside.members
 
     def value(self) -> Any:
-        """Whatever has not ended is an instance of `Open`."""
+        """Returns the value so far, in which whatever has not ended is an instance of `Open`."""
         inside, text = self.inside, self.open_text
         last: list[Any] = [OpenText(text)] if text is not None else []
         if not last and self.pending:
-            last = [_WORDS.get(self.pending[:1], OpenNumber())]
+            last = [_WORDS.get(self.pending[:1], _open_number(self.pending))]
         elif not last and self.after_comma:  # The key that is to come must count as a new one.
             last = [OpenText("\0") if inside.is_object else Open()]
         while inside.outer:

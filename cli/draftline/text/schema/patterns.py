@@ -55,6 +55,7 @@ def rewritten(pattern: str) -> Pattern:
         return Pattern(pattern, True, ())
     writer = _Writer()
     body = writer.sequence(parsed, first=True, last=True)
+    body = f"(?i:{body})" if parsed.state.flags & re.IGNORECASE else body
     before, after = (_ANYTHING * (anchor not in writer.anchors) for anchor in ("BEGINNING", "END"))
     return Pattern(f"^{before}{body}{after}$", writer.is_exact, tuple(writer.forbidden_starts))
 
@@ -92,9 +93,14 @@ class _Writer:
             case "BRANCH":
                 return f"(?:{'|'.join(self.sequence(one, first=first, last=last) for one in value[1])})"
             case "SUBPATTERN":
-                self._groups[value[0]] = self.sequence(value[-1], first=first, last=last)
+                body = self.sequence(value[-1], first=first, last=last)
+                self._groups[value[0]] = f"(?i:{body})" if value[1] & re.IGNORECASE else body
                 return self._groups[value[0]]
-            case "MAX_REPEAT" | "MIN_REPEAT":
+            case "ATOMIC_GROUP":
+                self.is_exact = False
+                return self.sequence(value, first=first, last=last)
+            case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
+                self.is_exact &= kind != "POSSESSIVE_REPEAT"
                 most = "" if str(value[1]) == "MAXREPEAT" else value[1]
                 return f"{self.sequence(value[2])}{{{value[0]},{most}}}"
             case "AT" if (first and "BEGINNING" in str(value)) or (last and "END" in str(value)):
@@ -132,7 +138,7 @@ def _others(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def _any_of(ranges: Ranges) -> str:
-    """Python's engine reads this syntax too."""
+    """Returns a character class, in a syntax that both llguidance and Python read."""
     kept = _others([*_others(ranges), _SURROGATES])
     inside = "".join(f"\\U{low:08X}-\\U{high:08X}" for low, high in kept)
     return f"[{inside}]" if kept else r"[^\s\S]"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from draftline.text.schema.document import Schema
+from draftline.text.schema.document import Schema, is_long_integer
 from draftline.text.schema.matching import is_possible
 from draftline.text.schema.patterns import FORMATS, rewritten
 
@@ -12,7 +12,7 @@ ENDLESS = 100_000
 """A larger limit on a length is lowered to this."""
 _LARGEST = 9 * 10**18
 """llguidance works bounds out in 64 bits."""
-_PLACES = 10**12
+_PLACES = 10**18
 
 _ITS_OWN_FORMATS = ("duration", "hostname", "ipv4", "ipv6", "uri")
 
@@ -22,7 +22,7 @@ def every(parts: list[Schema], keyword: str) -> list[Any]:
 
 
 def counts(parts: list[Schema], of_what: str) -> dict[str, int]:
-    """The tightest `minLength` and `maxLength`, say."""
+    """Returns the tightest limits. For `"Length"`, these are `minLength` and `maxLength`."""
     found = {}
     if fewest := max(every(parts, f"min{of_what}"), default=0):
         found[f"min{of_what}"] = int(fewest)
@@ -55,6 +55,8 @@ def number(parts: list[Schema], kind: str) -> Schema | bool:
                 return {"const": sign * (math.floor(bound) + left_out)}
             if 0 < abs(bound) < 1 / _PLACES:  # Such as the least positive float.
                 bound = math.ceil(bound * _PLACES) / _PLACES
+            if is_long_integer(bound):  # The next float on the inner side is safe however it is rounded.
+                bound = int(math.nextafter(max(bound, -_LARGEST), math.inf))
             schema[open_ if left_out else closed] = sign * max(bound, -_LARGEST)
     if steps := every(parts, "multipleOf"):
         schema["allOf"] = [{"multipleOf": step} for step in steps]
@@ -62,7 +64,7 @@ def number(parts: list[Schema], kind: str) -> Schema | bool:
 
 
 def _bounds(parts: list[Schema], closed: str, open_: str) -> Iterator[tuple[float, bool]]:
-    """Each with whether it is left out. In draft 4, the exclusive keyword is a flag on the other."""
+    """Yields each bound, and whether it is exclusive. In draft 4, the exclusive keyword is only a flag."""
     for part in parts:
         for bound, left_out in ((part.get(closed), part.get(open_) is True), (part.get(open_), True)):
             if not isinstance(bound, bool | None):

@@ -26,7 +26,7 @@ class Tool(NamedTuple):
 
 class Offer(NamedTuple):
     tools: tuple[Tool, ...]
-    """All that the model is told about."""
+    """The tools that the model is told about. It may call only those in `callable`."""
     callable: tuple[Tool, ...]
     is_required: bool
     is_parallel: bool
@@ -86,4 +86,7 @@ def _tool(given: Any, subject: str) -> Tool:
         raise InputError(
             f"{subject} is malformed: give its description as text and its parameters as a schema."
         )
+    schema = {keyword: value for keyword, value in schema.items() if value is not None}
+    if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "required", "title"}:
+        schema["additionalProperties"] = False  # That is how a function without arguments is written.
     return Tool(name, description, json.dumps(schema))
