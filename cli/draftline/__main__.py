@@ -21,7 +21,7 @@ def main() -> NoReturn:
     sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
     try:  # Even the imports can be interrupted.
         for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:  # Not under nohup.
+            if signal.getsignal(number) == signal.SIG_DFL:  # A signal that nohup ignores stays ignored.
                 signal.signal(number, terminate)
         from draftline.commands.app import app
         from draftline.commands.failures import exit_status
@@ -29,7 +29,7 @@ def main() -> NoReturn:
         sys.exit(exit_status(app, "draftline", sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(130)
-    except Terminated as ending:  # The parent is to see that the signal ended it.
+    except Terminated as ending:  # Die of the same signal, so that the parent process sees the cause.
         signal.signal(ending.args[0], signal.SIG_DFL)
         signal.raise_signal(ending.args[0])
         raise

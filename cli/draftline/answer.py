@@ -1,4 +1,4 @@
-"""One request in flight. The scheduler's tokens become text here, and at last a `Reply`."""
+"""A running request. It turns the scheduler's tokens into text, and finally into a `Reply`."""
 
 from collections import deque
 from collections.abc import Callable, Container, Sequence
@@ -17,20 +17,20 @@ if TYPE_CHECKING:
     from draftline.text.tools.reading import CallPiece, CallReader
 
 _MOST_UNREAD = 64
-"""Pieces that are written ahead of a reader. A stream that nobody reads then costs nothing more."""
+"""A job pauses when this many pieces are unread, so a stream that nobody reads costs nothing more."""
 
 
 class ModelFacts(NamedTuple):
-    """Of the main model."""
+    """What an `Answer` needs to know about the main model."""
 
     context_size: int
     end_tokens: Container[int]
     piece: Callable[[int], bytes]
     marked: Container[int]
-    """The control tokens that the streamer is to see."""
+    """The control tokens that are passed on to the streamer, as marks."""
     kernels: bool
     width_matters: Callable[[], bool]
-    """Asked at the end: whether a pass's width may have changed its bits."""
+    """Returns whether the logits may have depended on a pass's width. It is called when the answer ends."""
 
 
 class Answer:
@@ -58,11 +58,11 @@ class Answer:
         self.unread: deque[Piece | CallPiece] = deque()
         self.waits_for_reader = True
         self.is_followed = True
-        """Whether anybody reads it before its end."""
+        """Whether anybody reads the answer while it is being written."""
         self.has_ended = False
         self.changed = Doorbell()
         self.notify: Callable[[], None] = self.changed.ring
-        """Called after each token, and at the end."""
+        """Called at the end, and after each token if `is_followed`."""
         self.thinking_tokens = 0
         self.piece = model.piece
         self._model = model
@@ -98,7 +98,7 @@ class Answer:
         self.notify()
 
     def result(self) -> Reply:
-        """Waits for the end."""
+        """Waits until the answer ends, then returns its reply or raises its error."""
         while not self.has_ended:
             self.changed.wait()
         if isinstance(self._outcome, BaseException):
@@ -107,7 +107,10 @@ class Answer:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended it. One that was met as a control token is the first that could name one."""
+        """The stop string that ended the answer, if one did.
+
+        If a control token ended it, this is the first stop string that looks like a control token's name.
+        """
         found, stops = self._streamer.stopped, self.job.settings.stop
         return (
             None
@@ -152,7 +155,7 @@ class Answer:
         )
 
     def logprobs(self, start: int = 0) -> list[dict[str, Any]]:
-        """Of the tokens so far, from `start` on."""
+        """Returns the log-probabilities of the tokens generated so far, from index `start` on."""
 
         def entry(token: int, logprob: float) -> dict[str, Any]:
             return {

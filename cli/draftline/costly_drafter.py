@@ -1,4 +1,4 @@
-"""Make the drafter that a pair's draft stands for: a model, one with another vocabulary, or a head."""
+"""Builds the drafter for a pair's draft file: a small model, one with another vocabulary, or a head."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from draftline.text.translation import Translation
 
 
 def costly_drafter(pair: Pair, main: KvCache, draft: KvCache) -> DraftModel:
-    """Only between two passes, as it may change what the main model gives out."""
+    """Call this only between two passes, because for a head it makes the main model output hidden states."""
     large, small = main.model, draft.model
     assert pair.draft
     assert isinstance(large, Context)

@@ -1,6 +1,6 @@
-"""What stands between an `Engine` and its runtime: it takes requests from any thread, one at a time.
+"""The layer between an `Engine` and its runtime. It takes requests from any thread, one at a time.
 
-`batch` and `serve` use it directly. Their answers are written whether or not anybody reads them.
+`batch` and `serve` use it directly. Their answers are generated whether or not anybody reads them.
 """
 
 import os
@@ -25,7 +25,7 @@ class Desk:
         self._process = os.getpid()
 
     def with_model_defaults(self, settings: Settings) -> Settings:
-        """What a request with these settings would run with."""
+        """Returns the settings with the model's own sampling defaults filled in."""
         return settings.with_defaults(self.runtime.sampling_defaults)
 
     def request(self, prompt: Prompt | Completion, options: Mapping[str, object]) -> Request:
@@ -40,7 +40,10 @@ class Desk:
             return self.runtime.prepare(request)
 
     def begin(self, answer: Answer, *, is_followed: bool = False) -> None:
-        """With `is_followed`, it notifies after each token. This never waits, not even for `prepare`."""
+        """Submits a prepared answer. This never blocks, not even while another thread is in `prepare`.
+
+        With `is_followed`, the answer calls its `notify` after each token, and not only at the end.
+        """
         answer.waits_for_reader, answer.is_followed = False, is_followed
         self.runtime.passes.submit(answer.job)
 
@@ -54,6 +57,7 @@ class Desk:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        """Holds the lock. Raises if the engine is closed, or if the process was forked while it was busy."""
         # After a fork, a thread that held the lock is gone, and would never release it.
         is_forked = os.getpid() != self._process
         if self.runtime.passes.is_orphan or (is_forked and not self.lock.acquire(blocking=False)):

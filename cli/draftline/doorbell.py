@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 
 
 class Doorbell:
-    """For one waiter. Several rings may count as one."""
+    """Only one thread may wait on it. Several rings may count as one."""
 
     def __init__(self) -> None:
         self._rings: SimpleQueue[None] = SimpleQueue()

@@ -50,7 +50,7 @@ class Engine:
 
     @property
     def context_size(self) -> int:
-        """The most tokens of a prompt and its answer together."""
+        """The most tokens that a prompt and its answer can have together."""
         return self._runtime.main.context_size
 
     @property
@@ -85,7 +85,7 @@ class Engine:
         return stream.reply
 
     def astream(self, prompt: Prompt, **options: object) -> AsyncStream:
-        """`stream` for asyncio. It cuts off no other, and is cut off by none."""
+        """`stream` for asyncio. Unlike `stream`, it neither cuts off other streams nor is cut off by them."""
         return AsyncStream(lambda: self._stream(prompt, options))
 
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
@@ -134,12 +134,12 @@ class Engine:
 
 
 def engine_with(settings: Settings, reporter: Reporter, *, crowd: int = 1) -> Engine:
-    """For the commands, which have resolved their settings. See `Runtime` for `crowd`."""
+    """Makes an engine from settings that a command has already resolved. See `Runtime` for `crowd`."""
     engine = Engine.__new__(Engine)
     engine._start(settings, reporter, crowd)
     return engine
 
 
 def desk_of(engine: Engine) -> Desk:
-    """For the commands, which need more than the public API."""
+    """Returns the engine's desk, for commands that need more than the public API."""
     return engine._desk

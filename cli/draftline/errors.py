@@ -43,13 +43,13 @@ class Terminated(BaseException):
 
 
 def terminate(number: int, _frame: object) -> NoReturn:
-    """A signal handler."""
+    """Handles SIGTERM and SIGHUP by raising `Terminated`."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell sends another, which must not cut a save short.
     raise Terminated(number)
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    """The end of a sentence: the known name that `word` likely meant if one is near, or else `otherwise`."""
+    """Returns the end of an error message: "did you mean X?" for a near match, or else `otherwise`."""
     bare = {name.lstrip("-/"): name for name in known}
     near = get_close_matches(word.lstrip("-/"), bare, n=1, cutoff=0.72)
     return f"did you mean {bare[near[0]]}?" if near else f"{otherwise}."

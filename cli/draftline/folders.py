@@ -20,7 +20,7 @@ def personal_profiles() -> Path:
 
 
 def bundled_profiles() -> Path:
-    """At the top of a checkout, or inside the package when installed from a wheel."""
+    """Returns the folder of built-in profiles: at the top of a checkout, or inside an installed package."""
     package = Path(__file__).resolve().parent
     packaged = package / "profiles"
     return packaged if packaged.is_dir() else package.parents[1] / "profiles"

@@ -24,7 +24,7 @@ def forked_while_busy() -> RunError:
 
 
 class PassThread:
-    """`abort` is told whether the passes in flight should end early."""
+    """`abort(True)` is called to end the current pass early, and `abort(False)` before each step."""
 
     def __init__(self, scheduler: Scheduler, abort: Callable[[bool], None]) -> None:
         self._scheduler, self._abort = scheduler, abort
@@ -32,17 +32,16 @@ class PassThread:
         self._inbox: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread | None = None
         self._jobs: set[Job] = set()
-        """Those that have been submitted, and have not been seen to end."""
+        """The jobs that have been submitted and are not yet known to have ended."""
         self.is_orphan = False
-        """Whether this process was forked while the thread ran, and so has lost it in the middle of a step.
-        """
+        """Whether this process was forked while the thread ran. A fork loses the thread, even mid-step."""
         _ALL.add(self)
 
     def submit(self, job: Job) -> None:
         self._send(partial(self._scheduler.submit, job), job)
 
     def call(self, function: Callable[[], None]) -> None:
-        """Run it between two steps, and wait for that."""
+        """Runs `function` on the pass thread between two steps, and waits for it."""
         done, errors = Doorbell(), []
 
         def run() -> None:
@@ -58,7 +57,7 @@ class PassThread:
             raise errors[0]
 
     def wake(self) -> None:
-        """After a job may have ceased to be paused."""
+        """Restarts the thread if it has stopped. Call this when a paused job may be able to go on."""
         self._send(None)
 
     def cancel(self, job: Job) -> None:
@@ -76,7 +75,7 @@ class PassThread:
 
     def _join(self) -> None:
         while not self.is_orphan and self._thread:
-            time.sleep(0.001)  # Python takes a thread for ended if Ctrl-C interrupts its `join`.
+            time.sleep(0.001)  # Not `join`: if Ctrl-C interrupts that, Python marks the thread as ended.
 
     def _send(self, task: Callable[[], None] | None, job: Job | None = None) -> None:
         if self.is_orphan:
@@ -105,13 +104,13 @@ class PassThread:
             self._abort(False)
             try:
                 self._scheduler.step()
-            except Exception as error:  # Even its own tidying up failed. Nobody must wait for ever.
+            except Exception as error:  # The scheduler's error handling failed too. Leave no caller waiting.
                 for job in self._scheduler.jobs:
                     job.cancelled = True
                     job.finish(error)
 
     def _before_fork(self) -> None:
-        """A request's caller may get here while the thread is still tidying up after it."""
+        """If no job is live, waits for the thread, which may still be tidying up after the last one."""
         if all(job.cancelled or job.listener.has_ended for job in [*self._jobs]):
             self._join()
 

@@ -1,4 +1,4 @@
-"""Where draftline runs. This is checked before anything is imported that only POSIX has."""
+"""Checks that the platform is supported, before any POSIX-only module is imported."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What the models have read of slow prompts, kept on disk between commands.
+"""Keeps the KV cache of slow prompts on disk, so that later commands need not read them again.
 
 A text is stored in blocks of 32 tokens, one file each. A block's name is a hash of the model, of how it
 computes, and of every token up to the block's end. So texts that start alike share their files, and a stale
@@ -27,13 +27,13 @@ from draftline.decoding.slot import Slot
 _FORMAT = 1
 _CHECKSUM_BYTES = 4
 _FREE_SHARE = 0.1
-"""Of the disk, which is never taken."""
+"""The share of the disk that the cache always leaves free."""
 _REST_SECONDS = 3600
 _DONE = object()
 
 
 _Block = tuple[str, bytes | None]
-"""Its name, and its content if that can be had."""
+"""A block's name, and its content, or None if the model could not save it."""
 
 
 class _File(NamedTuple):
@@ -43,24 +43,25 @@ class _File(NamedTuple):
 
 
 class PromptCache:
-    """The folder, for both models of one engine. With `most_bytes` of 0 it is off."""
+    """The cache folder, which both models of an engine share. A `most_bytes` of 0 turns it off."""
 
     def __init__(self, most_bytes: float) -> None:
         self._folder, self._most_bytes = folders.cache("prompts"), most_bytes
         self.is_read = self.is_written = True
         self._written, self._written_since = 0, time.monotonic()
         self.queue: deque[tuple[Slot, Iterator[None]]] = deque()
-        """The slots that are to be stored, each with the steps that are left of that."""
+        """The slots that wait to be stored, each with an iterator that writes one more block at each step."""
 
     def store_for(self, context: Context) -> Store | None:
-        # A block would take two round trips to a worker for each layer, and its arithmetic is not known here.
+        # A model on remote workers is not cached. Each block would take two round trips for each layer, and
+        # a block's name depends on how the model computes, which is not known for a worker.
         return _ModelStore(self, context) if self._most_bytes and not context.weights.offload.links else None
 
     def has(self, name: str) -> bool:
         return os.path.exists(self._folder / name)  # noqa: PTH110 (It never raises.)
 
     def read(self, name: str) -> bytes | None:
-        """None if it is absent or damaged."""
+        """Returns a block's content, or None if it is absent or damaged. A damaged file is deleted."""
         with suppress(OSError), (self._folder / name).open("rb", buffering=0) as file:
             checksum, state = file.read(_CHECKSUM_BYTES), file.readall()
             if state and checksum == _checksum(name, state):
@@ -73,14 +74,17 @@ class PromptCache:
             (self._folder / name).unlink()
 
     def touch(self, names: Sequence[str]) -> None:
-        """A block is of no use without those before it, so the last one counts as the oldest."""
+        """Marks blocks as just used. Later ones count as older, as they are useless without earlier ones."""
         now = time.time_ns()
         for at, name in enumerate(names):
             with suppress(OSError):
                 os.utime(self._folder / name, ns=(now - 10**6 * at,) * 2)
 
     def write(self, blocks: Iterator[_Block], spared: Sequence[str]) -> Iterator[None]:
-        """One block a step, while there is room without dropping the `spared`. A failure only costs time."""
+        """Writes one block at each step, evicting the oldest files to make room, but never the `spared`.
+
+        It stops silently on an error, which only means that the prompt will be read again.
+        """
         if time.monotonic() - self._written_since > _REST_SECONDS:
             self._written, self._written_since = 0, time.monotonic()
         with suppress(OSError):
@@ -110,7 +114,7 @@ class PromptCache:
                 yield
 
     def _write(self, name: str, state: bytes) -> None:
-        """Whole or not at all, and readable by the owner alone."""
+        """Writes a block atomically, to a file that only its owner can read."""
         handle, partial = tempfile.mkstemp(".partial", ".", self._folder)
         try:
             with os.fdopen(handle, "wb") as file:
@@ -149,8 +153,8 @@ class _ModelStore:
             if not slot.restore(tokens, (at + 1) * self._block, state):
                 self._cache.drop(names[at])
                 break
-        # Blocks that were saved after a sliding window had passed them serve only with later ones. If they
-        # are the last, they are read again, and may then be saved whole.
+        # A block that was saved after a sliding window had passed it is incomplete, and is usable only with
+        # later blocks. If the text ends in such blocks, they are read again, and may then be saved whole.
         end = len(slot.tokens)
         if slot.rewind(slot.tokens) < end:
             self._lacking.update(names[max(end - self._window, 0) // self._block : end // self._block])
@@ -160,7 +164,7 @@ class _ModelStore:
         if not self._is_whole:
             self._cache.queue.append((slot, self._steps(names, names, self._blocks(slot, names))))
             return
-        while self.awaits(slot):  # The state is queued as a copy, so those must not pile up.
+        while self.awaits(slot):  # Each queued state is a copy in memory, so they must not pile up.
             self.write_some()
         length, state = slot.snapshot or (0, b"")
         last = names[length // self._block - 1 :][:1] if length and length % self._block == 0 else []
@@ -195,7 +199,7 @@ class _ModelStore:
         self._cache.touch(used)
 
     def _names(self, tokens: Sequence[int]) -> list[str]:
-        """Of each whole block."""
+        """Returns the file name of each whole block of `tokens`."""
         digest, names = hashlib.sha256(self._identity), []
         for end in range(self._block, len(tokens) + 1, self._block):
             digest.update(array("i", tokens[end - self._block : end]))

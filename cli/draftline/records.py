@@ -15,7 +15,7 @@ def path_for(folder: str, *identity: object) -> Path:
 
 
 def file_identity(path: Path) -> tuple[object, ...]:
-    """Changes when the file does."""
+    """Returns a value that changes whenever the file does."""
     with suppress(OSError):
         found = path.stat()
         return str(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
@@ -23,14 +23,14 @@ def file_identity(path: Path) -> tuple[object, ...]:
 
 
 def read(path: Path) -> Any:
-    """None if there is none."""
+    """Returns the file's JSON value, or None if the file is absent or damaged."""
     with suppress(OSError, ValueError, RecursionError):
         return json.loads(path.read_bytes())
     return None
 
 
 def write(path: Path, value: object) -> None:
-    """Whole or not at all. A cache that cannot be written only costs time."""
+    """Writes the file atomically. Errors are ignored, as a cache that cannot be written only costs time."""
     partial = path.with_suffix(f".{os.getpid()}")
     with suppress(OSError):
         try:

@@ -28,9 +28,9 @@ class Reply:
     prompt_seconds: float
     decode_seconds: float
     logprobs: list[dict[str, Any]] | None = None
-    """If they were asked for: `token`, `id`, `logprob` and `top`, for each of `tokens`."""
+    """If they were requested, a dict with `token`, `id`, `logprob` and `top` for each of `tokens`."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """In OpenAI's shape. If a limit has cut the reply short, the last one's arguments may be too."""
+    """The calls, in OpenAI's format. If a limit cut the reply short, the last one may be incomplete."""
 
     @property
     def generated_tokens(self) -> int:
@@ -38,7 +38,8 @@ class Reply:
 
     @property
     def tokens_per_second(self) -> float:
-        """The first token comes with the prompt, so it is not counted. 0 if there was no other."""
+        """The decoding speed. It leaves out the first token, which comes with the prompt; 0 if that is all.
+        """
         return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
     @property

@@ -1,4 +1,4 @@
-"""Set up how one request's reply is read: where its reasoning ends, what stops it, and what it may be."""
+"""Sets up how a reply is parsed and constrained: its reasoning, stop strings, grammar and tool calls."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from draftline.text.tools.reading import CallReader
 
 _PROMPT_TAIL = 32
-"""Tokens that hold any opening marker, even if it is spelt letter by letter."""
+"""How many of a prompt's last tokens to search for an opening marker, even one spelt letter by letter."""
 
 
 class Prompted(NamedTuple):
@@ -43,7 +43,7 @@ class Readers(NamedTuple):
 
 
 class ReplyReader:
-    """For one vocabulary."""
+    """Makes each request's `Readers`, and keeps the tables that depend only on the vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -59,7 +59,10 @@ class ReplyReader:
         return Grammars(self._vocabulary, self.alphabet)
 
     def start(self, request: Request, prompt: Prompted) -> Readers:
-        """Without a grammar, a reply may start with reasoning in any format, and not only in the prompt's."""
+        """Returns the readers for one request.
+
+        Without a grammar, a reply may start with reasoning in any known format, and not only in the prompt's.
+        """
         settings = request.settings
         plain = [prompt.reasoning] if prompt.reasoning else []
         plain = plain if request.grammar or settings.raw else [*FORMATS.values()]
@@ -94,6 +97,7 @@ class ReplyReader:
     def _allowed(
         self, request: Request, plan: "Plan | None", reasoning: Format | None, *, is_open: bool
     ) -> GrammarState | None:
+        """Returns the grammar state in which the reply starts, or None if the reply is unconstrained."""
         markers, ways = reasoning and self._marks.in_format(reasoning), []
 
         def after_reasoning(state: GrammarState, markers: Format | None) -> GrammarState:

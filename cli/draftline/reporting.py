@@ -12,10 +12,10 @@ class Reporter:
     """Receives notes and progress. This one logs notes and drops progress; subclass it to show them."""
 
     def note(self, text: str) -> None:
-        """Something the user should know, though the work goes on."""
+        """Reports something that the user should know, though the work goes on."""
         logging.getLogger("draftline").warning(text)
 
     @contextmanager
     def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
-        """A long task, for as long as the block runs."""
+        """Reports a long task while the `with` block runs. Yields a function that takes its progress."""
         yield lambda done, total: None

@@ -27,14 +27,14 @@ class Completion(NamedTuple):
 class Request:
     messages: tuple[Message, ...]
     completion: Completion | None
-    """In place of the messages."""
+    """If it is set, it is the prompt, and there are no messages."""
     template: Template | None
-    """In place of the model's own."""
+    """If it is set, it replaces the model's own chat template."""
     grammar: "Grammar | Language | None"
     offer: Offer | None
     prediction: str
     settings: Settings
-    """With a seed, and without the paths that those above were read from."""
+    """These always have a seed. The options that were read into the fields above are cleared."""
 
     @classmethod
     def of(cls, prompt: Prompt | Completion, settings: Settings) -> Self:

@@ -1,4 +1,4 @@
-"""A loaded pair with its scheduler: all that is behind an `Engine`. Only one thread at a time may call it."""
+"""The loaded models and their scheduler, behind an `Engine`. Only one thread at a time may call it."""
 
 import re
 import time
@@ -43,7 +43,7 @@ class Runtime:
         self.memory: PairMemory | None = None
         self._draft_sought = settings.drafts_with("model")
         self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 * settings.prompt_cache)
-        # A mistake in these is found before any download.
+        # These options are read now, so that a mistake in them is reported before any download.
         grammar = read_grammar(settings.grammar, settings.json_schema)
         if settings.tools:
             read_offer(settings.tools, settings.tool_choice, parallel=True)
@@ -80,7 +80,8 @@ class Runtime:
         return self._prompt(request, must_fit=must_fit).tokens
 
     def prepare(self, request: Request) -> Answer:
-        """Its job is not submitted yet."""
+        """Checks and tokenizes a request, and returns its answer, whose job is not submitted yet."""
+        # Every pass checks its own model too. This fails sooner, and covers a draft model that makes no pass.
         for context in self._contexts:
             context.weights.check()
         prompt, main, vocabulary = self._prompt(request), self.main, self.vocabulary
@@ -115,8 +116,8 @@ class Runtime:
         self.passes.call(forget)
 
     def close(self) -> None:
-        """It waits for a prompt that is being stored, unless Ctrl-C comes."""
-        self._loader.placer.leave_workers()  # Or it might wait for one that has gone silent.
+        """Frees the models. It first waits for any prompt that is being stored, unless Ctrl-C interrupts."""
+        self._loader.placer.leave_workers()  # Otherwise closing could hang on a worker that is silent.
         try:
             self.passes.close()
         finally:
@@ -172,7 +173,7 @@ class Runtime:
             caches.append(self._cache_of(self._loader.draft(pair, self.main, self._abort)))
 
         if pair.draft and pair.draft.part and self.scheduler.jobs:
-            self.passes.call(load)  # It works on the main model's weights, which serve one pass at a time.
+            self.passes.call(load)  # This draft uses the main model's weights, so load it between passes.
         elif pair.draft:
             load()
         self.memory = PairMemory(pair, self._loader, self.main.weights)
@@ -191,9 +192,9 @@ class Runtime:
             self.memory.keep(self.planner.experience.knowledge())
 
     def _ready_drafters(self, settings: Settings, prompt_length: int) -> None:
-        """Loads the draft model if this is the first request for it.
+        """Loads the draft model if this request is the first to need it.
 
-        What keeps one from its work is said once.
+        It also tells the user, once, about anything that will keep a drafter from working.
         """
         if settings.drafts_with("model") and settings.draft and not self._draft_sought:
             pair = fetch_pair(settings, self._reporter, with_draft=True)
@@ -229,7 +230,7 @@ def _think(request: Request, template: ChatTemplate | None) -> bool | None:
     settings = request.settings
     if not (template and (reasoning := template.reasoning)):
         return False if request.grammar and settings.think is None else settings.think
-    if prefill := prefill_of(request.messages):  # The answer has begun, unless the reasoning has.
+    if prefill := prefill_of(request.messages):  # A prefill starts the answer, unless it opens reasoning.
         return prefill.lstrip().startswith(reasoning.opens)
     if request.offer and reasoning.next_message:  # To skip gpt-oss's reasoning is to skip its calls too.
         return settings.think or None

@@ -1,4 +1,4 @@
-"""The reading end of an answer, for a thread and for asyncio."""
+"""Streams that read an answer as it is generated: one for threads, and one for asyncio."""
 
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -14,14 +14,14 @@ from draftline.reporting import Reporter
 from draftline.text.streaming import Piece
 
 _PATIENCE_SECONDS = 0.5
-"""Progress is shown only for a prompt that takes longer, and is brought up to date this often."""
+"""Progress is shown only for a prompt that takes longer than this, and is updated this often."""
 
 
 class Stream:
     """Yields the answer as text, piece by piece. When that is exhausted, `reply` is the whole of it."""
 
     def __init__(self, answer: Answer, passes: PassThread, reporter: Reporter, owner: object = None) -> None:
-        """Nothing is computed until it is read. It keeps `owner` alive."""
+        """Nothing is computed until the stream is read. The stream keeps `owner` alive."""
         self.tally = answer.tally
         self._answer, self._passes, self._reporter, self._owner = answer, passes, reporter, owner
         self._reply: Reply | None = None
@@ -66,11 +66,11 @@ class Stream:
         self._answer.notify()
 
     def _next_piece(self) -> Piece | None:
-        """None if there is none yet, or no more: it is then closed."""
+        """Returns the next piece without waiting, or None. After the last piece, it closes the stream."""
         answer = self._answer
         if self._is_cut_off:
             raise RunError("This stream was cut off by a newer request, or by closing: read one at a time.")
-        has_ended = answer.has_ended  # Asked first, as the last pieces come before the end.
+        has_ended = answer.has_ended  # Read this before `unread`, or the last pieces could be missed.
         if self._is_closed:
             return None
         while answer.unread:
@@ -135,7 +135,7 @@ class AsyncStream:
             self._stream._answer.notify()
 
     async def aclose(self) -> None:
-        """The same, for `contextlib.aclosing`."""
+        """Like `close`, for `contextlib.aclosing`."""
         self.close()
 
     async def _next_piece(self) -> Piece | None:
@@ -148,7 +148,7 @@ class AsyncStream:
                 loop.call_soon_threadsafe(changed.set)
 
         try:
-            if not (self._stream or self._is_closed):  # A template is rendered, and a draft may be loaded.
+            if not (self._stream or self._is_closed):  # Slow: it renders a template, and may load a draft.
                 self._stream = await asyncio.to_thread(self._prepare)
             while (stream := self._stream) and not self._is_closed:
                 stream._answer.notify = notify
@@ -163,5 +163,6 @@ class AsyncStream:
 
 
 def _abandon(job: Job) -> None:
-    """The garbage collector may call it at any time, so it takes no lock."""
+    """Cancels a discarded stream's job. It takes no lock, as the garbage collector may call it at any time.
+    """
     job.cancelled = True

@@ -1,4 +1,4 @@
-"""Acceptance rules: which token follows from one scored row. A round goes on while the draft foresaw it."""
+"""Acceptance rules. Each picks the token for one scored row, and a round goes on while that was drafted."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -25,15 +25,15 @@ Rule = Callable[[Row, Sampler], int]
 
 
 def exact(row: Row, sampler: Sampler) -> int:
-    """The main model picks as it would alone."""
+    """Picks the token that the main model would pick without a draft."""
     return sampler.pick(row.logits, row.history)
 
 
 def rejection(row: Row, sampler: Sampler) -> int:
     """Speculative sampling (Chen et al., arXiv 2302.01318).
 
-    It tests a drawn token even if that was left out of the draft. Whether it was may depend on the token, so
-    testing only the others would bend the distribution. For a guess that was not sampled, it is `exact`.
+    A sampled token is tested even if it was then left out of the draft. Being left out may depend on the
+    token, so testing only the others would bias the distribution. If no guess was sampled, this is `exact`.
     """
     if row.draw is None:
         return exact(row, sampler)
@@ -74,4 +74,4 @@ RULES: dict[str, Callable[[float], Rule]] = {
     "rejection": lambda _: rejection,
     "lenient": lenient,
 }
-"""Each takes the lenience."""
+"""For each value of `--accept`, a function that takes the lenience and returns the rule."""

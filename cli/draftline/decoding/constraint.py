@@ -1,4 +1,4 @@
-"""A grammar's say in which tokens may come next: after the committed text, and after guesses beyond it."""
+"""Tracks which tokens a grammar allows, both after the committed text and after drafted tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from draftline.errors import DeadEndError
 
 Forced = list[tuple[int, float]]
-"""Tokens that may start a text about which there is no choice, each with a confidence. Best first."""
+"""Tokens that could start the text that a grammar forces next, each with a confidence, best first."""
 
 
 class GrammarState(Protocol):
-    """A place in a grammar. It never changes, so nothing has to be rolled back."""
+    """A position in a grammar. It is immutable, so nothing has to be rolled back."""
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]: ...
 
     def after(self, token: int) -> "GrammarState | None":
-        """None if the token is not allowed."""
+        """Returns the state after `token`, or None if the token is not allowed."""
         ...
 
     def forced(self) -> Forced: ...
@@ -45,7 +45,7 @@ class Constraint:
     def __init__(self, start: GrammarState, prompt_length: int) -> None:
         self._committed = prompt_length
         self._states: dict[tuple[int, ...], GrammarState | None] = {(): start}
-        """By the tokens guessed beyond the committed ones."""
+        """The grammar's states, keyed by the tokens drafted after the committed text."""
 
     def commit(self, token: int) -> None:
         if (state := self._after((token,))) is None:
@@ -57,7 +57,10 @@ class Constraint:
         self._committed += 1
 
     def allows(self, recent: Sequence[int], position: int, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """At `position`, after a text that ends in `recent`. A guess that it cannot place may be anything."""
+        """Returns which of `tokens` are allowed at `position`, after a text that ends in `recent`.
+
+        If the grammar's state there is unknown, such as after a forbidden guess, all of them are allowed.
+        """
         state = self._at(recent, position)
         return state.allows(tokens) if state else np.ones(len(tokens), np.bool_)
 

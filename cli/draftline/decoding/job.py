@@ -19,7 +19,7 @@ from draftline.settings.schema import DEFAULT_LENIENCE, Settings
 class Token(NamedTuple):
     id: int
     source: str | None
-    """The drafter that foresaw it, if one did."""
+    """The drafter that guessed it, if one did."""
     logprobs: LogProbabilities | None = None
 
 
@@ -35,14 +35,14 @@ class Pass:
 
 @dataclass
 class Tally:
-    """Times are those of the scheduler's clock."""
+    """One request's counts and times. The times come from the scheduler's clock."""
 
     read: int = 0
     """Tokens of the prompt that went through the main model for this request."""
     unread: int | None = None
-    """Those that have yet to. None while the request waits for its turn."""
+    """Tokens of the prompt that are still to be read. It is None until the request is admitted."""
     passes: list[Pass] = field(default_factory=list)
-    """The first is the one that ended the prompt."""
+    """The passes that gave it tokens, starting with the one that read the end of the prompt."""
     drafted: Counter[str] = field(default_factory=Counter)
     accepted: Counter[str] = field(default_factory=Counter)
     started: float = 0.0
@@ -57,11 +57,11 @@ class Listener(Protocol):
 
     @property
     def is_behind(self) -> bool:
-        """Whether so much is unread that the job should pause."""
+        """Whether the reader has fallen so far behind that the job should pause."""
         ...
 
     def take(self, token: Token) -> bool:
-        """Returns whether the answer goes on."""
+        """Receives the next token, and returns whether the answer should go on."""
         ...
 
     def end(self, error: BaseException | None) -> None: ...
@@ -96,7 +96,7 @@ class Job:
         self.settings, self.listener, self.end_tokens, self.tally = settings, listener, end_tokens, tally
         self.history, self.prompt_length = list(prompt), len(prompt)
         self.end = min(context_size, len(prompt) + (settings.max_tokens or context_size))
-        """The most tokens that the history may get."""
+        """The length of `history` at which the job must stop."""
         self.sampler = _sampler(settings, constraint)
         self.rule = RULES[settings.accept](
             DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
@@ -104,25 +104,25 @@ class Job:
         self.prediction: Sequence[int] = ()
         """Tokens that the answer is expected to resemble."""
         self.cancelled = False
-        """Any thread may set it."""
+        """Any thread may set this."""
 
     @property
     def depth(self) -> int:
-        """Of the deepest useful draft. A round commits one token of the main model's own after it."""
+        """The depth of the deepest useful draft, leaving room for the main model's own token after it."""
         return self.end - len(self.history) - 1
 
     @property
     def fixed_width(self) -> int:
-        """The rows that it must have in every pass."""
+        """The rows that the job needs in every pass: its own token, and its chain under `fixed`."""
         return 1 + (self.settings.longest_draft if self.settings.strategy == "fixed" else 0)
 
     def finish(self, error: BaseException | None) -> None:
-        """It lets go of its listener, so that the two are freed without waiting for the garbage collector."""
+        """Ends the listener and drops it, so that both are freed without the garbage collector."""
         self.listener.end(error)
         self.listener = _Nobody()
 
     def commit(self, rows: Logits, proposal: Proposal, this: Pass, now: float) -> bool:
-        """Pick tokens from the rows for as long as the proposal foresaw them. Returns whether it goes on."""
+        """Picks tokens from the rows for as long as they were drafted. Returns whether the job goes on."""
         history, tally, sampler, count = self.history, self.tally, self.sampler, self.settings.logprobs
         tally.first_token, tally.last_token = tally.first_token if tally.passes else now, now
         tally.passes.append(this)

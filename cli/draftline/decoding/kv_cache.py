@@ -1,4 +1,4 @@
-"""A model's cache as the requests share it: who has which slot, and what is kept after they have gone."""
+"""Shares a model's KV cache among requests: it hands out slots, and keeps finished ones for reuse."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -9,19 +9,19 @@ from draftline.decoding.slot import Reading, Slot, cells_held, shared_length
 
 _MOST_IDLE = 32
 _WORTH_KEEPING = 32
-"""An idle slot is simply taken over if that drops no more tokens than these."""
+"""A new request takes over an idle slot if that discards at most this many of the slot's tokens."""
 
 
 class Store(Protocol):
-    """Somewhere that outlasts the cache. `prompt_cache.py` has the one on disk."""
+    """Storage that outlasts the cache. `prompt_cache.py` implements it on disk."""
 
     def restore(self, cache: "KvCache", slot: Slot, tokens: Sequence[int]) -> None:
         """Lengthen the slot's text, a prefix of `tokens`, as far as what is stored allows."""
 
     def keep(self, slot: Slot) -> None:
-        """Queue an idle slot to be stored.
+        """Queues an idle slot to be stored.
 
-        If its model can branch, it must stay as it is while it `awaits`.
+        If its model can branch, the slot must not change while `awaits(slot)` is true.
         """
 
     def awaits(self, slot: Slot) -> bool: ...
@@ -30,19 +30,19 @@ class Store(Protocol):
 
     @property
     def has_work(self) -> bool:
-        """This and `write_some` are for both models."""
+        """Whether anything is queued. The two models share one queue, which `write_some` works through."""
         ...
 
     def write_some(self) -> None: ...
 
 
 class KvCache:
-    """A finished request's slot stays, for a later one that starts alike, until its cells are needed."""
+    """Keeps a finished request's slot until its cells are needed, as a later prompt may share its prefix."""
 
     def __init__(self, model: Model, store: Store | None = None) -> None:
         self.model, self.store = model, store
         self.after_pass: Callable[[Sequence[Reading]], None] = lambda _: None
-        """Called while the slots still have the texts that they had before it."""
+        """Called after each pass, before the slots' `tokens` include what the pass read."""
         self._busy: list[Slot] = []
         self._idle: list[Slot] = []  # The oldest first.
 
@@ -56,7 +56,7 @@ class KvCache:
         return self.model.cells - cells_held(self._busy)
 
     def acquire(self, tokens: Sequence[int]) -> Slot | None:
-        """A slot that holds as much of `tokens` as can be had without a pass. None if all are busy."""
+        """Returns a slot with the longest cached or stored prefix of `tokens`, or None if all are busy."""
         if len(self._busy) == self.model.most_slots:
             return None
         shared, best = _longest_prefix(self._idle, tokens)
@@ -72,7 +72,7 @@ class KvCache:
             self._idle.remove(slot := best)
         else:
             if len(self._idle) > _MOST_IDLE or len(self.slots) == self.model.most_slots:
-                self._drop(min(self._idle, key=lambda one: one is best))  # The oldest other one.
+                self._drop(min(self._idle, key=lambda one: one is best))  # The oldest, sparing `best`.
             slot = Slot(self.model)
         self._busy.append(slot)
         slot.snapshot, slot.is_mid_prompt = None, False
@@ -82,7 +82,7 @@ class KvCache:
         return slot
 
     def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
-        """Let a slot share the longest prefix of `tokens` that any slot has read. Returns how many it has."""
+        """Lets a slot share the longest prefix of `tokens` that any slot has. Returns its new length."""
         held = slot.rewind(tokens)
         shared, source = _longest_prefix(self.slots, tokens)
         if source and shared > held and (shared := self.model.usable(source.number, shared)) > held:
@@ -111,7 +111,8 @@ class KvCache:
             self._drop(self._idle[0])
 
     def run(self, readings: Sequence[Reading]) -> list[Logits]:
-        """One pass, for which there must be `room`. Returns each reading's rows, valid until the next."""
+        """Runs one pass, which must fit in `room`. Returns each reading's logits, valid until the next pass.
+        """
         self.make_room(sum(reading.width for reading in readings))
         for reading in readings if self.store and not self.model.can_branch else ():
             self._take_snapshot(reading)
@@ -136,7 +137,7 @@ class KvCache:
         return [logits[a:b] for a, b in pairwise(accumulate((read.outputs for read in reads), initial=0))]
 
     def _take_snapshot(self, reading: Reading) -> None:
-        """A recurrent state cannot go back, so it is saved before a prompt's last chunk, the question."""
+        """Saves a recurrent state before a prompt's last chunk (the question), as it cannot be rewound."""
         slot, length = reading.slot, len(reading.slot.tokens)
         if slot.is_mid_prompt and not reading.more and (state := self.model.save(slot.number, 0, length)):
             slot.snapshot = length, state
@@ -152,6 +153,6 @@ class KvCache:
 
 
 def _longest_prefix(slots: Sequence[Slot], tokens: Sequence[int]) -> tuple[int, Slot | None]:
-    """Of equals, the slot with the shortest text."""
+    """Returns the longest prefix's length, and the slot that has it. The shortest slot wins a tie."""
     found = ((shared_length(slot.tokens, tokens), slot) for slot in slots)
     return max(found, key=lambda one: (one[0], -len(one[1].tokens)), default=(0, None))

@@ -15,7 +15,7 @@ MAX_WIDTH = 256
 
 
 class AbortedError(Exception):
-    """A pass was ended early because nobody wants its result."""
+    """A pass was ended early, because all its requests were cancelled."""
 
 
 class Read(NamedTuple):
@@ -28,11 +28,11 @@ class Read(NamedTuple):
     outputs: int
     """How many of the last tokens to score."""
     parents: Sequence[int]
-    """The cell that each token follows. Of the cells that `truncate` last kept, only the last may branch."""
+    """The cell that each token follows. Among the cells that `truncate` kept, only the last may branch."""
     more: bool = False
     """Whether this is a chunk of a prompt that goes on."""
     states: States | None = None
-    """For a head."""
+    """The hidden states that go with the tokens, if the model is a draft head."""
 
     def part(self, first: int, end: int) -> "Read":
         outputs = max(end - max(first, len(self.tokens) - self.outputs), 0)
@@ -42,16 +42,16 @@ class Read(NamedTuple):
 
 
 class Model(Protocol):
-    """It has one cache. Each text in that has a slot, and each token a cell."""
+    """A model with one KV cache, in which each text has a slot and each token has a cell."""
 
     context_size: int
-    """The most cells of one slot."""
+    """The most cells that one slot can hold."""
     cells: int
-    """The most cells of all the slots, counting a shared one once."""
+    """The most cells that all the slots can hold together. A shared cell counts once."""
     most_slots: int
     vocab_size: int
     chunk_size: int
-    """Tokens in a pass that reads a prompt at full speed."""
+    """How many tokens a pass needs in order to read a prompt at full speed."""
     can_branch: bool
     """Whether it reads trees and shares cells. If not, it has one slot and reads chains."""
 
@@ -65,33 +65,33 @@ class Model(Protocol):
     def close_slot(self, slot: int) -> None: ...
 
     def usable(self, slot: int, length: int) -> int:
-        """The most of a slot's first `length` cells that a text could go on from.
+        """Returns how many of a slot's first `length` cells a text could continue from.
 
-        It is fewer if a sliding window has passed them.
+        That is fewer than `length` if a sliding window has dropped some of them.
         """
         ...
 
     def share(self, source: int, target: int, length: int) -> None:
-        """Let `target` hold the first `length` cells of `source`, which are usable, and nothing else."""
+        """Replaces `target`'s content with the first `length` cells of `source`, which must be usable."""
 
     def extend(self, reads: Sequence[Read]) -> Logits:
-        """One pass. Returns the scored rows of all the reads, which are valid until the next call.
+        """Runs one pass. Returns the scored rows of all the reads, which are valid until the next call.
 
-        After an exception the cache may hold anything, but `AbortedError` spares the cells before each read.
+        After an exception the cache may hold anything, except that `AbortedError` keeps all earlier cells.
         """
         ...
 
     def truncate(self, slot: int, length: int, path: Sequence[int] = ()) -> int:
-        """Keep only the first `length` cells, which are a chain, and those of `path`, which go on from it.
+        """Keeps only the first `length` cells, which form a chain, and the cells of `path` that continue it.
 
-        Returns how many are left. That may be fewer than were asked for.
+        Returns how many are left, which may be fewer than were asked for.
         """
         ...
 
     def save(self, slot: int, start: int, end: int) -> bytes | None:
-        """The content of some cells of a chain, or None if it cannot be had."""
+        """Returns the content of a chain's cells from `start` to `end`, or None if they cannot be saved."""
         ...
 
     def restore(self, slot: int, end: int, state: bytes) -> bool:
-        """Add what `save` gave to a slot that ends where that starts. Returns whether it could."""
+        """Appends saved cells to a slot, which must end where they start. Returns whether that worked."""
         ...

@@ -24,11 +24,11 @@ class Proposal:
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
-    """The row that each token is a guess for. It comes before the token's own."""
+    """The parent row of each token. It always comes before the token's own row."""
     sources: Sequence[str] = ()
-    """The drafter that each token is owed to."""
+    """The drafter that gets the credit for each token."""
     draws: Mapping[int, Draw] = field(default_factory=dict)
-    """By row, where a guess was sampled. It may have been left out of the tree afterwards."""
+    """The guesses that were sampled, by parent row. Some may have been left out of the tree afterwards."""
 
     @cached_property
     def children(self) -> list[dict[int, int]]:

@@ -1,4 +1,4 @@
-"""What the scheduler asks of whatever drafts for it. `drafting.planner.Planner` is that."""
+"""The interface through which the scheduler gets drafts. `drafting.planner.Planner` implements it."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -12,12 +12,12 @@ class Load(NamedTuple):
     """A pass of the main model, before any drafts are added to it."""
 
     tokens: float
-    """What it is sure to get done: a token for each request that is writing, and those of prompts."""
+    """The tokens that it is sure to process: one for each request that is writing, plus prompt tokens."""
     width: int
     room: int
     """The most tokens that drafts may add."""
     leaves: int
-    """The most branches that they may add."""
+    """The most branches that drafts may add."""
 
 
 class Proposer(Protocol):
@@ -28,14 +28,14 @@ class Proposer(Protocol):
     def join(self, job: Job) -> None: ...
 
     def leave(self, job: Job, *, store: bool) -> None:
-        """With `store`, its prompt was slow to read, and is worth keeping."""
+        """Called when a job ends or is set aside. With `store`, its prompt is worth saving to disk."""
 
     def read_prompts(self, lengths: Mapping[Job, int], crowd: int) -> None:
-        """The main model is about to read some histories up to these lengths. `crowd` counts all the jobs."""
+        """Called before the main model reads histories up to `lengths`. `crowd` counts the running jobs."""
 
     def propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
-        """One for each of the jobs that are writing."""
+        """Returns a proposal for each of `jobs`, which are the ones that are writing."""
         ...
 
     def observe(self, rows: Sequence[Logits], width: int, seconds: float, *, had_prompts: bool) -> None:
-        """The main model has made a pass. `rows` has the logits for each of the last proposals."""
+        """Called after each pass of the main model. `rows` has the logits for each of the last proposals."""

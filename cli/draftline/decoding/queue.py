@@ -30,12 +30,13 @@ class Queue:
         return iter([entry.job for entry in self._entries])
 
     def add(self, job: Job, *, first: bool = False) -> None:
-        # One that was set aside for lack of room is not to be passed over as well.
+        # A job that was set aside for lack of room goes first, and no other may overtake it.
         entry = _Entry(job, _prefixes(job.history), _MOST_PASSED_OVER * first)
         self._entries.insert(0 if first else len(self._entries), entry)
 
     def peek(self, cached: Iterable[Sequence[int]]) -> Job | None:
-        """The next that is not paused. `cached` are the texts that the cache holds, or soon will."""
+        """Returns the next job that is not paused. `cached` are the texts that the cache has, or soon will.
+        """
         ready = [entry for entry in self._entries if not entry.job.listener.is_behind]
         if len(ready) < 2 or ready[0].passed_over >= _MOST_PASSED_OVER or not any(e.prefixes for e in ready):
             return ready[0].job if ready else None
@@ -50,7 +51,7 @@ class Queue:
 
 
 def _prefixes(tokens: Sequence[int]) -> list[int]:
-    """A hash of each prefix that is a whole number of stretches."""
+    """Returns a hash of each prefix whose length is a multiple of `_STRETCH`."""
     found = [0]
     for end in range(_STRETCH, len(tokens) + 1, _STRETCH):
         found.append(hash((found[-1], *tokens[end - _STRETCH : end])))

@@ -16,7 +16,7 @@ class Budgeted:
     inner: GrammarState | None
     text_of: TextOf
     opens: bytes
-    """What is yet to come of the opening marker. A reply that starts otherwise has no reasoning."""
+    """The part of the opening marker that is still to come. A reply that lacks it has no reasoning."""
     closes: bytes
     left: int
     tail: bytes = b""
@@ -47,7 +47,7 @@ class Budgeted:
         return self.inner.forced() if self.inner else []
 
     def _due(self) -> bytes:
-        """The rest of the closing marker."""
+        """Returns the part of the closing marker that is still to be written."""
         begun = max(length for length in range(len(self.closes)) if self.tail.endswith(self.closes[:length]))
         return self.closes[begun:]
 

@@ -15,7 +15,10 @@ TextOf = Callable[[int], bytes]
 def reasoning_first(
     answer: GrammarState, markers: Format, text_of: TextOf, end_tokens: Container[int], *, is_open: bool
 ) -> GrammarState:
-    """`text_of` spells a token as `markers` do, in `encoded` form. With `is_open`, reasoning has begun."""
+    """Returns a state that allows reasoning, and then requires `answer`. With `is_open`, reasoning has begun.
+
+    `text_of` must spell a token as `markers` do, in `encoded` form.
+    """
 
     thinking = _Thinking(text_of, encoded(markers.closes), encoded(markers.before_answer), end_tokens, answer)
     if is_open:
@@ -31,13 +34,13 @@ def _spelling(text_of: TextOf, text: bytes, then: GrammarState) -> GrammarState:
 
 
 def encoded(text: str) -> bytes:
-    """With the marks of control tokens too."""
+    """Encodes text as UTF-8, including the lone surrogates that stand for control tokens."""
     return text.encode(errors="surrogatepass")
 
 
 @dataclass(frozen=True)
 class _Spelling:
-    """Exactly this text comes next."""
+    """A state in which exactly the text `rest` must come next."""
 
     text_of: TextOf
     rest: bytes
@@ -60,7 +63,7 @@ class _Spelling:
 
 @dataclass(frozen=True)
 class _Thinking:
-    """Anything comes next, up to the closing marker. The reply may not end before it has its answer."""
+    """A state that allows anything up to the closing marker, except ending the reply before its answer."""
 
     text_of: TextOf
     closes: bytes
@@ -68,7 +71,7 @@ class _Thinking:
     end_tokens: Container[int]
     then: GrammarState
     tail: bytes = b""
-    """The text so far, as far as it could be the start of the marker."""
+    """The last few bytes of the text, which could be the start of the closing marker."""
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
         return np.array([self._fits(token) for token in tokens.tolist()], np.bool_)
@@ -85,6 +88,6 @@ class _Thinking:
         return []
 
     def _fits(self, token: int) -> bool:
-        """Anything else that a token had after the marker would escape the grammar."""
+        """Refuses end tokens, and tokens whose text after the marker would escape the grammar."""
         after = (self.tail + self.text_of(token)).partition(self.closes)[2]
         return token not in self.end_tokens and self.before_answer.startswith(after)

@@ -24,7 +24,7 @@ _FIRST_LOOK, _NEGLIGIBLE = 48, 0.01
 
 
 class Shortlist(NamedTuple):
-    """The likeliest tokens of a row, likeliest first, and their logits less the top one."""
+    """The likeliest tokens of a row, likeliest first, and their logits minus the highest logit."""
 
     tokens: NDArray[np.intp]
     scores: NDArray[np.float64]
@@ -48,20 +48,20 @@ class Sampler:
     constraint: Constraint | None = None
 
     def pick(self, logits: Logits, history: Sequence[int]) -> int:
-        """The token that follows `history`."""
+        """Returns the token that follows `history`."""
         return self.draw(self.candidates(logits, history), len(history))
 
     def candidates(self, logits: Logits, history: Sequence[int], position: int | None = None) -> Shortlist:
-        """The tokens that can be picked."""
+        """Returns the tokens that pass every filter, and so can be picked."""
         count = (self.top_k or len(logits)) if self.temperature else 1
         return self.filtered(self.shortlist(logits, history, count, position))
 
     def shortlist(
         self, logits: Logits, history: Sequence[int], count: int, position: int | None = None
     ) -> Shortlist:
-        """After the penalties and the grammar.
+        """Returns the `count` likeliest tokens, after the biases, the penalties and the grammar.
 
-        With the history's length as `position`, its last `PENALTY_WINDOW` tokens are enough.
+        If `position` gives the history's full length, its last `PENALTY_WINDOW` tokens are enough.
         """
         logits = self.penalised(logits, history)
         if self.constraint:
@@ -75,7 +75,8 @@ class Sampler:
     def _likeliest_allowed(
         self, logits: Logits, count: int, allows: Callable[[NDArray[np.intp]], NDArray[np.bool_]]
     ) -> NDArray[np.intp]:
-        """A grammar is slow to ask, so it is asked only until the tokens are far below min-p."""
+        """Checking a grammar is slow, so this checks the likeliest tokens first, and stops far below min-p.
+        """
         least = self.min_p * _NEGLIGIBLE if self.temperature else 1
         for looked_at in (_FIRST_LOOK, _GROUPS - 1):
             tokens = likeliest(logits, looked_at)
@@ -85,7 +86,7 @@ class Sampler:
             ):
                 return allowed[:count]
         allowed = np.flatnonzero(allows(np.arange(len(logits))))
-        # A dead end is an error only once the reply gets there, and this may be a mere guess.
+        # A dead end is an error only once it is committed, and this row may follow a token that is rejected.
         return allowed[likeliest(logits[allowed], count)] if len(allowed) else tokens[:1]
 
     def penalised(self, logits: Logits, history: Sequence[int]) -> Logits:
@@ -119,7 +120,8 @@ class Sampler:
         return int(candidates.tokens[winner])
 
     def perturbed(self, shortlist: Shortlist, position: int) -> NDArray[np.float64]:
-        """Ranks as scores / temperature + noise does, without dividing by a number that may be tiny."""
+        """Returns scores that rank like `scores / temperature + noise`, but avoid dividing by a tiny number.
+        """
         if not self.temperature:
             return shortlist.scores
         return shortlist.scores + self.temperature * gumbel(self.seed, position, shortlist.tokens)
@@ -131,7 +133,7 @@ class Sampler:
 
 
 def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
-    """The ids of the `count` highest logits, highest first. Of equals, the lower id comes first."""
+    """Returns the ids of the `count` highest logits, highest first. The lower id wins a tie."""
     if count == 1:
         best = logits.argmax()
         _check(logits[best])

@@ -16,16 +16,16 @@ from draftline.decoding.queue import Queue
 from draftline.decoding.slot import Reading, Slot, shared_length
 
 ALIGNMENT = 32
-"""A chunk of a prompt ends at a multiple of this where it can, as the prompt cache's blocks do."""
+"""Where it can, a prompt's chunk ends at a multiple of this, which is the prompt cache's block size."""
 _LAST_CHUNK = 48
-"""A prompt's last chunk is longer than this. A shorter one would not be worth a pass of its own."""
+"""If at most this many tokens would be left after a chunk, they join it, as they are not worth a pass."""
 
 _EXPECTED_ANSWER = 128
-"""Tokens that are set aside for an answer when it is admitted. A longer one may make another request wait."""
+"""The cells reserved for an answer on admission. A longer answer may make another request wait."""
 _WORTH_WAITING_FOR = 8
-"""Tokens of its prompt that an earlier request is about to read."""
+"""If an earlier request is about to read this many tokens of a prompt, the later one waits to share them."""
 
-# A prompt is slow to read, and so is stored, if it has this many tokens and takes this long without a cache.
+# A prompt is stored on disk if it has this many tokens, and would take this long to read without a cache.
 _SLOW_TOKENS, _SLOW_SECONDS = 128, 1.0
 
 
@@ -34,7 +34,7 @@ class _Running:
     job: Job
     slot: Slot
     borrowed: int
-    """Tokens of its history whose cells another running job has, or will have."""
+    """How many tokens of its history are in cells that another running job has, or will have."""
     is_writing: bool = False
 
     def cells_until(self, length: int) -> int:
@@ -44,7 +44,7 @@ class _Running:
 class Scheduler:
     """Only one thread at a time may use it: see `draftline.pass_thread`.
 
-    `parallel` of None is left to the proposer.
+    `parallel` is the most requests that run at once. If it is None, the proposer decides.
     """
 
     def __init__(
@@ -90,7 +90,8 @@ class Scheduler:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        """Every running job was part of what failed. If there are none, no waiting one can start."""
+        """Fails every running job, as all took part in the step. If none is running, fails the waiting jobs.
+        """
         for job in self._waiting if not self._running else ():
             self._waiting.remove(job)
             job.finish(error)
@@ -118,7 +119,8 @@ class Scheduler:
             self.proposer.join(job)
 
     def _next_with_room(self) -> Job | None:
-        """Paused jobs give up their places to it."""
+        """Returns the next waiting job if there is room for it. Paused jobs are set aside to make that room.
+        """
         most = min(self._parallel or self.proposer.useful_requests(), self.cache.model.most_slots)
         paused = [one for one in self._running if one.job.listener.is_behind]
         if len(self._running) - len(paused) >= most:
@@ -142,7 +144,10 @@ class Scheduler:
         return max((shared_length(other.history, job.history[:-1]) for other in self.running), default=0)
 
     def _preempt(self) -> None:
-        """If the cache is full, the youngest jobs wait, and read their histories again when there is room."""
+        """While the cache is too full, sends jobs back to the queue: paused ones first, then the youngest.
+
+        They read their histories again when there is room.
+        """
         while len(self._running) > 1 and self.cache.room < sum(
             one.cells_until(len(one.job.history)) for one in self._running
         ):
@@ -189,7 +194,8 @@ class Scheduler:
     def _chunks(
         self, readers: Sequence[_Running], room: int, *, crowded: bool
     ) -> list[tuple[_Running, Reading]]:
-        """What is to be read of prompts in this pass. Beside requests that write, that is half as much."""
+        """Returns the prompt chunks for this pass. If others are writing (`crowded`), it reads half as much.
+        """
         quota = self.cache.model.chunk_size // (1 + crowded)
         chunks: list[tuple[_Running, Reading]] = []
         for at, one in enumerate(readers):

@@ -20,9 +20,9 @@ class Reading(NamedTuple):
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
     more: bool = False
-    """Whether the chain is a chunk of a prompt that goes on."""
+    """Whether the chain is a chunk of a prompt, with more to follow."""
     states: States | None = None
-    """For a head: one for each token of the chain, and then of the tree."""
+    """For a draft head: a hidden state for each token of the chain, and then for each token of the tree."""
 
     @property
     def width(self) -> int:
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """Cells that one slot read in a row. Slots that share some of them have the same `origin`."""
+    """Consecutive cells that one slot read. Slots that share some of them have the same `origin`."""
 
     origin: object
     start: int
@@ -43,13 +43,13 @@ class Slot:
         self.tokens: list[int] = []
         """The text that the cache holds."""
         self.snapshot: tuple[int, bytes] | None = None
-        """Of a recurrent model: a length near the end of the prompt, and the state there."""
+        """For a recurrent model: a position near the end of the prompt, and the saved state there."""
         self.is_mid_prompt = False
         self._rows: dict[tuple[int, int], int] = {}
-        """The tree in the cache, by parent and token."""
+        """The row of each tree node in the cache, keyed by its parent's row and its token."""
         self._spans: list[_Span] = []
         self._own: object = None
-        """The origin of its last span, if no other slot has any of that."""
+        """The `origin` of the slot's last span, as long as no other slot shares that span."""
 
     def rewind(self, history: Sequence[int]) -> int:
         """Drop whatever is not a prefix of `history`, and return how many tokens are left."""
@@ -70,12 +70,12 @@ class Slot:
     def scoring(
         self, history: Sequence[int], outputs: int, tokens: Sequence[int] = (), parents: Sequence[int] = ()
     ) -> Reading:
-        """For the logits after each of the history's last `outputs` tokens, then each token of a tree."""
+        """Rewinds the slot, and returns a reading that scores the last `outputs` tokens and then a tree."""
         start = self.rewind(history[: len(history) - outputs])
         return Reading(self, history[start:], outputs, tokens, parents)
 
     def growing(self, tokens: Sequence[int], parents: Sequence[int]) -> Reading:
-        """To add to the tree that was scored last, and score only what is new."""
+        """Returns a reading that adds nodes to the tree that was scored last, and scores only those."""
         return Reading(self, (), 0, tokens, parents)
 
     def as_read(self, reading: Reading) -> Read:
@@ -93,14 +93,14 @@ class Slot:
             self._rows[node] = len(self._rows) + 1
 
     def share_from(self, source: "Slot", length: int) -> None:
-        """Hold the first `length` tokens of another slot in place of its own, in the same cells."""
+        """Replaces this slot's text with the first `length` tokens of `source`, sharing their cells."""
         self.model.share(source.number, self.number, length)
         self._rows, self._spans, self.tokens = {}, [*source._spans], source.tokens[:length]
         self._own = source._own = None
         self._fit_spans()
 
     def restore(self, history: Sequence[int], end: int, state: bytes) -> bool:
-        """Go on to the first `end` tokens of `history`, from what `Model.save` gave."""
+        """Extends the slot to `history[:end]` with a state from `Model.save`. Returns whether that worked."""
         if restored := self.model.restore(self.number, end, state):
             self._hold(history, end)
         else:
@@ -123,7 +123,7 @@ class Slot:
 
 
 def cells_held(slots: Iterable[Slot]) -> int:
-    """Counting a shared one once."""
+    """Returns how many cells the slots hold. A shared cell counts once."""
     longest: dict[object, int] = {}
     nodes = 0
     for slot in slots:
@@ -134,7 +134,7 @@ def cells_held(slots: Iterable[Slot]) -> int:
 
 
 def shared_length(first: list[int], second: Sequence[int]) -> int:
-    """Of their common prefix."""
+    """Returns the length of the common prefix of two sequences."""
     second = second if isinstance(second, list) else list(second)
     # Bisecting on list comparisons, which run in C, beats walking a long context token by token.
     low, high = 0, min(len(first), len(second))

@@ -12,18 +12,18 @@ from draftline.decoding.constraint import Forced
 from draftline.text import symbols
 
 _MANY = 256
-"""Of more tokens than this, those with an impossible first or second symbol are ruled out together."""
+"""Above this many tokens, those with an impossible first or second symbol are first ruled out in bulk."""
 _LONGEST_GUESS = 24
 _SURE, _MAY_GO_ON, _SHORTER = 0.85, 0.45, 0.1
-"""Confidence in the longest token of a forced text; in one that takes all of it; and in the next longest."""
+"""Confidence in a forced text's longest first token, in that if it spans the text, and in the runner-up."""
 
 
 class Text(Protocol):
-    """The start of a valid text, in `text.symbols`. It never changes."""
+    """An immutable prefix of a valid text, written in `text.symbols`."""
 
     @property
     def watched(self) -> str | None:
-        """If it is not None, whatever has none of these symbols may come next."""
+        """If this is not None, any text that has none of these symbols may come next."""
         ...
 
     @property
@@ -32,7 +32,7 @@ class Text(Protocol):
     def after(self, more: str) -> "Text | None": ...
 
     def expected(self) -> str:
-        """What has to come next."""
+        """Returns the text that has to come next."""
         ...
 
 
@@ -48,7 +48,8 @@ class Alphabet:
 
     @cached_property
     def tokens(self) -> dict[str, int]:
-        """Of two with the same text, the later: SentencePiece lists its fallback bytes first."""
+        """Maps text to its token. If two match, the later wins, as SentencePiece lists fallback bytes first.
+        """
         return {text: token for token, text in enumerate(self.symbols)}
 
     @cached_property
@@ -68,7 +69,8 @@ class Alphabet:
         return self._having[some]
 
     def starts_of(self, text: str) -> Forced:
-        """Only a guess, as a model is free to spell a forced text in any tokens."""
+        """Returns the two longest tokens that start `text`. They are guesses, as a model may split it anyhow.
+        """
         lengths = (
             length for length in range(min(len(text), _LONGEST_GUESS), 0, -1) if text[:length] in self.tokens
         )

@@ -1,4 +1,4 @@
-"""From the drafters' confidences at one node to the chance that the main model picks each token.
+"""Turns the drafters' confidences at one node into the chance that the main model picks each token.
 
 Each guess adds evidence for its token, so drafters that agree count for more than either. The tokens share
 the chance with "none of them" through a softmax: a multinomial logistic regression. Its weights are learnt
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from draftline.drafting.drafters.drafter import Guess
 
 Weights = tuple[float, float, float, float]
-"""Of a drafter's making the guess, of its coming first, of log(confidence) and of -log(1 - confidence)."""
+"""A drafter's weights for: making the guess, ranking it first, log(confidence), -log(1 - confidence)."""
 
 Vector = NDArray[np.float64]
 
@@ -24,20 +24,20 @@ _BIAS_DEVIATION, _DEVIATIONS = 1.2, (1.0, 1.5, 0.35, 0.35)
 """Standard deviations: how far another pair's weights are taken to lie from the starting ones."""
 _MEMORY = 0.999
 _LONGEST_STEP = 2.0
-"""By which one round may change the log-odds of an option."""
+"""The most that one round may change the log-odds of an option."""
 _SUREST = 0.999
 _LEAST_BATCH = 8
-"""Outcomes for each step, once the pair is known. A step takes nearly a hundredth of a round on a CPU."""
+"""The outcomes to collect for each step, once the pair is known. A step takes nearly 1% of a CPU round."""
 
 _BLIND_WEIGHTS: Weights = (-2.0, 5.5, 0.0, 0.0)
-"""They give a first guess about 0.8, and each further one next to nothing."""
+"""Starting weights that ignore confidence. They give a first guess about 0.8, and the others nearly 0."""
 _FIRST_LEAD, _MOST_LEAD = 1.0, 8.0
-"""In log-likelihood, of the regression that uses confidences over the one that does not."""
+"""The first value and the limit of the full regression's lead over the blind one, in log-likelihood."""
 
 
 class Option(NamedTuple):
     share: float
-    """The chance that it is picked, if its parent is."""
+    """The chance that the main model picks this token, given that it reaches the node."""
     token: int
     evidence: list[float]
 
@@ -50,14 +50,14 @@ class Observations:
     """Outcomes as arrays, with a row for each option."""
 
     def __init__(self, outcomes: Sequence[Outcome]) -> None:
-        """Each needs at least one option."""
+        """Each outcome must have at least one option."""
         self.evidence = np.array([option.evidence for options, _ in outcomes for option in options])
         self._picked = np.array([option.token == token for options, token in outcomes for option in options])
         self._counts = [len(options) for options, _ in outcomes]
         self._starts = np.cumsum([0, *self._counts[:-1]])
 
     def likelihood(self, weights: Vector) -> tuple[float, Vector, Vector]:
-        """Its logarithm, and the gradient and the curvature of that."""
+        """Returns the log-likelihood of the outcomes, its gradient, and its negated Hessian."""
         scores = np.minimum(self.evidence @ weights, 50)
         odds = np.exp(scores)
         totals = 1 + np.add.reduceat(odds, self._starts)
@@ -75,7 +75,7 @@ class _Regression:
         self.weights, self.covariance = start, self._start_covariance
 
     def learn(self, seen: Observations) -> float:
-        """Returns the log-likelihood that it gave them beforehand."""
+        """Takes one Newton step. Returns the log-likelihood of the observations before that step."""
         logarithm, slope, curvature = seen.likelihood(self.weights)
         covariance = _MEMORY**2 * self.covariance + (1 - _MEMORY**2) * self._start_covariance
         self.covariance = np.linalg.solve(np.eye(len(covariance)) + covariance @ curvature, covariance)
@@ -87,10 +87,11 @@ class _Regression:
 
 
 class Calibration:
-    """Some draft models are no surer when they are right, and a regression is slow to unlearn that they are.
+    """Predicts the main model's picks from the drafters' guesses.
 
-    So for a `doubted` drafter, a second regression runs beside the first and sees only the order of its
-    guesses. Whichever has lately foreseen the picks better is used.
+    Some draft models are no more confident when they are right, and a regression is slow to find that out. So
+    for a `doubted` drafter, a second, "blind" regression runs beside the full one and sees only the order of
+    that drafter's guesses. Whichever has lately predicted the picks better is used.
     """
 
     def __init__(self, bias: float, weights: Mapping[str, Weights], doubted: str | None = None) -> None:
@@ -106,17 +107,17 @@ class Calibration:
         self._unlearnt: list[Outcome] = []
         self._is_resumed = False
         self.weights: list[float] = start.tolist()
-        """Those in use."""
+        """The weights of the regression that is in use."""
 
     def resume(self, weights: Sequence[float]) -> None:
-        """Go on from the `weights` that an earlier one reached on this pair."""
+        """Starts from the `weights` that an earlier calibration reached on this pair."""
         if len(weights) == len(self.weights):
             self.weights, self._lead = list(weights), _MOST_LEAD / 2
             self._is_resumed = True
             self._full.weights, self._full.covariance = np.array(weights), self._full.covariance / 4
 
     def options(self, guesses: Mapping[str, Sequence[Guess]]) -> list[Option]:
-        """Likeliest first."""
+        """Merges the drafters' guesses at one node into options, likeliest first."""
         weights = self.weights
         scores: dict[int, float] = {}
         evidence: dict[int, list[float]] = {}

@@ -10,7 +10,7 @@ from draftline.drafting.drafters.drafter import Ask, Drafter, Node
 
 
 def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, Proposal]:
-    """From a costly drafter, whose every pass adds a token to each chain that goes on.
+    """Returns a chain for each job from a costly drafter. Each pass adds a token to every unfinished chain.
 
     Tokens are drawn with the main model's own sampler, noise included: the closer the two models, the more
     often they agree.
@@ -41,7 +41,7 @@ def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, 
 
 
 def guessed_chain(job: Job, drafter: Drafter, depth: int) -> Proposal:
-    """From a free drafter's first guesses."""
+    """Returns the chain made of a free drafter's best guess at each position."""
     node = Node(job.history, len(job.history))
     tokens: list[int] = []
     while len(tokens) < depth and (guesses := drafter.guess(node)):

@@ -22,7 +22,7 @@ _BETWEEN = np.array([np.interp(_WIDTHS, _KNOTS, knot) for knot in np.eye(len(_KN
 _TO_WIDER = np.where(_WIDTHS[:, None] < _KNOTS, _KNOTS - _WIDTHS[:, None], np.nan)[:-1]
 
 GENTLE, STEEP = 0.05, 0.3
-"""What each further token adds to a pass: on our kernels or a GPU, and on llama.cpp's own CPU kernels."""
+"""The share that each further token adds to a pass: on our kernels or a GPU, and on llama.cpp's CPU ones."""
 
 _ASSUMED = np.log1p((_KNOTS - 1) * GENTLE)
 _OCTAVES = np.log2(_KNOTS)
@@ -37,11 +37,11 @@ _PROCESS_NOISE = 0.04**2 + _SHAPE_COVARIANCE / 1500
 _NOISE, _PROMPT_NOISE = 0.12, 0.25
 
 _MEASURED_COVARIANCE = _SHAPE_COVARIANCE / 4 + 0.3**2
-"""Of a measured curve: its shape is nearly right, but the machine may be busier now."""
+"""The covariance of a measured curve: its shape is nearly right, but the machine may be busier now."""
 
 _SURPRISE, _CHANGE_OF_PACE = math.log(1.6), math.log(1.2)
 _ROUGHNESS = 0.1
-"""The share of a surprise at a new width that is added to the variance of every other."""
+"""The share of the squared error at a new width that is added to the variance of every other width."""
 _OPTIMISM = 0.2
 """Standard deviations by which an unsure cost is understated, so that it is tried some day."""
 
@@ -50,13 +50,14 @@ class Costs:
     _covariance: NDArray[np.float64]
 
     def __init__(self, slope: float = GENTLE, measured: Mapping[int, float] | None = None) -> None:
-        """`measured` is seconds by width, 1 among them. Without it, each token is taken to add `slope`."""
+        """`measured` maps widths to seconds, and must have width 1. If it is empty, each token adds `slope`.
+        """
         self._slope = slope
         self.measured = dict(measured or {})
         self.seconds: NDArray[np.float64] = np.ones(MAX_WIDTH + 1)
-        """By width."""
+        """The estimated seconds of a pass, indexed by width."""
         self.timed: set[int] = set()
-        """The widths of the passes that it has believed, prompts apart."""
+        """The widths whose timings have been accepted. Passes that read prompts do not count."""
         self._prompt: tuple[int, float] | None = None
         self._suspects: set[int] = set()
         self._last = 0
@@ -70,14 +71,14 @@ class Costs:
         return max([*self.timed, *self.measured, self._prompt[0] if self._prompt else 0])
 
     def curve(self) -> dict[int, float]:
-        """What it believes now of the widths that it knows, for another to start from as `measured`."""
+        """Returns the estimated seconds up to the widest known width, for a later `Costs` as `measured`."""
         known = max([*self.timed, *self.measured, 0])
         return {
             int(knot): math.exp(log) for knot, log in zip(_KNOTS, self._logs, strict=True) if knot <= known
         }
 
     def record_prompt(self, tokens: int, seconds: float) -> None:
-        """A first rough figure."""
+        """Takes a first rough estimate from a pass that read a prompt, if nothing else is known yet."""
         if not self.widest:
             width = min(tokens, MAX_WIDTH)
             self._prompt = width, seconds * width / tokens
@@ -118,7 +119,7 @@ class Costs:
         return self.seconds[np.minimum(widths, MAX_WIDTH)] * np.maximum(widths / MAX_WIDTH, 1)
 
     def cheapest_extra(self) -> NDArray[np.float64]:
-        """For each width, the least that each further token costs on the way to any wider one."""
+        """Returns, for each width, the lowest cost per added token of going to any wider pass."""
         return np.asarray(
             np.fmin.reduce((self.seconds[_KNOTS] - self.seconds[:-1, None]) / _TO_WIDER, axis=1)
         )
@@ -140,9 +141,9 @@ class Costs:
 
 
 def roofline(measured: Mapping[int, float]) -> dict[int, float]:
-    """The nearest curve that is flat while memory sets the pace, and straight once arithmetic does.
+    """Fits a roofline to the timings: flat while memory sets the pace, and linear once arithmetic does.
 
-    draftline's kernels have that shape. Noisy timings do not, and a width that seems dear by chance would
+    draftline's kernels have that shape. Noisy timings do not, and a width that seems slow by chance would
     never be tried again.
     """
     if len(measured) < 3:
@@ -165,7 +166,10 @@ def _log(seconds: float) -> float:
 
 
 def _at_knots(measured: Mapping[int, float], slope: float) -> NDArray[np.float64]:
-    """Past the widest, the line goes on as steeply as it did over the wider half, or else by `slope`."""
+    """Interpolates the measured seconds at each knot.
+
+    Past the widest measurement, the curve keeps the slope of its wider half, or `slope` if it is too short.
+    """
     widths, seconds = np.array(sorted(measured.items())).T
     halfway = widths[-1] / 2
     rise = (

@@ -11,7 +11,7 @@ from draftline.drafting.ledger import Ledger
 from draftline.drafting.policies import Policy
 
 Pick = tuple[Job, Node, int]
-"""The main model's token at a node."""
+"""A job, a node, and the token that the main model picked there."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ class DraftPasses:
             self.ledger.costs.record_prompt(self.source.width, self.clock() - began)
 
     def score(self, asks: Sequence[Ask], use: Callable[[Job, Logits], None]) -> float:
-        """One pass, and `use` of each request's rows. Returns the seconds of both, short of any stall."""
+        """Runs one pass and calls `use` with each job's rows.
+
+        Returns the estimated seconds of both, and not the measured ones, so that a stall does not count.
+        """
         began = self.clock()
         scored = self.source.score(asks)
         for job, rows in scored.items():
@@ -38,7 +41,10 @@ class DraftPasses:
         return self.ledger.costs.of(self.source.width)
 
     def read(self, nodes: Mapping[Job, Sequence[Node]], earlier: Sequence[Node] = ()) -> float:
-        """Like `score`, so that it has guesses at the nodes. The other drafters learn from its rows too."""
+        """Scores the nodes, so that the drafter has guesses at them. Returns the seconds, as `score` does.
+
+        The other drafters learn from these rows too.
+        """
 
         def digest(job: Job, rows: Logits) -> None:
             policy = self.policies[job]
@@ -50,7 +56,7 @@ class DraftPasses:
         return self.score([Ask(job, own, len(earlier)) for job, own in nodes.items()], digest)
 
     def probe(self, roots: Mapping[Job, Node], plain_seconds: float) -> list[Pick]:
-        """While it is not in use: if it is time, test it on one request's latest tokens, and return those."""
+        """Tests an unused drafter on one job's latest tokens, if a test is due. Returns the picks tested."""
         missed = {job: self.policies[job].costly[self.source.name].settle() for job in roots}
         job = min(missed, key=missed.__getitem__)
         if not self.ledger.should_probe(missed[job], plain_seconds):
@@ -67,6 +73,7 @@ class DraftPasses:
         return picks
 
     def judge(self, picks: Iterable[Pick]) -> None:
+        """Records where each pick ranked among the drafter's guesses, at the nodes that it has read."""
         ranks = []
         for job, node, pick in picks:
             drafter = self.policies[job].costly.get(self.source.name)

@@ -9,10 +9,10 @@ from draftline.drafting.drafters.phrases import Pool
 from draftline.drafting.ledger import Ledger
 from draftline.drafting.policies import FREE_DRAFTERS
 
-# What `scripts/bench fit` prints for the SmolLM2 pair: at nodes that no costly drafter has read, and at the
-# others. Another pair moves them within a few rounds. A drafter that is not listed starts as `model` does if
-# it is costly, and otherwise as `repeats`. Those of `prediction` and `grammar` are not fitted: they take
-# the drafter's confidence at its word.
+# The starting weights, as `scripts/bench fit` prints them for the SmolLM2 pair. UNREAD is for nodes that no
+# costly drafter has read, and READ for the others. Another pair moves them within a few rounds. An unlisted
+# drafter starts as `model` does if it is costly, and otherwise as `repeats`. The weights of `prediction` and
+# `grammar` are not fitted: they take the drafter's confidence at face value.
 _UNREAD_BIAS, _READ_BIAS = -0.69, -1.82
 _UNREAD: dict[str, Weights] = {
     "model": (0, 0, 0, 0),
@@ -35,13 +35,13 @@ class Knowledge:
     """What is known of a pair on this machine before a request. Any part may be empty. No text is in it."""
 
     main_seconds: dict[int, float] = field(default_factory=dict)
-    """Of a pass, by width."""
+    """The seconds of a pass of the main model, by width."""
     draft_seconds: dict[str, dict[int, float]] = field(default_factory=dict)
     acceptance: dict[str, list[float]] = field(default_factory=dict)
-    """These two are for each costly drafter."""
+    """`draft_seconds` and `acceptance` are keyed by the name of a costly drafter."""
     unread: list[float] = field(default_factory=list)
     read: list[float] = field(default_factory=list)
-    """The weights of the two calibrations."""
+    """The calibrations' weights: `read` for nodes that a costly drafter has read, `unread` for the rest."""
 
 
 class Experience:

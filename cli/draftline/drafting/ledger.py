@@ -8,28 +8,28 @@ from numpy.typing import NDArray
 from draftline.drafting.costs import Costs
 
 _PRIOR_ACCEPTANCE = np.array([0.71, 0.113, 0.044, 0.015, 0.015, 0.009, 0.005, 0.007, 0.005, 0.004])
-"""What `scripts/bench fit` prints for the SmolLM2 pair."""
+"""How often each rank of guess is right, as `scripts/bench fit` prints it for the SmolLM2 pair."""
 _PRIOR_ROWS, _ROWS_REMEMBERED = 6, 40
 
 _FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 0.5, 3.0, 0.3
-"""Where drafting gains only a little, a few unlucky rounds must not pause it."""
+"""Credit builds up, so that a few unlucky rounds do not pause a drafter that gains only a little."""
 _POOR = 0.4
-"""One that was right less often than this starts paused, or every command would lose time on it anew."""
+"""A drafter whose first guess was right less often starts paused, or every command would lose time on it."""
 
 
 class Ledger:
-    """Its credit and its budget are times, counted in passes of the main model without drafts."""
+    """The credit and the probe budget are times, in units of one pass of the main model without drafts."""
 
     def __init__(self, slope: float, seconds: Mapping[int, float], acceptance: Sequence[float]) -> None:
-        """`acceptance` may be an earlier ledger's. It counts half, being from its last few rounds."""
+        """`acceptance` may come from an earlier run. It counts half, as it reflects only a few rounds."""
         self.costs = Costs(slope, seconds)
         self.acceptance = _PRIOR_ACCEPTANCE.copy()
         """How often its first, second, ... guess is right."""
         self.reach = 1
-        """As `Source.reach`."""
+        """How many tokens ahead one pass lets the drafter guess: see `Source.reach`."""
         self._rows = float(_PRIOR_ROWS)
         self._credit = _FIRST_CREDIT
-        """What it may yet lose before it is paused."""
+        """The time that the drafter may still lose before it is paused."""
         self._probe_budget = 0.0
         if len(acceptance) == len(self.acceptance) and acceptance[0] < _POOR:
             self.acceptance, self._credit = np.array(acceptance, np.float64), 0.0
@@ -44,21 +44,22 @@ class Ledger:
         return -(-lengths // self.reach)
 
     def tokens_each(self) -> float:
-        """That a pass should bring, for each one that it guesses right at the node that it reads."""
+        """Returns the tokens expected from a pass for each right first guess. It is 1 if `reach` is 1."""
         return float((self.acceptance[0] ** np.arange(self.reach)).sum())
 
     def allow(self, time: float) -> None:
-        """Its share of the time that goes to exploration."""
+        """Grants the drafter some exploration time, which goes towards probing it and resuming it."""
         self._credit += time / 2
         self._probe_budget += time
 
     def record_gain(self, time: float) -> None:
-        """What its passes in a round are expected to have saved, which may be less than nothing."""
+        """Records the time that the drafter's passes are expected to save in a round. It may be negative."""
         self._credit = max(min(self._credit + time, _MOST_CREDIT), -_MOST_DEBT)
         self._probe_budget = 0.0
 
     def should_probe(self, missed: int, plain_seconds: float) -> bool:
-        """Whether, while it is not in use, it should catch up and show how well it would have done."""
+        """Returns whether an unused drafter should read the `missed` tokens, to show how it would have done.
+        """
         is_known = self.costs.timed or self.costs.measured
         return not is_known or self._probe_budget * plain_seconds >= self.costs.of(missed)
 
@@ -66,7 +67,7 @@ class Ledger:
         self._probe_budget = 0.0
 
     def record_ranks(self, ranks: Sequence[int | None]) -> None:
-        """Where the main model's pick stood among its guesses, at some nodes."""
+        """Records the rank of the main model's pick among the guesses at some nodes. None means a miss."""
         if ranks:
             hits = np.bincount([rank for rank in ranks if rank is not None], minlength=len(self.acceptance))
             # The rows of one round are alike, so a wide one does not outweigh all before it.

@@ -5,9 +5,9 @@ The objective is expected tokens a second:
     (one token for each request + the sum of the drafted nodes' chances)
     / (the costly drafters' seconds + the main model's seconds at that width)
 
-Each request's own token is sure and a drafted one is not. So the more requests a pass has, the dearer its
-width is and the less they draft, until on a CPU they do not draft at all. round.py maximises it for one
-round.
+Each request's own token is sure and a drafted one is not. So the more requests a pass has, the more its
+width is worth and the less they draft, until on a CPU they do not draft at all. round.py maximises the
+objective for one round.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -53,18 +53,19 @@ class Planner:
         self.sources: dict[str, Source] = {}
         self._policies: dict[Job, Policy] = {}
         self._rows: list[tuple[Tree, list[Node]] | None] = []
-        """For each of the last proposals that was a tree: that, and the node behind each row."""
+        """For each of the last proposals: its tree and the node behind each row, or None if it had no tree.
+        """
         self._plain_width = 0
-        """Of the last round without its drafts, or 0 if nothing in it was planned."""
+        """The last pass's width without its drafts, or 0 if none of its jobs had a planned policy."""
         self.start_from(Knowledge())
 
     def start_from(self, known: Knowledge) -> None:
-        """Also after a change to `sources`."""
+        """Restarts learning from `known`. It must also be called after any change to `sources`."""
         self.known, self.experience = known, Experience(known, self.sources, self.slope)
         for name, source in self.sources.items():
             self.experience.ledgers[name].reach = source.reach
         self._exploration = 0.0 if known.main_seconds else _FIRST_EXPLORATION
-        """The time that it is worth losing to see what a pass without drafts costs, in such passes."""
+        """The time that may be lost on timing a pass without drafts, in units of such passes."""
 
     def forget(self) -> None:
         self.start_from(self.known)
@@ -86,7 +87,10 @@ class Planner:
             self.sources[name].leave(job, store=store)
 
     def read_prompts(self, lengths: Mapping[Job, int], crowd: int) -> None:
-        """In a crowd that will not draft, a costly drafter skips the prompts. It can catch up later."""
+        """Lets the costly drafters read the prompts, unless the jobs are too many for drafting to pay.
+
+        A drafter that skips a prompt can catch up later.
+        """
         for name in self.sources if lengths else ():
             ledger, load = self.experience.ledgers[name], Load(crowd, crowd, MAX_WIDTH, MAX_WIDTH)
             will_draft = crowd == 1 or self._best_chain(ledger, load, crowd, _LONGEST_CHAIN, 0)[0]
@@ -148,11 +152,7 @@ class Planner:
         return chains
 
     def _planned_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
-        """These learn only from committed tokens.
-
-        Those after a rejected one were drawn with noise that will be used again, so letting them sway a later
-        length would bend the distribution.
-        """
+        """Returns chains of the length that should be fastest, for jobs that use the rejection rule."""
         chains: dict[Job, Proposal] = {}
         plain_seconds = self.experience.main.of(load.width)
         for name, ledger in self.experience.ledgers.items():
@@ -178,7 +178,7 @@ class Planner:
         return chains
 
     def _trees(self, jobs: Sequence[Job], load: Load) -> dict[Job, tuple[Proposal, tuple[Tree, list[Node]]]]:
-        """For each job, its proposal, and its tree with the node behind each row."""
+        """Returns, for each job, its proposal, and its tree with the node behind each row."""
         if not jobs:
             return {}
         model, experience = self._main, self.experience
@@ -245,7 +245,10 @@ class Planner:
     def _best_chain(
         self, ledger: Ledger, load: Load, jobs: int, longest: int, fewest: int
     ) -> tuple[int, float]:
-        """The best length for some jobs' chains, and its tokens a second (Leviathan, arXiv 2211.17192)."""
+        """Returns the best chain length for `jobs` jobs, and its tokens a second.
+
+        The formula is that of Leviathan et al. (arXiv 2211.17192).
+        """
         longest = min(longest, min(load.room, self._most_added(fewest)) // jobs, max(_LONGEST_CHAIN, fewest))
         lengths = np.arange(longest + 1)
         seconds = ledger.passes_for(lengths) * ledger.costs.of(jobs) + self.experience.main.of_each(
@@ -259,12 +262,12 @@ class Planner:
         return min(_EXTRAPOLATION * max(self.experience.main.widest, 4, fewest), MAX_WIDTH) - 1
 
     def _should_go_plain(self, tokens_lost: float, rate: float) -> bool:
-        """Whether this round should have no drafts all the same, in case that is cheaper than it seems."""
+        """Returns whether to skip this round's drafts, to test if a plain pass is cheaper than it seems."""
         passes_lost = tokens_lost / (rate * self.experience.main.of(self._plain_width))
         return self._exploration > max(passes_lost, _LEAST_EXPLORATION)
 
     def _learn(self, scored: Sequence[tuple[Tree, list[Node], Logits]]) -> None:
-        """Every scored row shows whether the guesses at its node were right."""
+        """Learns from every scored row whether the guesses at its node were right."""
         picks: list[Pick] = []
         outcomes: dict[Calibration, list[Outcome]] = {}
         for tree, nodes, rows in scored:

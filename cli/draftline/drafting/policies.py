@@ -23,8 +23,10 @@ FREE_DRAFTERS: dict[str, Callable[[Pool, Job], Drafter]] = {
 
 @dataclass
 class Policy:
-    """`fixed` is a chain as long as the settings say. `auto` is a tree, or a chain of the planner's length
-    where the rejection rule needs sampled tokens. `off` has no drafters.
+    """The shape of one request's drafts, and the drafters that make them.
+
+    `fixed` drafts a chain as long as the settings say. `auto` drafts a tree, or a chain of a planned length
+    when the rejection rule needs sampled tokens. `off` has no drafters.
     """
 
     shape: Literal["none", "fixed chain", "planned chain", "tree"]
@@ -33,7 +35,7 @@ class Policy:
     reserves: tuple[str, ...] = ()
     """Free drafters that guess only while every costly one is paused, but learn all the time."""
     last_chain: tuple[int, Proposal] | None = None
-    """The last planned chain, and the length of the history that it followed."""
+    """The length of the history when the last planned chain was drafted, and that chain."""
 
     @property
     def drafters(self) -> list[Drafter]:

@@ -14,62 +14,67 @@ from numpy.typing import NDArray
 from draftline.drafting.ledger import Ledger
 
 _CATCH_UP_SHARE = 0.1
-"""Of the time to read what the draft model has missed, held against one round. The rest serves later ones."""
+"""The share of a draft model's catching-up time that is charged to one round. Later rounds gain from it too.
+"""
 
 _YIELD = 1.15
-"""Reading a node adds more than its children: the other drafters go on from those.
+"""Reading a node gains more than its children, as the other drafters continue from them.
 
-It was chosen on the scripted drafts of tests/drafting/test_planner.py, as were the settings in
+This factor was chosen on the scripted drafts of tests/drafting/test_planner.py, as were the settings in
 calibration.py.
 """
 
 
 class Plan(NamedTuple):
     size: int
-    """The drafted nodes to verify."""
+    """How many drafted nodes to verify."""
     tokens: float
     seconds: float
 
 
 @dataclass
 class Round:
-    """A list of chances is that of the drafted nodes of all the requests, likeliest first."""
+    """In every method, `chances` are those of all the requests' drafted nodes, likeliest first."""
 
     _sure: float
     """The tokens that the pass gives with no drafts."""
     _seconds: NDArray[np.float64]
-    """Of the main model's pass, by the number of drafted nodes."""
+    """The seconds of the main model's pass, indexed by the number of drafted nodes."""
     _extra: NDArray[np.float64]
-    """The least that each node after that many can cost."""
+    """The fewest seconds that each further node can cost, indexed by the number of nodes so far."""
     rate: float
+    """The best expected tokens a second found so far, which is the price of time."""
     spent: float = 0.0
-    """Seconds, on costly drafters."""
+    """The seconds spent on costly drafters in this round."""
 
     def floors(self) -> list[float]:
-        """The chance below which neither the nth node nor any after it can be worth verifying."""
+        """Returns, for each n, the chance below which the nth node and all later ones are not worth
+        verifying.
+        """
         return list(np.maximum(self.rate * self._extra, 1e-4).tolist())
 
     def plan(self, chances: Sequence[float]) -> Plan:
+        """Chooses how many of the nodes to verify. It also raises `rate`, if they allow a better one."""
         tokens, seconds = np.cumsum([self._sure, *chances]), self._seconds[: len(chances) + 1]
         self.rate = max(self.rate, float((tokens / (seconds + self.spent)).max()))
         best = int((tokens - self.rate * seconds).argmax())
         return Plan(best, float(tokens[best]), float(seconds[best]))
 
     def lead(self, plan: Plan) -> float:
-        """Over plain decoding, in tokens."""
+        """Returns how many tokens the plan gains over plain decoding, after paying for its extra time."""
         return plan.tokens - self._sure - self.rate * (plan.seconds - float(self._seconds[0]))
 
     def saving(self, tokens: float, seconds: float) -> float:
-        """The time that more tokens save, less the seconds that they took, in passes without drafts."""
+        """Returns the time saved by gaining `tokens` at a cost of `seconds`, in passes without drafts."""
         return tokens / self._sure - seconds / float(self._seconds[0])
 
     def worth_reading(
         self, chances: Sequence[float], ledger: Ledger, unknown: Sequence[float], missed: Sequence[int]
     ) -> int:
-        """How many nodes a costly drafter should read in its next pass, which may be none.
+        """Returns how many nodes a costly drafter should read in its next pass, which may be none.
 
-        For each that it could read, `unknown` has the chance of getting there and then a pick that no drafter
-        has guessed, and `missed` the tokens that it would have to catch up on first.
+        For each node that it could read, `unknown` has the chance that the main model gets there and picks a
+        token that no drafter has guessed. `missed` has the tokens that the drafter must catch up on first.
         """
         if not unknown or not len(self._extra):
             return 0

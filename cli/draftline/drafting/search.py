@@ -11,7 +11,7 @@ from draftline.drafting.tree import Branch, Tree, likeliest_nodes
 
 
 def deepen(trees: Sequence[Tree], sums: Round, passes: DraftPasses) -> list[Branch]:
-    """Returns the likeliest nodes afterwards. The drafter's ledger is told what it has brought."""
+    """Runs a costly drafter while that pays, and records its gain. Returns the trees' likeliest nodes."""
     name, ledger = passes.source.name, passes.ledger
     drafters = {tree: tree.policy.costly[name] for tree in trees if name in tree.policy.costly}
     missed = {tree.root: max(drafter.settle() - 1, 0) for tree, drafter in drafters.items()}
@@ -42,7 +42,7 @@ def chances(branches: Sequence[Branch]) -> list[float]:
 
 
 def _unread(branches: Sequence[Branch], name: str) -> list[Branch]:
-    """Those that the drafter could read in its next pass, in the same order."""
+    """Returns the branches that the drafter could read in its next pass, in the same order."""
     nodes: dict[Tree, list[Node]] = {}
     for tree, node, _ in branches:
         if name in tree.policy.costly and tree.depth_below(node):

@@ -14,18 +14,18 @@ from draftline.drafting.experience import Experience
 from draftline.drafting.policies import Policy
 
 _SUREST = 0.99
-"""No guess counts as surer: even a copy that has gone on for long ends somewhere."""
+"""The highest chance that a guess is given, because even a long copy ends somewhere."""
 
 
 class Branch(NamedTuple):
     tree: "Tree"
     node: Node
     chance: float
-    """That the main model picks every token down to here."""
+    """The chance that the main model picks every token from the root to this node."""
 
 
 class Tree:
-    """Of one request. It may have up to `most` nodes below its root."""
+    """One request's tree of guesses. It may have up to `most` nodes below its root."""
 
     def __init__(
         self, job: Job, policy: Policy, experience: Experience, *, most: int, can_branch: bool
@@ -64,19 +64,20 @@ class Tree:
         return self._options[node]
 
     def unguessed(self, node: Node) -> float:
-        """The chance that the pick there is none of its options."""
+        """Returns the chance that the main model picks a token that no drafter has guessed at `node`."""
         return 1 - sum(option.share for option in self.options(node))
 
     def asked_about(self) -> list[Node]:
         return list(self._options)
 
     def revise(self, node: Node, drafter: Drafter) -> None:
-        """After `drafter` has changed its mind about a node whose options were asked for."""
+        """Recomputes a node's options after `drafter`'s guesses there changed. It must already have options.
+        """
         self._guesses[node][drafter.name] = drafter.guess(node)
         self._options[node] = self.calibration_at(node).options(self._guesses[node])
 
     def as_proposal(self, nodes: Sequence[Node]) -> tuple[Proposal, list[Node]]:
-        """Returns the proposal for some nodes, likeliest first, and the node behind each of its rows."""
+        """Returns the proposal for `nodes` (given likeliest first), and the node behind each of its rows."""
         children: dict[Node | None, list[Node]] = {}
         for node in reversed(nodes):
             children.setdefault(node.parent, []).append(node)
@@ -94,13 +95,13 @@ class Tree:
         return proposal, list(rows)
 
     def _source(self, parent: Node, token: int) -> str:
-        """The drafter that was surest of it."""
+        """Returns the drafter that gets the credit for a token: the one that was most confident of it."""
         guesses = self._guesses[parent]
         return max((sure, name) for name in guesses for guess, sure in guesses[name] if guess == token)[1]
 
 
 def likeliest_nodes(trees: Sequence[Tree], floors: Sequence[float]) -> list[Branch]:
-    """Below the roots of all the trees, likeliest first. The nth needs a chance above `floors[n]`."""
+    """Returns the likeliest nodes of all the trees, best first. The nth needs a chance above `floors[n]`."""
     found: list[Branch] = []
     sizes: Counter[Tree] = Counter()
     # A child is no likelier than its parent or an earlier sibling, so it waits until they are taken.

@@ -20,9 +20,9 @@ from draftline.drafting.drafters.likely_tokens import LikelyTokens
 
 
 class BlockModel(HeadModel):
-    """For the planner, a pass has a `width` of one for each block."""
+    """The `width` that it reports to the planner counts blocks, and not tokens."""
 
-    most_probed = 2  # Each takes a block of its own.
+    most_probed = 2  # Each probed token takes a block of its own.
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class BlockModel(HeadModel):
         return _BlockDrafter(self, job)
 
     def _fill(self, drafters: Sequence["_BlockDrafter"], back: int) -> int:
-        """Each one's block, as it would have been `back` tokens ago. Returns how many there was room for."""
+        """Computes each drafter's block as of `back` tokens ago. Returns how many there was room for."""
         texts = {one: one.text_reading(back) for one in drafters}
         afforded = self._affordable([*texts.values()])
         self._run([reading for reading in afforded if reading.chain])
@@ -111,7 +111,7 @@ class _BlockDrafter(HeadDrafter):
         return {node for node in nodes if not node.parent and not len(self.block)}
 
     def has_read(self, node: Node) -> bool:
-        """`_text` may have grown since, so the depth is counted from `history`."""
+        """The depth is counted from `history`, because `_text` may have grown since the block was filled."""
         return node in self._guesses or 0 <= node.position - len(self.history) - 1 < len(self.block)
 
     def guess(self, node: Node) -> list[Guess]:

@@ -68,10 +68,14 @@ class DraftModel:
         return ModelDrafter(self, job)
 
     def _share_out(self, scored: Mapping["ModelDrafter", Logits]) -> None:
-        """Anything else that the last pass has given, in the order of its rows."""
+        """A hook that hands each drafter the last pass's other outputs. `scored` is in the pass's row order.
+        """
 
     def _limit_outputs(self, jobs: Iterable[Job]) -> None:
-        """Under the other rules the text depends on the drafts, which must not depend on other requests."""
+        """Scores only the likely tokens, if every job uses the exact rule and has no grammar.
+
+        Under the other rules the text depends on the drafts, so these must not depend on other requests.
+        """
         if self.likely and all(job.settings.accept == "exact" and not job.sampler.constraint for job in jobs):
             self.likely.follow(())
         elif self.likely:
@@ -98,7 +102,7 @@ class ModelDrafter(CostlyDrafter):
         self._sampler, self._min_probability = job.sampler, job.settings.draft_p_min
         self.history: list[int] = []
         self.slot: Slot | None = None
-        """None until it is needed, and while another request has a recurrent model's only one."""
+        """This is None until it is needed, and while another request has a recurrent model's only slot."""
         self.is_shut_out = False
         """Whether the other requests have left it no room in this round."""
         self._rows: dict[Node, int] = {}
@@ -126,7 +130,7 @@ class ModelDrafter(CostlyDrafter):
         return len(self.history) - held
 
     def own_length(self, length: int) -> int:
-        """Of so much of the main model's text, in its own tokens."""
+        """Converts a length in the main model's tokens to a length in the draft model's."""
         return length
 
     def prompt_reading(self, start: int, length: int) -> Reading:
@@ -134,7 +138,7 @@ class ModelDrafter(CostlyDrafter):
         return Reading(self.slot, self.history[start:length], 0, more=length < len(self.history))
 
     def for_main(self, logits: Logits) -> Logits:
-        """The rows that were asked for, in the main model's vocabulary."""
+        """Returns the rows that were asked for, in the main model's vocabulary."""
         return logits[:, : self._source.main_vocab_size]
 
     def reading(self, ask: Ask) -> Reading:
@@ -173,7 +177,8 @@ class ModelDrafter(CostlyDrafter):
         return self._known(history[len(self.history) :])
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
-        """A vocabulary may be padded less than the main model's. A stand-in id only worsens a guess."""
+        """Replaces ids beyond the draft's vocabulary, which may have less padding. That only worsens a guess.
+        """
         size = self._model.vocab_size
         return [token if token < size else 0 for token in tokens]
 

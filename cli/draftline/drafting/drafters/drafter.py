@@ -1,4 +1,4 @@
-"""What every drafter is: something that guesses the token after a node of the tree."""
+"""The drafters' interfaces. A drafter guesses the token that follows a node of the tree."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -19,14 +19,14 @@ _MOST_GUESSES, _LEAST_CONFIDENCE = 10, 0.004
 
 
 class Node:
-    """The history, followed by the tokens on the way down to here. It lives for one round."""
+    """A node of a draft tree: the history, plus the drafted tokens that lead here. It lives for one round."""
 
     __slots__ = ("parent", "position", "recent")
 
     def __init__(self, recent: Sequence[int], position: int, parent: "Node | None" = None) -> None:
         self.recent = tuple(recent[-PENALTY_WINDOW:])
         self.position = position
-        """Of the token that follows."""
+        """The position of the token that follows this node."""
         self.parent = parent
 
     def child(self, token: int) -> "Node":
@@ -34,23 +34,23 @@ class Node:
 
 
 class Drafter:
-    """For one request."""
+    """Guesses tokens for one request."""
 
     name: str
 
     def follow(self, history: Sequence[int]) -> None:
-        """A round starts. Within a request, each history goes on from the last."""
+        """Called at the start of each round. Each `history` extends the previous one."""
 
     def guess(self, node: Node) -> list[Guess]:
-        """Best first. It has been asked about the node's parent before."""
+        """Returns guesses at the token after `node`, best first. The node's parent is always asked first."""
         raise NotImplementedError
 
     def learn(self, node: Node, scored: Shortlist, *, by_main: bool) -> None:
-        """One of the two models has scored what follows `node`."""
+        """Called when the main model (`by_main`) or the draft model has scored what follows `node`."""
 
 
 class CostlyDrafter(Drafter):
-    """Its guesses take a pass, so it guesses only at the nodes that the planner has had it read."""
+    """A drafter whose guesses take a pass. It guesses only at the nodes that the planner has had it read."""
 
     @property
     def room(self) -> int:
@@ -62,7 +62,8 @@ class CostlyDrafter(Drafter):
         raise NotImplementedError
 
     def readable(self, nodes: Iterable[Node]) -> set[Node]:
-        """Those of some nodes, parents first, that it has yet to read and could read in one pass."""
+        """Returns the unread `nodes` that it could read in one pass. Parents must come before their children.
+        """
         raise NotImplementedError
 
     def has_read(self, node: Node) -> bool:
@@ -91,7 +92,7 @@ class Source(Protocol):
 
     name: str
     width: int
-    """The tokens that its last pass read. It is 0 if the answer needed none."""
+    """How many tokens its last pass read. It is 0 if the last call needed no pass."""
     reach: int
     """How many tokens ahead one pass lets it guess."""
     most_probed: int
@@ -106,18 +107,21 @@ class Source(Protocol):
         ...
 
     def score(self, asks: Sequence[Ask]) -> dict[Job, Logits]:
-        """One pass. An ask that there is no room for is left out, and its drafter has no more `room`."""
+        """Runs one pass. An ask that does not fit is left out, and its drafter's `room` becomes 0."""
         ...
 
     def forget(self) -> None:
-        """Drop what finished requests have left."""
+        """Drops whatever finished requests have left in the cache."""
 
 
 def guesses_from(scored: Shortlist, position: int, sampler: Sampler, trust: float = 1.0) -> list[Guess]:
-    """The main model's noise is known, so what remains unsure is only how its logits differ from these."""
+    """Turns a shortlist into guesses, adding the same Gumbel noise that the main model will use.
+
+    The only uncertainty left is how the main model's logits differ from these.
+    """
     scores = sampler.perturbed(scored, position)
     if sampler.temperature:
-        # Noise cannot lift a token that the filters drop. How far below their cut it is here is a hint.
+        # Noise cannot save a token that the filters drop, so one below their cut here is marked down.
         cut = sampler.filtered(scored).scores[-1]
         scores = scores + np.minimum(scored.scores - cut, 0) / 2
     weights = np.exp(scores - scores.max())

@@ -20,21 +20,21 @@ from draftline.drafting.drafters.hidden_states import HiddenStates
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
 
 _HARMLESS_MISSES = 32
-"""The prompt cache's blocks of the two models may end up to one block apart."""
+"""How many hidden states may be missing. The two models' stored prompts can end up to one block apart."""
 
 
 class Head(Protocol):
     """What a head's model has beyond `decoding.model.Model`. `backend/heads.py` has the real ones."""
 
     skipped: int
-    """The text's first tokens, which it never reads."""
+    """How many of the text's first tokens the head never reads."""
 
     def encode(self, states: States) -> States:
-        """The main model's, as it takes them."""
+        """Converts the main model's hidden states to the form that the head takes."""
         ...
 
     def own_states(self, count: int) -> States:
-        """Of the rows that its last pass scored."""
+        """Returns the head's own hidden states for the rows that its last pass scored."""
         ...
 
 
@@ -51,7 +51,8 @@ class HeadModel(DraftModel):
         self.head, self.states = head, states
 
     def leave(self, job: Job, *, store: bool) -> None:
-        """What is stored must reach as far as the main model's text does, and must not rest on zeros."""
+        """Catches up with the main model before storing. Nothing is stored if too many states were missing.
+        """
         if store:
             self._drafters[job].follow(job.history)
             with suppress(AbortedError):
@@ -84,20 +85,20 @@ class HeadDrafter(ModelDrafter):
         self._asked: Sequence[Node] = ()
 
     def follow(self, history: Sequence[int]) -> None:
-        if self.slot:  # Even the nodes that were accepted go, as they were read with the head's own states.
+        if self.slot:  # Drop even the accepted nodes, as they were read with the head's own states.
             self.slot.rewind(self.slot.tokens)
         super().follow(history)
         self._own.clear()
 
     def prompt_reading(self, start: int, length: int) -> Reading:
-        """It stays behind the main model, whose pass for this chunk is yet to come."""
+        """Reads only as far as the main model's states exist, as its pass for this chunk is yet to come."""
         offset = self._head.skipped - self.shift
         known = self._states.known_until(self._text, max(start + offset, 0), length)
         end = min(known - offset, len(self.history)) if known > max(start + offset, 0) else start
         return self._with_states(super().prompt_reading(start, end), start)
 
     def readable(self, nodes: Iterable[Node]) -> set[Node]:
-        """A node needs its parent's state, so they cannot share a pass."""
+        """A node needs its parent's hidden state, so the two cannot be read in the same pass."""
         return super().readable(node for node in nodes if not node.parent or node.parent in self._own)
 
     def reading(self, ask: Ask) -> Reading:

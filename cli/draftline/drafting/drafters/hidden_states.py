@@ -14,16 +14,16 @@ _MOST_BYTES = 2**28
 
 
 class HiddenStates:
-    """A state is known by the text up to its token, so it serves any request that has that text."""
+    """Each state is keyed by a hash of the text up to its token, so it serves any request with that text."""
 
     def __init__(self, width: int) -> None:
         self._rows: OrderedDict[int, States] = OrderedDict()
         self._zeros, self._most = np.zeros(width, np.float32), _MOST_BYTES // (4 * width)
         self.missed = 0
-        """How many were asked for and not there, because the main model took their tokens from a cache."""
+        """How many requested states were missing, because the main model took their tokens from a cache."""
 
     def add(self, reading: Reading, rows: States) -> None:
-        """Before the reading's slot has taken note of it."""
+        """Keeps the states of one reading. Call this before the slot's `note_read`."""
         keys = [*_keys(reading.slot.tokens, reading.chain)]
         of_rows = keys[-1:]
         for token, parent in zip(reading.tokens, reading.parents, strict=True):
@@ -35,7 +35,7 @@ class HiddenStates:
             self._rows.popitem(last=False)
 
     def of(self, text: Sequence[int], start: int, end: int) -> States:
-        """Of the tokens from `start` to `end`. Zeros stand for one that is missing, and for the one at -1."""
+        """Returns the states of `text[start:end]`. A missing state is zeros, as is the one at position -1."""
         first = max(start, 0)
         found = [self._rows.get(key) for key in _keys(text[:first], text[first : max(end, 0)])]
         self.missed += sum(row is None for row in found)
@@ -43,7 +43,7 @@ class HiddenStates:
         return np.array(rows, np.float32).reshape(-1, len(self._zeros))
 
     def known_until(self, text: Sequence[int], start: int, end: int) -> int:
-        """The end of the last token in that stretch whose state is there, or `start`."""
+        """Returns the index after the last token of `text[start:end]` that has a state, or else `start`."""
         keys = enumerate(_keys(text[:start], text[start:end]), start + 1)
         return max((at for at, key in keys if key in self._rows), default=start)
 

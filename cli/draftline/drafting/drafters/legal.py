@@ -1,4 +1,4 @@
-"""Keeps a drafter that knows nothing of a grammar from wasting nodes on what that forbids."""
+"""Wraps a drafter that knows nothing of the grammar, and drops the guesses that the grammar forbids."""
 
 from collections.abc import Sequence
 from itertools import compress

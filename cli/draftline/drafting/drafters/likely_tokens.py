@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MOST_COMMON, _ROOM_FOR_OTHERS = 2**15, 2**13
-_LARGEST_SHARE = 0.75  # Of a vocabulary. A longer list is not worth its misses.
-# The list is used while less than this share of about the last so many tokens were not on it.
+_LARGEST_SHARE = 0.75  # A list with more of the vocabulary than this is not worth its misses.
+# The list is used while its miss rate, averaged over about `_MEMORY` tokens, is below `_MOST_MISSED`.
 _MOST_MISSED, _MEMORY = 0.06, 50
 
 Limit = Callable[[int, NDArray[np.int32]], None]
-"""Takes the most rows that there will ever be, and the rows to score from now on. No rows means all."""
+"""Takes the largest size that the list can reach, and the token ids to score now. An empty list means all."""
 
 
 class LikelyTokens:
@@ -39,7 +39,7 @@ class LikelyTokens:
         self._listed[self._start] = True
 
     def follow(self, tokens: Sequence[int]) -> None:
-        """The text has grown by these."""
+        """Adds the text's new tokens to the list, and turns the list on or off by how often it has missed."""
         for token in tokens:
             missed = not self._listed[token]
             self._missed += (missed - self._missed) / _MEMORY
@@ -54,5 +54,5 @@ class LikelyTokens:
         self._limit(len(self._rows), self._rows[: self._count if in_use else 0])
 
     def score_all(self) -> None:
-        """Until the next `follow`."""
+        """Scores the whole vocabulary until the next `follow`."""
         self._limit(len(self._rows), self._rows[:0])

@@ -12,15 +12,16 @@ from draftline.decoding.sampling import Sampler, Shortlist
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node, guesses_from
 
 Pool = OrderedDict[tuple[int, ...], tuple[bytes, bytes, bool]]
-"""For the last few tokens of a text, what may follow and whether the main model said so. The latest last.
+"""Maps a text's last few tokens to the likely next tokens, their scores, and whether the main model gave
+them.
 
-A shortlist is kept as bytes, which take a quarter of the memory of its arrays.
+The newest entry is last. Tokens and scores are kept as bytes, which take a quarter of the memory of arrays.
 """
 
 _POOL_SIZE = 2**14
 _KEPT = 6
 
-# By the number of tokens matched, longest first.
+# How far a phrase is trusted, by the number of tokens matched, longest first.
 _TRUST = {4: 0.9, 2: 0.65, 1: 0.35}
 _TRUST_IN_DRAFT = 0.7
 

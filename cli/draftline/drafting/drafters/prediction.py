@@ -10,11 +10,11 @@ _EVEN_ODDS = 0.25
 """The odds that a match goes on are its length over this. Edits are rare, so they soon become high."""
 _LONGEST_COMPARED = 24
 _NEAREST = 6
-"""Places that are compared on each side of the last sure one."""
+"""How many candidate places are compared on each side of the last sure place."""
 _SURE = 4
 """A match of this many tokens is taken to be the right place."""
 _NEAR = 40
-"""Tokens ahead of the last sure place, where the text is likeliest to be picked up again."""
+"""The answer is likeliest to rejoin the text within this many tokens after the last sure place."""
 _RESUMES = 0.25
 """The chance that the text goes on at the last sure place, as at the start or after an insertion."""
 
@@ -23,7 +23,7 @@ class _Place(NamedTuple):
     next: int
     """The index of the token that should follow."""
     matched: int
-    """How many before it have matched. With 0 the place is lost."""
+    """How many tokens before it have matched. 0 means that the place is lost."""
     last_sure: int
 
 
@@ -57,7 +57,7 @@ class Prediction(Drafter):
         return list(guesses.items())
 
     def _after(self, place: _Place, recent: Sequence[int]) -> _Place:
-        """`recent` ends in the token that has come."""
+        """Returns the place in the prediction after one more token, which is the last of `recent`."""
         at, matched, last_sure = place
         goes_on = matched and at < len(self._tokens) and self._tokens[at] == recent[-1]
         if goes_on and matched >= _SURE:

@@ -19,11 +19,11 @@ class _State:
 
     def __init__(self, length: int, shorter: "_State | None", edges: "dict[int, _State]") -> None:
         self.length = length
-        """Of its longest substring."""
+        """The length of the state's longest substring."""
         self.shorter = shorter
-        """The state of the longest suffix that ends in more places."""
+        """The suffix link: the state of the longest suffix that ends in more places."""
         self.edges = edges
-        """The latest last."""
+        """The next state for each token that has followed, with the most recent token last."""
 
 
 class Repeats(Drafter):
@@ -59,7 +59,7 @@ class Repeats(Drafter):
         return [(token, confidence / rank) for rank, token in enumerate(latest, 1)]
 
     def _continued(self, state: _State, length: int, by: int | None = None) -> tuple[_State, int]:
-        """The longest suffix of a match that has been followed, by a given token or by any."""
+        """Returns the state and length of a match's longest suffix that `by` (or any token) has followed."""
         for _ in range(_MOST_FALLBACKS):
             if state.shorter is None:
                 break

@@ -21,21 +21,21 @@ from draftline.drafting.drafters.drafter import Ask
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
 
 _LONGEST_SPELLING = 6
-"""Of a guessed token. The rest of a longer one is left out until it is committed."""
+"""The most draft tokens that spell one guessed token. Any more are left out until it is committed."""
 _TRANSLATED = 32
-"""Of the draft's likeliest tokens."""
+"""How many of the draft's likeliest tokens are translated in each row."""
 _FAR_BELOW = 40.0
 
 _Top = tuple[NDArray[np.intp], Logits]
 
 
 class Translation(Protocol):
-    """`text/translation.py` has the one."""
+    """Maps tokens between the two vocabularies. `text/translation.py` implements it."""
 
     def text_to_draft(self, tokens: Sequence[int]) -> list[int]: ...
 
     def to_draft(self, token: int) -> Sequence[int]:
-        """At least one token."""
+        """Returns the draft's spelling of a token of the main model. It is never empty."""
         ...
 
     def to_main(self, token: int) -> int | None: ...
@@ -55,7 +55,7 @@ class TranslatedModel(DraftModel):
 class _TranslatedDrafter(ModelDrafter):
     """Its `history` is in the draft's tokens.
 
-    A node may take several of its rows, or share them with another.
+    A tree node may take several of the draft's rows, or share rows with another node.
     """
 
     def __init__(self, source: TranslatedModel, job: Job) -> None:
@@ -64,9 +64,7 @@ class _TranslatedDrafter(ModelDrafter):
         self._ends: list[int] = []
         """The length of `history` after the prompt, and after each later token of the main model's."""
         self._grown: dict[tuple[int, int], int] = {}
-        """The rows of this round's tree, by parent and token.
-
-        The root is 0, and those before it are below 0.
+        """The rows of this round's tree, by parent row and token. The root is 0; earlier rows are negative.
         """
         self._tops: dict[int, _Top] = {}
         self._scored: range = range(0)
