@@ -112,13 +112,11 @@ class Answer:
         If a control token ended it, this is the first stop string that looks like a control token's name.
         """
         found, stops = self._streamer.stopped, self.job.settings.stop
-        return (
-            None
-            if not found
-            else found
-            if found in stops
-            else next((one for one in stops if one[0] in "<["), stops[0])
-        )
+        if not found:
+            return None
+        if found in stops:
+            return found
+        return next((one for one in stops if one[0] in "<["), stops[0])
 
     def _add(self, pieces: "Sequence[Piece | CallPiece]") -> None:
         self._pieces += (piece for piece in pieces if isinstance(piece, Piece))

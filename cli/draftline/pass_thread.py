@@ -81,8 +81,10 @@ class PassThread:
         if self.is_orphan:
             raise forked_while_busy()
         with self._lock:
-            self._inbox.extend(filter(None, [task]))
-            self._jobs.update(filter(None, [job]))
+            if task:
+                self._inbox.append(task)
+            if job:
+                self._jobs.add(job)
             if not self._thread:
                 thread = threading.Thread(target=self._run, name="draftline", daemon=False)
                 # `start` waits on an Event, which is not safe where Ctrl-C can land: see doorbell.py.

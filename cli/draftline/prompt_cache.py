@@ -129,24 +129,25 @@ class _ModelStore:
 
     def __init__(self, cache: PromptCache, context: Context) -> None:
         weights = context.weights
-        self._cache, self._is_whole, self._window = cache, not context.can_branch, weights.window
-        self._block = min(weights.window or ALIGNMENT, ALIGNMENT) if not self._is_whole else ALIGNMENT
-        self._lacking: set[str] = set()
+        self._cache, self._is_recurrent, self._window = cache, not context.can_branch, weights.window
+        self._block = ALIGNMENT if self._is_recurrent else min(weights.window or ALIGNMENT, ALIGNMENT)
+        self._incomplete: set[str] = set()
         self._identity = repr(
             (_FORMAT, records.file_identity(weights.path.resolve()), context.arithmetic)
         ).encode()
 
     def restore(self, cache: KvCache, slot: Slot, tokens: Sequence[int]) -> None:
-        names, first = self._names(tokens) if self._cache.is_read else [], len(slot.tokens) // self._block
+        names = self._names(tokens) if self._cache.is_read else []
+        first = len(slot.tokens) // self._block
         wanted = range(first, len(names))
-        if self._is_whole:
+        if self._is_recurrent:
             wanted = next(
                 (range(at, at + 1) for at in reversed(wanted) if self._cache.has(names[at])), range(0)
             )
         for at in wanted:
             if not (state := self._cache.read(names[at])):
                 break
-            if not self._is_whole:
+            if not self._is_recurrent:
                 start = at * self._block
                 if (at == first and slot.rewind(tokens[:start]) < start) or not cache.make_room(self._block):
                     break
@@ -157,11 +158,11 @@ class _ModelStore:
         # later blocks. If the text ends in such blocks, they are read again, and may then be saved whole.
         end = len(slot.tokens)
         if slot.rewind(slot.tokens) < end:
-            self._lacking.update(names[max(end - self._window, 0) // self._block : end // self._block])
+            self._incomplete.update(names[max(end - self._window, 0) // self._block : end // self._block])
 
     def keep(self, slot: Slot) -> None:
         names = self._names(slot.tokens)
-        if not self._is_whole:
+        if not self._is_recurrent:
             self._cache.queue.append((slot, self._steps(names, names, self._blocks(slot, names))))
             return
         while self.awaits(slot):  # Each queued state is a copy in memory, so they must not pile up.
@@ -185,12 +186,12 @@ class _ModelStore:
             queue.popleft()
 
     def _is_stored(self, name: str) -> bool:
-        return name not in self._lacking and self._cache.has(name)
+        return name not in self._incomplete and self._cache.has(name)
 
     def _blocks(self, slot: Slot, names: Sequence[str]) -> Iterator[_Block]:
         for at, name in enumerate(names):
             if not self._is_stored(name):
-                self._lacking.discard(name)
+                self._incomplete.discard(name)
                 yield name, slot.model.save(slot.number, at * self._block, (at + 1) * self._block)
 
     def _steps(self, used: Sequence[str], wanted: Sequence[str], blocks: Iterator[_Block]) -> Iterator[None]:

@@ -38,8 +38,7 @@ class Reply:
 
     @property
     def tokens_per_second(self) -> float:
-        """The decoding speed. It leaves out the first token, which comes with the prompt; 0 if that is all.
-        """
+        """Excludes the first token, which comes with the prompt. It is 0 if there was no other."""
         return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
     @property

@@ -64,8 +64,10 @@ class ReplyReader:
         Without a grammar, a reply may start with reasoning in any known format, and not only in the prompt's.
         """
         settings = request.settings
-        plain = [prompt.reasoning] if prompt.reasoning else []
-        plain = plain if request.grammar or settings.raw else [*FORMATS.values()]
+        if request.grammar or settings.raw:
+            plain = [prompt.reasoning] if prompt.reasoning else []
+        else:
+            plain = [*FORMATS.values()]
         formats = [self._marks.in_format(one) for one in plain]
         tail = b"".join(map(self._text_of, prompt.tokens[-_PROMPT_TAIL:])).rstrip()
         prefill = prefill_of(request.messages) or ""
@@ -87,10 +89,8 @@ class ReplyReader:
 
             plan = Plan(request.offer, prompt.calls, prompt.reasoning, self._vocabulary.control_tokens)
             identity = settings.seed, hash(tuple(prompt.tokens))
-            calls, marked = (
-                CallReader(plan.prose(is_thinking=bool(opened)), streamer, identity),
-                marked | plan.marked,
-            )
+            calls = CallReader(plan.prose(is_thinking=bool(opened)), streamer, identity)
+            marked |= plan.marked
         start = self._allowed(request, plan, prompt.reasoning, is_open=bool(opened))
         return Readers(streamer, marked, Constraint(start, len(prompt.tokens)) if start else None, calls)
 

@@ -42,7 +42,7 @@ class Runtime:
         self._abort = AbortFlag()
         self.memory: PairMemory | None = None
         self._draft_sought = settings.drafts_with("model")
-        self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 * settings.prompt_cache)
+        self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 if settings.prompt_cache else 0)
         # These options are read now, so that a mistake in them is reported before any download.
         grammar = read_grammar(settings.grammar, settings.json_schema)
         if settings.tools:

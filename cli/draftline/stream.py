@@ -163,6 +163,5 @@ class AsyncStream:
 
 
 def _abandon(job: Job) -> None:
-    """Cancels a discarded stream's job. It takes no lock, as the garbage collector may call it at any time.
-    """
+    """Cancels a discarded stream's job. It takes no lock, as garbage collection can run it at any time."""
     job.cancelled = True

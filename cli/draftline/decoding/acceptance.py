@@ -58,10 +58,8 @@ def lenient(lenience: float) -> Rule:
             guesses = guesses[sampler.constraint.allows(row.history, len(row.history), guesses)]
         if len(guesses):
             logits = sampler.penalised(row.logits, row.history)
-            best, (top,) = (
-                int(guesses[logits[guesses].argmax()]),
-                sampler.shortlist(row.logits, row.history, 1).tokens,
-            )
+            best = int(guesses[logits[guesses].argmax()])
+            (top,) = sampler.shortlist(row.logits, row.history, 1).tokens
             if math.exp(float(logits[best] - logits[top]) / (sampler.temperature or 1)) >= 1 - lenience:
                 return best
         return exact(row, sampler)

@@ -124,7 +124,9 @@ class Job:
     def commit(self, rows: Logits, proposal: Proposal, this: Pass, now: float) -> bool:
         """Picks tokens from the rows for as long as they were drafted. Returns whether the job goes on."""
         history, tally, sampler, count = self.history, self.tally, self.sampler, self.settings.logprobs
-        tally.first_token, tally.last_token = tally.first_token if tally.passes else now, now
+        if not tally.passes:
+            tally.first_token = now
+        tally.last_token = now
         tally.passes.append(this)
         tally.drafted.update(proposal.sources)
         row: int | None = 0

@@ -111,11 +111,11 @@ class KvCache:
             self._drop(self._idle[0])
 
     def run(self, readings: Sequence[Reading]) -> list[Logits]:
-        """Runs one pass, which must fit in `room`. Returns each reading's logits, valid until the next pass.
-        """
+        """Runs a pass that fits in `room`. Returns each reading's logits, valid until the next pass."""
         self.make_room(sum(reading.width for reading in readings))
-        for reading in readings if self.store and not self.model.can_branch else ():
-            self._take_snapshot(reading)
+        if self.store and not self.model.can_branch:
+            for reading in readings:
+                self._take_snapshot(reading)
         reads = [reading.slot.as_read(reading) for reading in readings]
         try:
             logits = self.model.extend(reads)
@@ -124,8 +124,8 @@ class KvCache:
                 slot.rewind(slot.tokens)
             raise
         except BaseException:
-            for slot in self._idle:
-                if self.store:
+            if self.store:
+                for slot in self._idle:
                     self.store.give_up(slot)
             self.forget()
             for slot in self._busy:

@@ -19,8 +19,7 @@ def gumbel(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.flo
 
 
 def uniform(seed: int, position: int, keys: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Returns a number between 0 and 1 for each key. Negative keys are free for draws that are not tokens'.
-    """
+    """Returns a number in (0, 1) for each key. No token id is negative, so such keys serve other draws."""
     bits = _mix(_key(seed, position) + keys.astype(np.uint64) * _GOLDEN)
     return ((bits >> _12).astype(np.float64) + 0.5) * 2.0**-52
 

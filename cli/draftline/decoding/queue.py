@@ -31,12 +31,11 @@ class Queue:
 
     def add(self, job: Job, *, first: bool = False) -> None:
         # A job that was set aside for lack of room goes first, and no other may overtake it.
-        entry = _Entry(job, _prefixes(job.history), _MOST_PASSED_OVER * first)
+        entry = _Entry(job, _prefixes(job.history), _MOST_PASSED_OVER if first else 0)
         self._entries.insert(0 if first else len(self._entries), entry)
 
     def peek(self, cached: Iterable[Sequence[int]]) -> Job | None:
-        """Returns the next job that is not paused. `cached` are the texts that the cache has, or soon will.
-        """
+        """Returns the next unpaused job. `cached` are the texts that the cache holds, or soon will."""
         ready = [entry for entry in self._entries if not entry.job.listener.is_behind]
         if len(ready) < 2 or ready[0].passed_over >= _MOST_PASSED_OVER or not any(e.prefixes for e in ready):
             return ready[0].job if ready else None

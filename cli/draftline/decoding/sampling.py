@@ -75,8 +75,7 @@ class Sampler:
     def _likeliest_allowed(
         self, logits: Logits, count: int, allows: Callable[[NDArray[np.intp]], NDArray[np.bool_]]
     ) -> NDArray[np.intp]:
-        """Checking a grammar is slow, so this checks the likeliest tokens first, and stops far below min-p.
-        """
+        """Grammar checks are slow, so this tries the likeliest tokens first, and stops far below min-p."""
         least = self.min_p * _NEGLIGIBLE if self.temperature else 1
         for looked_at in (_FIRST_LOOK, _GROUPS - 1):
             tokens = likeliest(logits, looked_at)
@@ -120,8 +119,7 @@ class Sampler:
         return int(candidates.tokens[winner])
 
     def perturbed(self, shortlist: Shortlist, position: int) -> NDArray[np.float64]:
-        """Returns scores that rank like `scores / temperature + noise`, but avoid dividing by a tiny number.
-        """
+        """Returns values that rank like `scores / temperature + noise`, with no division to overflow."""
         if not self.temperature:
             return shortlist.scores
         return shortlist.scores + self.temperature * gumbel(self.seed, position, shortlist.tokens)

@@ -90,11 +90,11 @@ class Scheduler:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        """Fails every running job, as all took part in the step. If none is running, fails the waiting jobs.
-        """
-        for job in self._waiting if not self._running else ():
-            self._waiting.remove(job)
-            job.finish(error)
+        """Fails every running job, as all were in the step. If none is running, fails the waiting jobs."""
+        if not self._running:
+            for job in self._waiting:
+                self._waiting.remove(job)
+                job.finish(error)
         for one in [*self._running]:
             self._finish(one, error)
 
@@ -119,8 +119,7 @@ class Scheduler:
             self.proposer.join(job)
 
     def _next_with_room(self) -> Job | None:
-        """Returns the next waiting job if there is room for it. Paused jobs are set aside to make that room.
-        """
+        """Returns the next waiting job if it fits. Paused jobs are set aside to make room for it."""
         most = min(self._parallel or self.proposer.useful_requests(), self.cache.model.most_slots)
         paused = [one for one in self._running if one.job.listener.is_behind]
         if len(self._running) - len(paused) >= most:
@@ -184,7 +183,8 @@ class Scheduler:
             self._prompt_tokens += width
             self._prompt_seconds += seconds
         for one, reading in chunks:
-            one.job.tally.read += 0 if one.job.tally.passes else reading.width
+            if not one.job.tally.passes:
+                one.job.tally.read += reading.width
             one.job.tally.unread = len(one.job.history) - len(one.slot.tokens)
         everyone = [*zip(writers, proposals, strict=True), *((one, Proposal()) for one, _ in chunks)]
         for (one, proposal), rows in zip(everyone, all_rows, strict=True):
@@ -194,9 +194,8 @@ class Scheduler:
     def _chunks(
         self, readers: Sequence[_Running], room: int, *, crowded: bool
     ) -> list[tuple[_Running, Reading]]:
-        """Returns the prompt chunks for this pass. If others are writing (`crowded`), it reads half as much.
-        """
-        quota = self.cache.model.chunk_size // (1 + crowded)
+        """Returns the prompt chunks for this pass: half as much if other jobs are writing (`crowded`)."""
+        quota = self.cache.model.chunk_size // (2 if crowded else 1)
         chunks: list[tuple[_Running, Reading]] = []
         for at, one in enumerate(readers):
             if quota <= 0 or room <= 0:

@@ -48,8 +48,7 @@ class Alphabet:
 
     @cached_property
     def tokens(self) -> dict[str, int]:
-        """Maps text to its token. If two match, the later wins, as SentencePiece lists fallback bytes first.
-        """
+        """Maps text to its token. The later of two wins, as SentencePiece lists fallback bytes first."""
         return {text: token for token, text in enumerate(self.symbols)}
 
     @cached_property
@@ -69,8 +68,7 @@ class Alphabet:
         return self._having[some]
 
     def starts_of(self, text: str) -> Forced:
-        """Returns the two longest tokens that start `text`. They are guesses, as a model may split it anyhow.
-        """
+        """Returns the two longest tokens that start `text`. A model may still split it another way."""
         lengths = (
             length for length in range(min(len(text), _LONGEST_GUESS), 0, -1) if text[:length] in self.tokens
         )

@@ -50,8 +50,7 @@ class Costs:
     _covariance: NDArray[np.float64]
 
     def __init__(self, slope: float = GENTLE, measured: Mapping[int, float] | None = None) -> None:
-        """`measured` maps widths to seconds, and must have width 1. If it is empty, each token adds `slope`.
-        """
+        """`measured` maps widths, including 1, to seconds. Without it, each token adds `slope`."""
         self._slope = slope
         self.measured = dict(measured or {})
         self.seconds: NDArray[np.float64] = np.ones(MAX_WIDTH + 1)

@@ -58,8 +58,7 @@ class Ledger:
         self._probe_budget = 0.0
 
     def should_probe(self, missed: int, plain_seconds: float) -> bool:
-        """Returns whether an unused drafter should read the `missed` tokens, to show how it would have done.
-        """
+        """Returns whether it is time to test an unused drafter, which must first read `missed` tokens."""
         is_known = self.costs.timed or self.costs.measured
         return not is_known or self._probe_budget * plain_seconds >= self.costs.of(missed)
 

@@ -53,8 +53,7 @@ class Planner:
         self.sources: dict[str, Source] = {}
         self._policies: dict[Job, Policy] = {}
         self._rows: list[tuple[Tree, list[Node]] | None] = []
-        """For each of the last proposals: its tree and the node behind each row, or None if it had no tree.
-        """
+        """For each of the last proposals: its tree and the node behind each row, or None for no tree."""
         self._plain_width = 0
         """The last pass's width without its drafts, or 0 if none of its jobs had a planned policy."""
         self.start_from(Knowledge())
@@ -91,7 +90,9 @@ class Planner:
 
         A drafter that skips a prompt can catch up later.
         """
-        for name in self.sources if lengths else ():
+        if not lengths:
+            return
+        for name in self.sources:
             ledger, load = self.experience.ledgers[name], Load(crowd, crowd, MAX_WIDTH, MAX_WIDTH)
             will_draft = crowd == 1 or self._best_chain(ledger, load, crowd, _LONGEST_CHAIN, 0)[0]
             self._passes(name).read_prompts(
@@ -131,7 +132,8 @@ class Planner:
             for ledger in self.experience.ledgers.values():
                 ledger.allow(allowance)
             self._exploration += allowance / (4 if self._plain_width in main.timed else 1)
-            self._exploration *= width > self._plain_width
+            if width <= self._plain_width:  # A pass without drafts has just been timed.
+                self._exploration = 0.0
 
     def _passes(self, name: str) -> DraftPasses:
         return DraftPasses(self.sources[name], self.experience.ledgers[name], self._policies, self.clock)
@@ -155,20 +157,15 @@ class Planner:
         """Returns chains of the length that should be fastest, for jobs that use the rejection rule."""
         chains: dict[Job, Proposal] = {}
         plain_seconds = self.experience.main.of(load.width)
-        for name, ledger in self.experience.ledgers.items():
-            own = [job for job in jobs if name in self._policies[job].costly]
-            for job in own:
-                start, last = self._policies[job].last_chain or (0, Proposal())
-                tested = zip(last.draws.values(), job.history[start:], strict=False)
-                ledger.record_ranks([0 if draw.token == token else None for draw, token in tested])
-            if not (own := [job for job in own if self._policies[job].costly[name].room > 0]):
+        for name in self.sources:
+            self._judge_last_chains(name, jobs)
+            if not (own := [job for job in jobs if self._has_room(name, job)]):
                 continue
-            longest = 0 if ledger.is_paused else max(job.settings.longest_draft for job in own)
-            length, rate = self._best_chain(ledger, load, len(own), longest, _fewest(own))
+            longest = max(job.settings.longest_draft for job in own)
+            length, rate = self._chain_plan(name, own, load, longest)
             if not length:
-                self._passes(name).probe(
-                    {job: Node(job.history, len(job.history)) for job in own}, plain_seconds
-                )
+                roots = {job: Node(job.history, len(job.history)) for job in own}
+                self._passes(name).probe(roots, plain_seconds)
             elif not self._should_go_plain(rate * plain_seconds - load.tokens, rate):
                 depths = {job: min(job.depth, job.settings.longest_draft, length) for job in own}
                 chains |= sampled_chains(self._passes(name), depths)
@@ -176,6 +173,20 @@ class Planner:
         for job in jobs:
             self._policies[job].last_chain = len(job.history), chains.get(job, Proposal())
         return chains
+
+    def _judge_last_chains(self, name: str, jobs: Sequence[Job]) -> None:
+        """Records how many tokens of each job's last chain were accepted, up to the first rejection.
+
+        Tokens after a rejection were drawn with noise that will be used again, so letting them affect a later
+        chain's length would bias the distribution.
+        """
+        ledger = self.experience.ledgers[name]
+        for job in jobs:
+            policy = self._policies[job]
+            if name in policy.costly and policy.last_chain:
+                start, chain = policy.last_chain
+                tested = zip(chain.draws.values(), job.history[start:], strict=False)
+                ledger.record_ranks([0 if draw.token == token else None for draw, token in tested])
 
     def _trees(self, jobs: Sequence[Job], load: Load) -> dict[Job, tuple[Proposal, tuple[Tree, list[Node]]]]:
         """Returns, for each job, its proposal, and its tree with the node behind each row."""
@@ -194,15 +205,15 @@ class Planner:
             for job in jobs
         ]
         load = load._replace(room=min(load.room, load.leaves) if model.can_branch else load.room)
-        sums = self._round(trees, load)
-        if len(jobs) > 1 and min(sums.floors(), default=1) > _HOPELESS:
+        round_ = self._round(trees, load)
+        if len(jobs) > 1 and min(round_.floors(), default=1) > _HOPELESS:
             return {}
-        in_use = [name for name in self.sources if self._is_in_use(name, trees, load, sums)]
-        branches = [] if in_use else likeliest_nodes(trees, sums.floors())
+        in_use = self._choose_drafters(trees, load, round_)
+        branches = [] if in_use else likeliest_nodes(trees, round_.floors())
         for name in in_use:
-            branches = deepen(trees, sums, self._passes(name))
-        plan = sums.plan(chances(branches))
-        chosen = [] if self._should_go_plain(sums.lead(plan), sums.rate) else branches[: plan.size]
+            branches = deepen(trees, round_, self._passes(name))
+        plan = round_.plan(chances(branches))
+        chosen = [] if self._should_go_plain(round_.lead(plan), round_.rate) else branches[: plan.size]
         grown = {}
         for tree in trees:
             nodes = [node for owner, node, _ in chosen if owner is tree]
@@ -210,28 +221,41 @@ class Planner:
             grown[tree.job] = proposal, (tree, rows)
         return grown
 
-    def _is_in_use(self, name: str, trees: Sequence[Tree], load: Load, sums: Round) -> bool:
-        """Whether a costly drafter would pay in this round, and if so at what rate.
+    def _choose_drafters(self, trees: Sequence[Tree], load: Load, round_: Round) -> list[str]:
+        """Returns the costly drafters that should pay in this round, and probes the others if that is due.
 
-        If not, it may be probed.
+        It also raises the round's rate to what a chain from each drafter would reach.
         """
-        own = [tree for tree in trees if name in tree.policy.costly and tree.job.depth]
-        if not (own := [tree for tree in own if tree.policy.costly[name].room > 0]):
-            return False
-        ledger, read = self.experience.ledgers[name], self.experience.read
-        longest = 0 if ledger.is_paused else max(tree.most for tree in own)
-        length, rate = self._best_chain(ledger, load, len(own), longest, _fewest([tree.job for tree in own]))
-        sums.rate = max(sums.rate, rate)
-        if not length:
-            roots = {tree.job: tree.root for tree in own}
-            picks = self._passes(name).probe(roots, self.experience.main.of(load.width))
-            read.learn(
-                [
-                    (read.options({name: self._policies[job].costly[name].guess(node)}), pick)
-                    for job, node, pick in picks
-                ]
-            )
-        return bool(length)
+        chosen = []
+        for name in self.sources:
+            if not (own := [tree for tree in trees if tree.job.depth and self._has_room(name, tree.job)]):
+                continue
+            longest = max(tree.most for tree in own)
+            length, rate = self._chain_plan(name, [tree.job for tree in own], load, longest)
+            round_.rate = max(round_.rate, rate)
+            if length:
+                chosen.append(name)
+            else:
+                self._probe_and_calibrate(name, own, load)
+        return chosen
+
+    def _probe_and_calibrate(self, name: str, trees: Sequence[Tree], load: Load) -> None:
+        roots, calibration = {tree.job: tree.root for tree in trees}, self.experience.read
+        outcomes: list[Outcome] = []
+        for job, node, pick in self._passes(name).probe(roots, self.experience.main.of(load.width)):
+            guesses = self._policies[job].costly[name].guess(node)
+            outcomes.append((calibration.options({name: guesses}), pick))
+        calibration.learn(outcomes)
+
+    def _has_room(self, name: str, job: Job) -> bool:
+        """Returns whether the job uses this costly drafter, and the drafter can read another node for it."""
+        drafter = self._policies[job].costly.get(name)
+        return drafter is not None and drafter.room > 0
+
+    def _chain_plan(self, name: str, jobs: Sequence[Job], load: Load, longest: int) -> tuple[int, float]:
+        """Like `_best_chain`, but the length is 0 while the drafter is paused."""
+        ledger = self.experience.ledgers[name]
+        return self._best_chain(ledger, load, len(jobs), 0 if ledger.is_paused else longest, _fewest(jobs))
 
     def _round(self, trees: Sequence[Tree], load: Load) -> Round:
         main, fewest = self.experience.main, _fewest([tree.job for tree in trees])

@@ -57,11 +57,9 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     if costly and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
         policy.shape = "planned chain"
     if policy.shape != "tree" and job.prediction:  # A chain comes from one drafter.
-        policy.shape, costly, free = (
-            "fixed chain" if settings.strategy == "fixed" else "tree",
-            [],
-            [Prediction.name],
-        )
+        costly, free = [], [Prediction.name]
+        if policy.shape == "planned chain":  # A prediction is not sampled, so it needs no chain.
+            policy.shape = "tree"
     elif policy.shape != "tree":
         costly, free = costly[:1], [name for name in free if name == Repeats.name and not costly]
     policy.costly = {name: sources[name].join(job) for name in costly}

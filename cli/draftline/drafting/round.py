@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from draftline.drafting.ledger import Ledger
 
 _CATCH_UP_SHARE = 0.1
-"""The share of a draft model's catching-up time that is charged to one round. Later rounds gain from it too.
-"""
+"""The share of a draft model's catch-up time that is charged to one round. The rest serves later ones."""
 
 _YIELD = 1.15
 """Reading a node gains more than its children, as the other drafters continue from them.
@@ -48,9 +47,7 @@ class Round:
     """The seconds spent on costly drafters in this round."""
 
     def floors(self) -> list[float]:
-        """Returns, for each n, the chance below which the nth node and all later ones are not worth
-        verifying.
-        """
+        """Returns, for each n, the chance below which no node from the nth on is worth verifying."""
         return list(np.maximum(self.rate * self._extra, 1e-4).tolist())
 
     def plan(self, chances: Sequence[float]) -> Plan:

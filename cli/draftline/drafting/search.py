@@ -10,30 +10,32 @@ from draftline.drafting.round import Round
 from draftline.drafting.tree import Branch, Tree, likeliest_nodes
 
 
-def deepen(trees: Sequence[Tree], sums: Round, passes: DraftPasses) -> list[Branch]:
+def deepen(trees: Sequence[Tree], round_: Round, passes: DraftPasses) -> list[Branch]:
     """Runs a costly drafter while that pays, and records its gain. Returns the trees' likeliest nodes."""
     name, ledger = passes.source.name, passes.ledger
     drafters = {tree: tree.policy.costly[name] for tree in trees if name in tree.policy.costly}
     missed = {tree.root: max(drafter.settle() - 1, 0) for tree, drafter in drafters.items()}
     roots = sorted((Branch(tree, tree.root, 1.0) for tree in drafters), key=lambda root: missed[root.node])
-    branches = likeliest_nodes(trees, sums.floors())
-    before, spent_before = sums.plan(chances(branches)), sums.spent
+    branches = likeliest_nodes(trees, round_.floors())
+    before, spent_before = round_.plan(chances(branches)), round_.spent
     while True:
         unread = _unread([*roots, *branches], name)
         unknown = [chance * tree.unguessed(node) for tree, node, chance in unread]
         behind = [missed.get(node, 0) for _, node, _ in unread]
-        if not (chosen := unread[: sums.worth_reading(chances(branches), ledger, unknown, behind)]):
+        if not (chosen := unread[: round_.worth_reading(chances(branches), ledger, unknown, behind)]):
             break
         seconds = passes.read(_by_job(chosen))
         # Catching up serves later rounds too.
-        sums.spent += min(seconds, ledger.costs.of(len(chosen) + 1))
+        round_.spent += min(seconds, ledger.costs.of(len(chosen) + 1))
         for tree, node, _ in chosen:
             for read in tree.asked_about() if ledger.reach > 1 else [node]:
                 tree.revise(read, drafters[tree])
-        branches = likeliest_nodes(trees, sums.floors())
-    if spent := sums.spent - spent_before:
-        after = sums.plan(chances(branches))
-        ledger.record_gain(sums.saving(after.tokens - before.tokens, after.seconds - before.seconds + spent))
+        branches = likeliest_nodes(trees, round_.floors())
+    if spent := round_.spent - spent_before:
+        after = round_.plan(chances(branches))
+        ledger.record_gain(
+            round_.saving(after.tokens - before.tokens, after.seconds - before.seconds + spent)
+        )
     return branches
 
 

@@ -51,11 +51,9 @@ class Tree:
         return self._children[key]
 
     def depth_below(self, node: Node) -> int:
-        return (
-            0
-            if node.recent[-1] in self.job.end_tokens and node.parent
-            else self._last_position - node.position
-        )
+        if node.parent and node.recent[-1] in self.job.end_tokens:
+            return 0
+        return self._last_position - node.position
 
     def options(self, node: Node) -> list[Option]:
         if node not in self._options:
@@ -71,8 +69,7 @@ class Tree:
         return list(self._options)
 
     def revise(self, node: Node, drafter: Drafter) -> None:
-        """Recomputes a node's options after `drafter`'s guesses there changed. It must already have options.
-        """
+        """Recomputes the options of a node that already has some, after `drafter` changed its guesses."""
         self._guesses[node][drafter.name] = drafter.guess(node)
         self._options[node] = self.calibration_at(node).options(self._guesses[node])
 

@@ -48,7 +48,8 @@ class BlockModel(HeadModel):
             blocks += self._fill([one for one in due.values() if isinstance(one, _BlockDrafter)], back)
             for job, one in due.items():
                 assert isinstance(one, _BlockDrafter)
-                rows[job] += [one.block[0]] if back and not one.is_shut_out else []
+                if back and not one.is_shut_out:
+                    rows[job].append(one.block[0])
         self.width = blocks
         return {
             job: np.array([*rows[job], *(one.block[node.position - len(job.history)] for node in nodes)])

@@ -61,15 +61,14 @@ class DraftModel:
         scored = {drafter: by_slot[drafter.slot] for drafter in drafters.values() if drafter.slot in by_slot}
         for drafter in drafters.values():
             drafter.is_shut_out = drafter not in scored
-        self._share_out(scored)
+        self._after_pass(scored)
         return {job: one.for_main(scored[one]) for job, one in drafters.items() if one in scored}
 
     def _new_drafter(self, job: Job) -> "ModelDrafter":
         return ModelDrafter(self, job)
 
-    def _share_out(self, scored: Mapping["ModelDrafter", Logits]) -> None:
-        """A hook that hands each drafter the last pass's other outputs. `scored` is in the pass's row order.
-        """
+    def _after_pass(self, scored: Mapping["ModelDrafter", Logits]) -> None:
+        """A hook for handing out a pass's other outputs. `scored` is in the order of the pass's rows."""
 
     def _limit_outputs(self, jobs: Iterable[Job]) -> None:
         """Scores only the likely tokens, if every job uses the exact rule and has no grammar.
@@ -85,7 +84,8 @@ class DraftModel:
         model = self.cache.model
         cells, rows, leaves, afforded = self.cache.room, MAX_WIDTH, model.spare_leaves, []
         for one in readings:
-            scored, forks = one.outputs + len(one.tokens), len(one.tokens) * model.can_branch
+            scored = one.outputs + len(one.tokens)
+            forks = len(one.tokens) if model.can_branch else 0
             if one.width <= cells and scored <= rows and forks <= leaves:
                 cells, rows, leaves = cells - one.width, rows - scored, leaves - forks
                 afforded.append(one)
@@ -177,8 +177,7 @@ class ModelDrafter(CostlyDrafter):
         return self._known(history[len(self.history) :])
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
-        """Replaces ids beyond the draft's vocabulary, which may have less padding. That only worsens a guess.
-        """
+        """Replaces ids that the draft's less padded vocabulary lacks with 0. That only worsens a guess."""
         size = self._model.vocab_size
         return [token if token < size else 0 for token in tokens]
 

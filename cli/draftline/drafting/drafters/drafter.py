@@ -62,8 +62,7 @@ class CostlyDrafter(Drafter):
         raise NotImplementedError
 
     def readable(self, nodes: Iterable[Node]) -> set[Node]:
-        """Returns the unread `nodes` that it could read in one pass. Parents must come before their children.
-        """
+        """Returns the unread `nodes` that it could read in one pass. `nodes` must list parents first."""
         raise NotImplementedError
 
     def has_read(self, node: Node) -> bool:

@@ -51,8 +51,7 @@ class HeadModel(DraftModel):
         self.head, self.states = head, states
 
     def leave(self, job: Job, *, store: bool) -> None:
-        """Catches up with the main model before storing. Nothing is stored if too many states were missing.
-        """
+        """Catches up with the main model before storing. It stores nothing if many states were missing."""
         if store:
             self._drafters[job].follow(job.history)
             with suppress(AbortedError):
@@ -66,7 +65,7 @@ class HeadModel(DraftModel):
     def _new_drafter(self, job: Job) -> ModelDrafter:
         return HeadDrafter(self, job)
 
-    def _share_out(self, scored: Mapping[ModelDrafter, Logits]) -> None:
+    def _after_pass(self, scored: Mapping[ModelDrafter, Logits]) -> None:
         own = self.head.own_states(sum(map(len, scored.values())))
         for drafter, rows in scored.items():
             assert isinstance(drafter, HeadDrafter)

@@ -12,8 +12,7 @@ from draftline.decoding.sampling import Sampler, Shortlist
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node, guesses_from
 
 Pool = OrderedDict[tuple[int, ...], tuple[bytes, bytes, bool]]
-"""Maps a text's last few tokens to the likely next tokens, their scores, and whether the main model gave
-them.
+"""Maps a text's last few tokens to the likely next tokens, their scores, and `by_main`.
 
 The newest entry is last. Tokens and scores are kept as bytes, which take a quarter of the memory of arrays.
 """
@@ -39,7 +38,7 @@ class Phrases(Drafter):
                 tokens, scores, by_main = found
                 scored = Shortlist(np.frombuffer(tokens, np.intp), np.frombuffer(scores))
                 return guesses_from(
-                    scored, node.position, self._sampler, trust * (by_main or _TRUST_IN_DRAFT)
+                    scored, node.position, self._sampler, trust * (1 if by_main else _TRUST_IN_DRAFT)
                 )
         return []
 

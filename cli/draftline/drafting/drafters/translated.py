@@ -64,8 +64,7 @@ class _TranslatedDrafter(ModelDrafter):
         self._ends: list[int] = []
         """The length of `history` after the prompt, and after each later token of the main model's."""
         self._grown: dict[tuple[int, int], int] = {}
-        """The rows of this round's tree, by parent row and token. The root is 0; earlier rows are negative.
-        """
+        """The rows of this round's tree, by parent and token. The root is 0; earlier rows are negative."""
         self._tops: dict[int, _Top] = {}
         self._scored: range = range(0)
         self._wanted: list[int] = []
