@@ -8,8 +8,8 @@
 
 enum {
     OWN_ROWS = 128,      // queries in a block that one thread has to itself, over all of its heads
-    SHARED_ROWS = 512,   // and in one that all the threads work on together
-    SHARED_CELLS = 128,  // the fewest for which that is worth its two barriers
+    SHARED_ROWS = 512,   // queries in a block that all the threads work on together
+    SHARED_CELLS = 128,  // the fewest cells for which sharing a block is worth its two barriers
 };
 
 // Some tokens, and some cache heads with all the query heads that share them.
@@ -21,7 +21,7 @@ typedef struct {
     // The calling thread's own:
     query *queries; // [head][row]
     float *vectors; // [head][row][padded size]: first the queries', and then the sums of values
-    // The threads that work on it. Each has its `queries` that many bytes after the previous one's.
+    // The threads that work on the block. Each one's `queries` lie `own_bytes` after the previous one's.
     int thread, threads;
     size_t own_bytes;
 } block;
@@ -133,7 +133,7 @@ static float per_total(const attention *a, const block *b, int64_t row) {
     return count ? 0x1p28f / (float)count : 0;
 }
 
-// Gives some queries `size` numbers of their results, from the one at `start` on.
+// Computes elements `start` to `start + size` of the results of the queries in `rows`.
 INLINE void add_values(const attention *a, const block *b, range rows, int64_t start, const int size) {
     const int room = padded(size);
     const int64_t first_head = rows.first / b->rows;

@@ -98,7 +98,7 @@ INLINE void mask_chunk(query *q, int64_t cell, float *scores, float soft_cap) {
 INLINE vf weight_of(vf score, float peak) { return power_of_two((score - peak) * LOG2_E); }
 INLINE vu count_of(vf weight) { return (vu)round_to_int(weight * 0x1p28f); }
 
-// Turns scores into weights of at most 1, and counts those.
+// Turns scores into softmax weights of at most 1, and adds them to the query's fixed-point total.
 INLINE void weigh_chunk(query *q, float *scores) {
     vu count = {0};
     UNROLL for (int i = 0; i < CHUNK; i += LANES) {

@@ -46,12 +46,12 @@ INLINE void multiply_block(const weight_block *w, const activation_block *x, vf 
     }
 }
 
-// A panel, and the part of the next tile that is asked for while it is multiplied.
+// A panel of unpacked weights, and the part of the next tile to prefetch while it is multiplied.
 typedef struct {
     weight_block blocks[VECTORS * BLOCKS];
-    int count;  // of blocks in each vector
-    int vector; // the first of the tile's that it holds
-    int group;  // tokens
+    int count;  // blocks in each vector of rows
+    int vector; // the first of the tile's vectors that it holds
+    int group;  // tokens that are multiplied together
     lookahead ahead;
     int lines, lines_per_block;
 } panel;

@@ -1,4 +1,4 @@
-// The common form that every quantized format unpacks to, and that of the activations which it meets.
+// The common form that every quantized format unpacks to, and the form of quantized activations.
 #pragma once
 
 #include "simd.h"
@@ -7,12 +7,12 @@ enum {
     BLOCK = 32, // columns
     SPAN = 256, // columns; the most that a format stores as one piece
     BLOCKS = SPAN / BLOCK,
-    VECTORS = 2, // of rows, that share one load of activations where there are many tokens
+    VECTORS = 2, // vectors of rows that share one load of activations when there are many tokens
 };
 
 // What a format's bytes mean: weight = (byte - zero) * scale + minimum.
 typedef struct {
-    int runs;      // of a block, each with its own scale: one of 32 columns, or two of 16
+    int runs;      // runs in a block, each with its own scale: one of 32 columns, or two of 16
     bool mins;     // whether there is a minimum; if so, `zero` is 0
     int zero, top; // the byte that stands for 0, and the highest
 } coding;
@@ -27,13 +27,13 @@ typedef struct {
     factors runs[2];
 } weight_block;
 
-// A block of one token.
+// A block of one token's quantized activations.
 typedef struct {
     int8_t values[BLOCK];
     struct {
         union {
-            int32_t start; // of the dot product, so that `zero` cancels
-            float sum;     // of the values, for the minimum
+            int32_t start; // the dot product's initial value, which cancels `zero`
+            float sum;     // the sum of the values, which the minimum is multiplied by
         };
         union {
             float scale;
@@ -42,8 +42,9 @@ typedef struct {
     } runs[2];
 } activation_block;
 
-// A run's product is these three, with as many steps as it has words. Every width and every thread count comes
-// through them, block after block, which is why all give the same bits. Tokens lie BLOCKS apart.
+// A run's product is start_run, then add_step for each STEP_WORDS of its words, then finish_run. Every width
+// and thread count goes through these, block after block, which is why all give the same bits. In `x`,
+// consecutive tokens lie BLOCKS apart.
 #ifdef HAS_PAIRED_DOT
 enum { STEP_WORDS = 2 };
 #else

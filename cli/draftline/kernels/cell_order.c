@@ -90,7 +90,7 @@ static void sort(uint64_t *keys, int64_t count) {
 }
 
 static void fill_group(cell_order *o, const attention *a, group *g) {
-    uint64_t *keys = o->sorting; // a position, and below it a column
+    uint64_t *keys = o->sorting; // each has a position in its high 32 bits, and a column in the low
     const int64_t count = visible_columns(a, g, keys);
     for (int64_t i = 0; i < count; i++) {
         __builtin_prefetch(first_key(a, cell_of(a, keys[smaller(i + PADDING, count - 1)])));

@@ -22,7 +22,7 @@ typedef struct {
     const uint16_t *mask;
 } group;
 
-// For all the layers that have one mask.
+// The order of the cells in one pass. All layers that use the same mask share it.
 typedef struct {
     int64_t *written; // the cell of each token of the pass
     group *groups;
@@ -35,11 +35,12 @@ typedef struct {
 
 bool order_covers(const attention *a);
 
-// Before a pass. `written` is copied, as ggml may reuse its memory before attention runs.
+// Call this before a pass. It copies `written`, as ggml may reuse that memory before attention runs.
 bool order_begin(cell_order *o, const int64_t *written, int64_t tokens, int64_t cells);
 void order_free(cell_order *o);
 
-// Once the pass's keys are in the cache: marks their cells, and adds the groups of one slice.
+// Call these once the pass's keys are in the cache. The first writes each token's position into its key, and
+// the second adds the groups of one slice.
 void order_mark(const cell_order *o, const attention *a, const pass_tokens *tokens);
 void order_add_slice(cell_order *o, const attention *a, int64_t slice, const pass_tokens *tokens);
 

@@ -12,7 +12,7 @@ typedef struct {
     int64_t rows; // of all experts. Another view of the same weights is another matrix.
     const format *format;
     uint8_t *copy;
-    int turn; // among the streamed matrices, from 1, or else 0
+    int turn; // its number among the streamed matrices, from 1, or 0 if it is not streamed
 } entry;
 
 typedef struct {
@@ -29,7 +29,7 @@ struct copies {
 
     double resident;
     size_t ahead, seen, kept; // The last two are the bytes of the matrices so far, and of those that stay.
-    int streamed, current;    // how many there are, and the turn of the one in use
+    int streamed, current;    // the number of streamed matrices, and the turn of the one in use
     stretch stretches[SLOTS]; // in the order of a pass
 };
 
@@ -82,7 +82,7 @@ uint8_t *copy_for(copies *c, const product *p) {
     return e->copy;
 }
 
-// Left in the process, what has been used would push out what has just been read.
+// Releases the streamed matrix that was just used. If kept, it would push out what was just read ahead.
 static void let_go(copies *c) {
     if (!c->current) return;
     stretch *used = c->stretches + c->current - 1;

@@ -5,8 +5,8 @@
 #include "formats.h"
 
 enum {
-    ROWS = 4,                     // that share one load of activations
-    TOKENS = LANES == 8 ? 3 : 5,  // that share one load of weights; with 16 registers, and with 32
+    ROWS = 4,                     // rows that share one load of activations
+    TOKENS = LANES == 8 ? 3 : 5,  // tokens that share one load of weights, with 16 or 32 registers
     TILE = 4 * ROWS,              // rows that stay in L2 while all the tokens pass by
 };
 
@@ -18,7 +18,7 @@ INLINE vf load_weights(const uint8_t *at, const kind k) {
     return k == F32 ? load(at) : k == F16 ? load_f16(at) : load_bf16(at);
 }
 
-// An odd number of cache lines, so that tokens fall in different cache sets. Zeros follow the last column.
+// A token takes an odd number of cache lines, so that tokens fall in different cache sets. Zeros pad it.
 static size_t prepared_bytes(const matrix *m) { return (pieces(m->columns * sizeof(float), 64) | 1) * 64; }
 static size_t own_bytes(const matrix *m) { return TILE * m->row_bytes; }
 static int64_t items(const matrix *m) { return pieces(m->rows, TILE); }
@@ -42,7 +42,7 @@ INLINE void add_columns(const uint8_t *at, size_t row_bytes, const uint8_t *x, s
     }
 }
 
-// Returns how far it got with asking memory for the weights at `ahead`.
+// Multiplies ROWS rows by some tokens while it prefetches from `ahead`. Returns where the prefetching got to.
 INLINE uintptr_t multiply_rows(const matrix *m, const uint8_t *at, int64_t row, int64_t token, uintptr_t ahead,
                                size_t ahead_step, const kind k, const int tokens) {
     const size_t bytes = k == F32 ? 4 : 2, token_bytes = prepared_bytes(m), row_bytes = m->row_bytes;

@@ -4,7 +4,7 @@
 #include "blocks.h"
 #include "kernels.h"
 
-// One matrix, and the tokens that meet it: a whole product, or one expert's part of it. See `product`.
+// One matrix, and the tokens to multiply by it: a whole product, or one expert's part. See `product`.
 typedef struct {
     const format *format;
     const uint8_t *weights;
@@ -26,9 +26,10 @@ typedef struct {
     // How many pieces of work there are.
     int64_t (*items)(const matrix *m);
     void (*multiply)(const matrix *m, int64_t first_item, int64_t count, void *own);
-    // Asks memory for the weights that an item begins with.
+    // Prefetches the weights that an item begins with.
     void (*start_reading)(const matrix *m, int64_t item);
-    // If it reads the weights faster from a copy of its own: how large that is, and how to mark its rows as stale.
+    // A method that reads faster from its own copy of the weights gives the copy's size, and marks the copy's
+    // rows from `first` on as stale. Other methods leave both NULL.
     size_t (*copy_bytes)(const matrix *m);
     void (*forget_rows)(const matrix *m, int64_t first);
 } method;
@@ -46,8 +47,8 @@ struct format {
     const arithmetic *arithmetic; // for quantized_method
 };
 
-// `count` rows from `first` on. If those do not lie together, or the matrix ends before that, they are gathered in
-// `spare`, with rows of zeros after them.
+// Returns `count` contiguous rows from `first` on. If they do not lie together, or the matrix ends early,
+// they are gathered in `spare` and padded with rows of zeros.
 static inline const uint8_t *rows_from(const matrix *m, int64_t first, int64_t count, uint8_t *spare) {
     if (first + count <= m->rows && !m->listed_rows) return m->weights + first * m->row_bytes;
     const int64_t there = smaller(count, m->rows - first);

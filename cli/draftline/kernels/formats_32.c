@@ -4,17 +4,17 @@
 INLINE factors scale_only(block b, UNUSED int run) { return (factors){.scale = extra_f16(b, 0)}; }
 INLINE factors scale_and_min(block b, UNUSED int run) { return (factors){extra_f16(b, 0), extra_f16(b, 2)}; }
 
-// The scale, then 32 signed bytes.
+// Q8_0 is the scale, then 32 signed bytes.
 INLINE vu q8_0_bytes(block b, int k) { return word_of(b, 0, k) ^ EACH_BYTE(WHOLE_BYTE_ZERO); }
 #define q8_0_factors scale_only
 FORMAT(q8_0, 32, 34, EXTRAS_FIRST, WHOLE_BYTES);
 
-// The scale, then the nibbles.
+// Q4_0 is the scale, then the nibbles.
 INLINE vu q4_0_bytes(block b, int k) { return chunk_nibbles(b, 0, k); }
 #define q4_0_factors scale_only
 FORMAT(q4_0, 32, 18, EXTRAS_FIRST, .runs = 1, .zero = 8, .top = 15);
 
-// The same with an F16 minimum after the scale.
+// Q4_1 is Q4_0 with an F16 minimum after the scale.
 #define q4_1_bytes q4_0_bytes
 #define q4_1_factors scale_and_min
 FORMAT(q4_1, 32, 20, EXTRAS_FIRST, .runs = 1, .mins = true, .top = 15);
@@ -26,12 +26,12 @@ INLINE vu five_bits(block b, int word_at, int k) {
     return chunk_nibbles(b, 0, k) | (fifths & EACH_BYTE(16));
 }
 
-// The scale, then those.
+// Q5_0 is the scale, the word of fifth bits, then the nibbles.
 INLINE vu q5_0_bytes(block b, int k) { return five_bits(b, 2, k); }
 #define q5_0_factors scale_only
 FORMAT(q5_0, 32, 22, EXTRAS_FIRST, .runs = 1, .zero = 16, .top = 31);
 
-// The same with an F16 minimum after the scale. A Q5_K_M file has this where a row is no multiple of 256.
+// Q5_1 is Q5_0 with an F16 minimum after the scale. Q5_K_M uses it where a row is no multiple of 256.
 INLINE vu q5_1_bytes(block b, int k) { return five_bits(b, 4, k); }
 #define q5_1_factors scale_and_min
 FORMAT(q5_1, 32, 24, EXTRAS_FIRST, .runs = 1, .mins = true, .top = 31);

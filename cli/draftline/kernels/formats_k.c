@@ -19,16 +19,16 @@ INLINE vu q4_K_bytes(block b, int k) { return paired_nibbles(b, 1, k); }
 FORMAT(q4_K, 256, 144, EXTRAS_LAST, .runs = 1, .mins = true, .top = 15);
 #endif
 
-// Before its nibbles are 32 bytes, in which bit i is the fifth bit of block i.
+// Q5_K has 32 bytes before its nibbles. Bit i of each is the fifth bit of a weight of block i.
 INLINE vu q5_K_bytes(block b, int k) {
     return paired_nibbles(b, 3, k) | (word_of(b, 1, k) >> (4 * b.half + b.quarter) & EACH_BYTE(1)) << 4;
 }
 #define q5_K_factors six_bit_factors
 FORMAT(q5_K, 256, 176, EXTRAS_LAST, .runs = 1, .mins = true, .top = 31);
 
-// 128 bytes of nibbles, 64 of top bits, 16 signed scales, and their unit. Each half of the weights has half of
-// each. Its four blocks are the low nibbles of its 64 bytes and then the high ones, and block i has bits 2i and
-// 2i+1 of its 32 bytes of top bits.
+// Q6_K is 128 bytes of nibbles, 64 of top bits, 16 signed scales, and their F16 unit. Each half of the
+// weights has 64 bytes of nibbles and 32 of top bits. A half's four blocks are the low nibbles and then the
+// high ones, and its block i has bits 2i and 2i+1 of the top bits.
 INLINE vu q6_K_bytes(block b, int k) {
     const vu tops = move_bits(word_of(b, 8 + 2 * b.half, k), 2 * b.quarter, 4) & EACH_BYTE(48);
     return nibbles(word_of(b, 4 * b.half + b.quarter % 2 * 2, k), b.quarter / 2) | tops;

@@ -5,13 +5,15 @@ INLINE vu two_bits(block b, int chunk, int k) {
     return word_of(b, chunk + 2 * b.half, k) >> 2 * b.quarter & EACH_BYTE(3);
 }
 
-// 32 bytes in which bit i is the third bit of block i, the two halves, three words of scales, and their unit.
+// Q3_K is 32 bytes whose bit i is the third bit of block i, then the two halves, three words of scales, and
+// their F16 unit.
 INLINE vu q3_K_bytes(block b, int k) {
     return two_bits(b, 2, k) | (word_of(b, 0, k) >> (4 * b.half + b.quarter) & EACH_BYTE(1)) << 2;
 }
 
-// A scale has six bits, less 32. The first eight have the low nibbles of the first two words and the others the
-// high ones. Each four in turn have two bits of every byte of the third word.
+// A scale is six bits, less 32. For its low four bits, the first eight scales use the low nibbles of the
+// first two words, and the others the high nibbles. For the top two, each four scales in turn use two bits of
+// every byte of the third word.
 INLINE factors q3_K_factors(block b, int run) {
     const vu lows = extra_half(b, 2 * b.quarter) >> 4 * b.half,
              tops = extra_half(b, 8 + b.quarter % 2 * 2) >> 4 * b.half;
@@ -20,8 +22,8 @@ INLINE factors q3_K_factors(block b, int run) {
 }
 FORMAT(q3_K, 256, 110, EXTRAS_LAST, .runs = 2, .zero = 4, .top = 7);
 
-// A byte for each run, with its scale in the low nibble and its minimum in the high one; the two halves; and a
-// unit for the scales and one for the minimums.
+// Q2_K is a byte for each run, with its scale in the low nibble and its minimum in the high one; then the two
+// halves; then an F16 unit for the scales and one for the minimums.
 INLINE vu q2_K_bytes(block b, int k) { return two_bits(b, 1, k); }
 
 INLINE factors q2_K_factors(block b, int run) {

@@ -6,13 +6,13 @@ static const uint8_t IQ4_VALUES[16] = {B(-127), B(-104), B(-83), B(-65), B(-49),
                                        B(1),    B(13),   B(25),  B(38),  B(53),  B(69),  B(89),  B(113)};
 #undef B
 
-// An F16 scale, then the nibbles.
+// IQ4_NL is an F16 scale, then the nibbles.
 INLINE vu iq4_nl_bytes(block b, int k) { return look_up(IQ4_VALUES, chunk_nibbles(b, 4 * b.half + b.quarter, k)); }
 INLINE factors iq4_nl_factors(block b, UNUSED int run) { return (factors){.scale = extra_f16(b, 0)}; }
 FORMAT(iq4_nl, 32, 18, EXTRAS_FIRST, WHOLE_BYTES);
 
-// Eight such blocks, whose scales are 6-bit multiples, less 32, of one F16. After that F16 come the scales'
-// top two bits, then their nibbles, then the blocks.
+// IQ4_XS has eight blocks like IQ4_NL's. Each scale is a 6-bit number, less 32, times one F16. After that F16
+// come the scales' top two bits, then their nibbles, then the blocks.
 #define iq4_xs_bytes iq4_nl_bytes
 INLINE factors iq4_xs_factors(block b, UNUSED int run) {
     const vu top = move_bits(extra_half(b, 2) >> 8 * b.half, 2 * b.quarter, 4) & 48;
@@ -21,7 +21,8 @@ INLINE factors iq4_xs_factors(block b, UNUSED int run) {
 }
 FORMAT(iq4_xs, 256, 136, EXTRAS_FIRST, WHOLE_BYTES);
 
-// A byte e, then 4-bit floats (E2M1) to be multiplied by 2^(e - 127). The table has twice their values, plus 12.
+// MXFP4 is a byte e, then 4-bit floats (E2M1) to be multiplied by 2^(e - 127). The table has twice their
+// values, plus 12.
 INLINE vu mxfp4_bytes(block b, int k) {
     static const uint8_t VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     return look_up(VALUES, chunk_nibbles(b, 0, k));

@@ -14,11 +14,11 @@
 // What we keep with a node that we took, at the end of its parameters, which a custom op leaves unused.
 typedef struct {
     attention_numbers numbers;
-    bool same_input;    // as the product before it, which has left that prepared: so it is with q, k and v
-    uint8_t order;      // of attention's cells: its number from 1, or 0 for the order that they lie in
+    bool same_input;    // the previous product left this same input prepared, as with q, k and v
+    uint8_t order;      // 1 + the index in `orders` of attention's cell order, or 0 for the cache's own
     bool sorts;         // whether this is the first node of the pass to have that order, and so works it out
     const tensor *next; // the product after it
-    uint8_t *copy;      // of its weights
+    uint8_t *copy;      // the packed copy of its weights
 } notes;
 
 typedef uint8_t op_params[GGML_MAX_OP_PARAMS];
@@ -27,16 +27,16 @@ enum { NOTES_AT = sizeof(op_params) - sizeof(notes), MOST_MASKS = 4, WRITES_KEPT
 typedef struct {
     team *team;
     copies *copies; // may be NULL
-    int threads; // the most
+    int threads; // the most threads that a pass may use
     op_params as_product, as_attention;
-    // While a graph is being asked about: its latest product, and whether that still has the scratch memory.
+    // While the hook walks a graph: the latest product, and whether its input is still in the scratch memory.
     tensor *product;
     bool prepared;
 
     pass_tokens tokens;
     const tensor *writes[WRITES_KEPT]; // the latest nodes that put rows in a cache
-    const tensor *masks[MOST_MASKS];   // those of this pass so far
-    cell_order orders[MOST_MASKS];     // one for each
+    const tensor *masks[MOST_MASKS];   // the distinct attention masks of this pass so far
+    cell_order orders[MOST_MASKS];     // the cell order for each mask
 
     int64_t taken;
     char left[256]; // the first node that made a pass not repeatable
@@ -147,7 +147,7 @@ static bool is_taken_as(const tensor *node, const op_params params) {
     return node->op == GGML_OP_CUSTOM && !memcmp(node->op_params, params, NOTES_AT);
 }
 
-// A graph that is used again keeps its nodes taken, but the list may have changed since.
+// A reused graph's nodes are already taken, but the short list may have changed, so this runs in every pass.
 static void try_shortlist(workspace *w, const tensor *node) {
     if (!w->shortlisting || !is_taken_as(node, w->as_product)) return;
     if (strcmp(node->src[0]->name, "output.weight") && strcmp(node->src[0]->name, "token_embd.weight")) return;
@@ -166,7 +166,7 @@ static const int64_t *cells_written(const workspace *w, const tensor *node) {
     return NULL;
 }
 
-// Gives an attention node that is ours the order of its cells in this pass. Returns whether it has one.
+// Gives an attention node that we took the order of its cells in this pass. Returns whether it has one.
 static bool order_cells(workspace *w, tensor *node) {
     notes n = notes_of(node);
     const attention a = attention_of(node, n.numbers, 0);

@@ -18,13 +18,13 @@ typedef struct format format;
 // The weight format that ggml calls `name`, or NULL if there is no kernel for it.
 const format *find_format(const char *name);
 
-// Something for each of each token's choices of an expert. Strides are in bytes.
+// An array indexed by token, and then by the token's choice of expert. Strides are in bytes.
 typedef struct {
     const uint8_t *data;
     size_t token_stride, choice_stride;
 } by_token;
 
-// Told of weights that have been copied, and so will not be read again.
+// Is called with weights that have been copied, and so will not be read again.
 typedef void release_function(const uint8_t *weights, size_t bytes);
 
 // out[token][choice][row] = the sum over columns of weights[expert][row][column] * input[token][choice][column],
@@ -34,24 +34,25 @@ typedef struct {
     const uint8_t *weights;
     size_t row_bytes, expert_bytes;
     const int32_t *listed_rows; // if not NULL, the matrix is only these `rows` rows of the weights
-    uint8_t *copy;              // if not NULL, product_copy_bytes that began as zeros and last as long as the weights
+    // If not NULL, this is product_copy_bytes of memory that began as zeros and lasts as long as the weights.
+    uint8_t *copy;
     release_function *release;  // may be NULL
     by_token input;  // float
     by_token chosen; // int32; a negative number chooses none, and gives zeros
     float *out;
     int64_t rows, columns, tokens, experts, choices;
-    bool same_input; // and format as the previous call, so the scratch memory still holds it prepared
+    bool same_input; // the previous call had this input and format, and left it prepared in scratch memory
 } product;
 
-// The kernels read quantized weights fastest in an order of their own, and fill a copy as they go. 0 for floats.
+// Returns the size of the packed copy that the kernels fill as they go and read fastest, or 0 for floats.
 size_t product_copy_bytes(const product *p);
-// After the rows from `first` on have changed.
+// Marks the copy's rows from `first` on as stale, after the weights have changed.
 void product_forget_rows(const product *p, int64_t first);
 
 size_t product_scratch(const product *p, int threads);
 void product_run(const product *p, team *t, int thread, int threads);
 
-// Asks memory for the first weights that this thread will read, so that they arrive while other nodes run.
+// Prefetches the first weights that this thread will read, so that they arrive while other nodes run.
 void product_start_reading(const product *p, int thread, int threads);
 
 // The rows of a draft model's output matrix that are worth computing. See shortlist.c.
@@ -60,7 +61,7 @@ typedef struct shortlist shortlist;
 shortlist *shortlist_new(int64_t all_rows, int64_t capacity);
 void shortlist_free(shortlist *s);
 void shortlist_set(shortlist *s, const int32_t *rows, int64_t count);
-// Before each run, and not while a kernel runs. Returns whether the list can stand in for this product.
+// Returns whether the list can stand in for this product. Call it before each run, never during one.
 bool shortlist_fits(shortlist *s, const product *p);
 size_t shortlist_scratch(const shortlist *s, const product *p, int threads);
 // As product_run, but rows that are not listed get a score far below any other.

@@ -93,7 +93,7 @@ bool is_covered(const tensor *node) {
     return is_product(node) ? covers_product(node) : covers_attention(node);
 }
 
-// These only move numbers, or work on one row at a time, or on one token after another. What is not listed
+// The listed ops only move numbers, or work on one row at a time, or on one token after another. Any other op
 // counts as not repeatable, whether or not it is.
 bool is_repeatable_in_ggml(const tensor *node) {
     switch (node->op) {

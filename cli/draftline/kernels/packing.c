@@ -1,6 +1,6 @@
 #include "packing.h"
 
-// Planes begin in different cache sets.
+// The size is padded so that the planes begin in different cache sets.
 static size_t plane_bytes(const matrix *m, int64_t tiles) {
     const size_t bytes = tiles * TILE / BAND * m->row_pieces * chunks_of(m->format->bytes) * LINE;
     return pieces(bytes, 4096) * 4096 + 13 * LINE;
@@ -30,7 +30,7 @@ void pack_tile(const matrix *m, const uint8_t *rows, place to) {
     uint8_t *body = (uint8_t *)to.body, *extra = (uint8_t *)to.extra;
     for (int band = 0; band < TILE / BAND; band++, rows += BAND * stride)
         for (const uint8_t *piece = rows; piece < rows + stride; piece += bytes, extra += extras * BAND) {
-            // Half of the next tile. The other half is asked for while this one is multiplied.
+            // Prefetch half of the next tile. The other half is prefetched while this one is multiplied.
             for (int r = 0; r < BAND / 2; r++)
                 prefetch_bytes((uintptr_t)piece + (TILE - band * BAND / 2 + r) * stride, bytes);
             pack_extras(piece + extras_at, stride, extras, extra);

@@ -1,10 +1,10 @@
 // The order in which the kernels keep quantized weights. The bytes are the file's; only their places differ.
 //
-// A file stores a row after a row. The kernels want sixteen rows side by side, so that a vector holds four bytes
-// of each. Each piece of a format is a body, in chunks of 16 bytes, and up to 14 extra bytes before or after it.
-// One chunk of sixteen rows becomes four cache lines, one for each of its words. Those go to four planes that lie
-// far apart, because a core reads several streams faster than one. The extra bytes are a fifth stream, with two
-// bytes of each row side by side.
+// A file stores one row after another. The kernels want sixteen rows side by side, so that a vector holds
+// four bytes of each. A piece (what ggml calls a block) is a body, in chunks of 16 bytes, and up to 14 extra
+// bytes before or after it. One chunk of sixteen rows becomes four cache lines, one for each of its words.
+// Those go to four planes that lie far apart, because a core reads several streams faster than one. The extra
+// bytes are a fifth stream, with two bytes of each row side by side.
 #pragma once
 
 #include "formats.h"
@@ -19,7 +19,7 @@ enum {
 // A place in packed weights: a piece of LANES rows.
 typedef struct {
     const uint8_t *body, *extra;
-    size_t plane; // bytes from one to the next
+    size_t plane; // bytes from one plane to the next
 } place;
 
 INLINE int chunks_of(int piece_bytes) { return piece_bytes / 16; }
@@ -30,7 +30,7 @@ INLINE place after_pieces(place p, int64_t count, int piece_bytes) {
                    p.plane};
 }
 
-// From the first LANES rows of a band to others of them.
+// Moves from the start of a band to the row that is `rows` further on in it.
 INLINE place after_rows(place p, int rows, int piece_bytes) {
     return (place){p.body + 4 * rows, p.extra + (extras_of(piece_bytes) == 1 ? rows : 2 * rows), p.plane};
 }
@@ -38,8 +38,8 @@ INLINE place after_rows(place p, int rows, int piece_bytes) {
 // The bytes that `tiles` tiles of a matrix take.
 size_t packed_bytes(const matrix *m, int64_t tiles);
 
-// Where one of those begins.
+// Returns where a tile begins, in a packed matrix of `tiles` tiles.
 place tile_in(const matrix *m, const uint8_t *packed, int64_t tiles, int64_t tile);
 
-// `rows` is TILE rows as the file has them.
+// Packs one tile. `rows` is its TILE rows as the file has them.
 void pack_tile(const matrix *m, const uint8_t *rows, place to);

@@ -3,15 +3,15 @@
 // Tokens that chose the same expert share one reading of its weights. The multiplying itself is the method's.
 #include "formats.h"
 
-// Every thread works this out for itself.
+// The layout of one product in scratch memory. Every thread works it out for itself.
 typedef struct {
     matrix *matrices; // one for each expert that was chosen
     int64_t count, items;
     int64_t *ends;         // for each expert, where its choices end once they are sorted
     float **out;           // for each choice, sorted
-    const float **inputs;  // the same
-    float *units;          // the same; shared
-    uint8_t *prepared;     // the same; shared
+    const float **inputs;  // for each choice, sorted
+    float *units;          // for each choice, sorted; shared between threads
+    uint8_t *prepared;     // for each choice, sorted; shared between threads
     void *own;
     uintptr_t end;
 } plan;
@@ -83,7 +83,7 @@ static int32_t expert_of(const product *p, int64_t token, int64_t choice) {
     return expert < p->experts ? expert : -1;
 }
 
-// A counting sort.
+// Groups the tokens' choices by expert with a counting sort. With `clears`, a choice of none gets zeros.
 static void sort_choices(const product *p, plan *n, bool clears) {
     memset(n->ends, 0, p->experts * sizeof *n->ends);
     for (int64_t t = 0; t < p->tokens; t++)

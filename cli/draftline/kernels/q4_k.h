@@ -1,4 +1,5 @@
-// How Q4_K and Q5_K begin: a word with two F16 units, for the scales and for the minimums, and three words of those.
+// Q4_K and Q5_K begin alike: a word with two F16 units, one for the scales and one for the minimums, and then
+// three words of 6-bit scales and minimums.
 #pragma once
 
 #include "unpack.h"
@@ -7,8 +8,9 @@
 
 enum { SCALES, MINIMUMS };
 
-// A byte for each block of a half. Those of the first half have a byte of one word for their scale, and one of the
-// next for their minimum. The others have a nibble of the last word for each, and the bits that the first left over.
+// Returns the scales or minimums of a half's four blocks, a byte each. In the first half, these are the low
+// six bits of each byte of word 1 (scales) or word 2 (minimums). In the second, they are a nibble of word 3
+// plus the top two bits of those same bytes.
 INLINE vu six_bits(block b, int kind) {
     const vu first = word_of(b, 0, 1 + kind);
     return b.half ? nibbles(word_of(b, 0, 3), kind) | (first >> 2 & EACH_BYTE(48)) : first & EACH_BYTE(63);

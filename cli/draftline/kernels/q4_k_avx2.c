@@ -18,7 +18,7 @@ typedef struct {
     float scale;
 } activation_span;
 
-// All of a span of LANES rows but its nibbles.
+// The unpacked scales and minimums of one span of LANES rows.
 typedef struct {
     vu scales[BLOCKS];   // in both halves of a lane
     vu mins[BLOCKS / 2]; // two to a lane
@@ -82,7 +82,7 @@ INLINE vu nibbles_of(place at, int even, const int high, int k, int vector) {
     return nibbles(word_of(block_of(at, vector, 0), 1 + even, k), high);
 }
 
-// Sixteen products of at most 15 and 127 fit in 16 bits, and those of a span, times 63, in 32.
+// Nothing overflows: 16 products of at most 15 x 127 fit in 16 bits, and a span's, times 63, fit in 32.
 INLINE void add_block(const span *w, const activation_span *x, int even, const int high, vi sums[][VECTORS],
                       const bool split, const int tokens) {
     const int number = even + high;
@@ -106,7 +106,7 @@ INLINE vf add_span(const span_scales *w, const activation_span *x, vi sum, vf to
     return multiply_add(unscaled, splat(x->scale), total);
 }
 
-// It asks memory for two of the four planes at each block, or with `all_planes` for all.
+// At each block this prefetches two of the four planes, or all four with `all_planes`.
 INLINE void multiply_group(const span *w, const activation_span *x, tile_totals *totals, lookahead ahead,
                            bool all_planes, const bool split, const int tokens) {
     vi sums[AT_ONCE][VECTORS] = {0};
@@ -121,7 +121,7 @@ INLINE void multiply_group(const span *w, const activation_span *x, tile_totals 
         totals[t][v] = add_span(w->scales + v, x + t, sums[t][v], totals[t][v]);
 }
 
-// `size` is the tokens if they are one group and known when compiling, and otherwise 0.
+// `size` is the number of tokens if they form one group whose size is known when compiling, and otherwise 0.
 INLINE void multiply_tile(const matrix *m, place at, lookahead ahead, tile_totals *totals, const bool split,
                           const int size) {
     const int64_t tokens = size ? size : m->tokens, each = group_size(tokens, AT_ONCE);

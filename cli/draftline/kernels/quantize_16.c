@@ -9,7 +9,7 @@
 //   - top * |a pair's sum| fits in 16 bits, as the instruction saturates there;
 //   - the largest |weight| * the group's sum of |values| fits. On the way there a sum may wrap.
 // For Q8_0 that step is about 1.4 times llama.cpp's on evenly spread values. But only 8 values share it, not
-// 32, and a trained model's activations have outliers: there the result is the closer of the two.
+// 32, so on a trained model's activations, which have outliers, ours is the more accurate.
 typedef struct {
     int vectors;           // in a run
     float per_pair, per_sum; // the reciprocals of the two limits, less what rounding can add
@@ -48,7 +48,7 @@ INLINE eight finest_steps(const float *x, limits l) {
     return higher(higher(steps, swap_halves(steps)), group_sums(sums) * l.per_sum);
 }
 
-// A step is a whole number of units, up to 15 bits' worth, and the unit is the token's.
+// Returns the token's unit. Each of its steps is a whole number of units that fits in 15 bits.
 INLINE float token_unit(const float *x, int64_t columns, limits l) {
     eight steps = _mm256_set1_ps(1e-25f);
     for (int64_t i = 0; i < columns; i += l.vectors * 8) steps = higher(steps, finest_steps(x + i, l));

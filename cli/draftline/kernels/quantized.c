@@ -17,7 +17,7 @@ static place in_copy(const matrix *m, int64_t tile) {
     return tile_in(m, m->copy + whole_lines(items(m)), items(m), tile);
 }
 
-// Room for a tile's totals, for the tile as the file has it, and for it packed.
+// A thread's scratch memory holds a tile's totals, the tile as the file has it, and the tile packed.
 static size_t totals_bytes(const matrix *m) { return whole_lines(m->tokens * sizeof(tile_totals)); }
 static size_t spare_bytes(const matrix *m) { return whole_lines(TILE * m->row_bytes); }
 static size_t own_bytes(const matrix *m) { return totals_bytes(m) + spare_bytes(m) + packed_bytes(m, 1); }

@@ -5,7 +5,7 @@
 
 typedef vf tile_totals[TILE / LANES];
 
-// The totals of some of a tile's vectors go to registers, where there are 32. With 16 they are used where they lie.
+// With 32 vector registers, some of a tile's totals are held in registers. With 16 they stay in memory.
 enum { TOTALS_IN_REGISTERS = LANES != 8 };
 typedef vf vector_totals[VECTORS];
 
@@ -20,13 +20,13 @@ INLINE void give_totals(vector_totals *kept, tile_totals *totals, int first, con
     UP_TO(t, TOTALS_IN_REGISTERS ? tokens : 0, NARROW) UP_TO(v, vectors, VECTORS) totals[t][first + v] = kept[t][v];
 }
 
-// What to ask memory for while a tile is multiplied. It has four planes, like the tile, and moves along with it.
+// The addresses to prefetch while a tile is multiplied. They are four planes that advance with the tile.
 typedef struct {
     uintptr_t at;
     size_t plane;
 } lookahead;
 
-enum { DISTANCE = 1024 }; // bytes, by which it leads in each stream where there are few tokens
+enum { DISTANCE = 1024 }; // bytes by which prefetching leads in each stream, with few tokens
 
 // A few requests at every block keep memory busy all the time, where a burst of them would stall the core.
 INLINE void look_ahead(lookahead *l, int lines) {
@@ -37,7 +37,7 @@ INLINE void look_ahead(lookahead *l, int lines) {
 // Groups of tokens are of nearly equal size, as a small one shares its loads badly.
 INLINE int group_size(int tokens, int most) { return tokens <= most ? tokens : pieces(tokens, pieces(tokens, most)); }
 
-// Up to a span of FEW_VECTORS x LANES rows, and up to NARROW tokens.
+// A unit of work: up to one span of FEW_VECTORS x LANES rows, and up to NARROW tokens.
 typedef struct {
     place at;
     int64_t columns;
@@ -48,10 +48,11 @@ typedef struct {
 } part;
 
 struct arithmetic {
-    int few;               // tokens
-    size_t prepared_bytes; // that a span of one token takes once it is prepared. They lie [span][token].
+    int few;               // the most tokens that multiply_few takes
+    size_t prepared_bytes; // the size of one token's prepared span. Spans lie [span][token].
     void (*prepare)(const matrix *m, int64_t token, const float *x);
-    // Each adds the products of a tile to each token's totals: of up to `few` tokens, and of more.
+    // Both add a tile's products to each token's totals: the first for up to `few` tokens, the second for
+    // more.
     void (*multiply_few)(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
     void (*multiply_many)(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
     // For blocks.c: multiplies a part, and unpacks some blocks of LANES rows for many tokens to share.

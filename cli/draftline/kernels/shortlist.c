@@ -47,7 +47,7 @@ void shortlist_set(shortlist *s, const int32_t *rows, int64_t count) {
         }
 }
 
-// The list is padded with row 0 to a length that changes seldom, because the copy's layout depends on that.
+// The list is padded with row 0 to a length that seldom changes, because the copy's layout depends on it.
 static int64_t padded_count(const shortlist *s) { return smaller(pieces(s->count, STEP) * STEP, s->capacity); }
 
 static product listed_part(const shortlist *s, const product *p) {

@@ -55,7 +55,7 @@ INLINE vf magnitude(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE void store(void *to, vf x) { memcpy(to, &x, sizeof x); }
 
-// At most `count` floats.
+// Stores the first `count` lanes, or all if there are no more.
 INLINE void store_some(float *to, vf x, int64_t count) {
     if (count >= LANES)
         store(to, x);
@@ -75,14 +75,15 @@ INLINE int32_t load32(const void *from) {
     return x;
 }
 
-// Into L1 on AMD's AVX-512 cores (SSE4a marks the maker), where that is a tenth faster. Elsewhere into L2.
+// Prefetch into L1 on AMD's AVX-512 cores (SSE4a marks the maker), where that is a tenth faster, and into L2
+// elsewhere.
 #if defined(__SSE4A__) && LANES == 16
 #define PREFETCH_LEVEL 3
 #else
 #define PREFETCH_LEVEL 2
 #endif
 
-// An integer, because the address may lie past the end of an array.
+// The address is an integer, because it may lie past the end of an array.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, PREFETCH_LEVEL); }
 
 INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
@@ -93,7 +94,7 @@ INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
 
 INLINE vf load_bf16(const void *from) { return (vf)(load_halves(from) << 16); }
 
-// An instruction set may have a faster way to do this.
+// lone_dot_step is dot_step for activations that only one vector uses. A set may have a faster way to do it.
 #ifndef HAS_LONE_DOT_STEP
 #define lone_dot_step dot_step
 #endif

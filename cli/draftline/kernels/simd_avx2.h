@@ -8,7 +8,7 @@
 // What the registers have room for.
 enum {
     NARROW = 4,      // tokens that are multiplied together as weights are unpacked
-    FEW_VECTORS = 2, // of rows, that then share one load of activations
+    FEW_VECTORS = 2, // vectors of rows that then share one load of activations
     GROUP = 4,       // tokens that share one load of a block that was unpacked before
 };
 
@@ -19,7 +19,7 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vi round_to_int(vf x) { return (vi)_mm256_cvtps_epi32(x); }
 INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-// LANES numbers of 16 bits, and of 8, each widened to its lane.
+// These load LANES numbers of 16 bits, or of 8, and widen each to its lane.
 INLINE vu load_halves(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE vu load_bytes(const void *from) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 
@@ -56,7 +56,7 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     out[3] = (vu)_mm256_unpackhi_epi64(c, d);
 }
 
-// The two F16s of each lane.
+// Converts the two F16s in each lane to floats: the low ones go to out[0], and the high ones to out[1].
 INLINE void split_f16(vu pairs, vf out[2]) {
     const __m256i evens_first =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));

@@ -31,7 +31,7 @@ INLINE quad sum_each(const vf x[4]) {
            (_mm512_extractf32x4_ps(all, 2) + _mm512_extractf32x4_ps(all, 3));
 }
 
-// Within each 128 bits.
+// Transposes the 4 x 4 words within each 128 bits.
 INLINE void transpose(const __m512i rows[4], vu out[4]) {
     __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
     __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);

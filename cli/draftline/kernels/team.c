@@ -54,7 +54,7 @@ void team_barrier(team *t, int threads) {
         if (spins > SPINS_BEFORE_YIELD) sched_yield();
 }
 
-// An atomic add waits for every earlier store, so a claim is a third of what is left of a stretch.
+// An atomic add waits for every earlier store, so claims are large: a third of what is left of a stretch.
 static void claim(share *s) {
     int owner = (s->thread + s->helped) % s->threads;
     _Atomic int64_t *taken = &s->team->taken[owner].value;

@@ -12,7 +12,7 @@ typedef struct team team;
 team *team_new(int max_threads);
 void team_free(team *t);
 
-// Grows the scratch memory, losing its content. Not while a kernel runs.
+// Grows the scratch memory, which loses its content. It must not be called while a kernel runs.
 bool team_reserve(team *t, size_t bytes);
 void *team_scratch(const team *t);
 

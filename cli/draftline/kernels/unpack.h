@@ -1,4 +1,4 @@
-// What a quantized format is written with.
+// The tools for writing a quantized format.
 //
 // A format NAME is two functions of a block of LANES packed rows. NAME_bytes gives columns 4k to 4k+3 of each row,
 // and NAME_factors the scale and minimum of a run. FORMAT builds them into the inner loop, so that weights go from
@@ -26,12 +26,12 @@ INLINE vu word_of(block b, int chunk, int k) {
     return (vu)load(b.at.body + k % 4 * b.at.plane + (chunk + k / 4) * LINE);
 }
 
-// Of a chunk that has a byte for each run of a span, the word with this block's two.
+// In a chunk that has a byte for each run of a span, returns the word that holds this block's two.
 INLINE vu run_bytes(block b, int chunk) {
     return (vu)load(b.at.body + (2 * b.half + b.quarter / 2) * b.at.plane + chunk * LINE);
 }
 
-// What lies `offset` bytes into the extra bytes.
+// These load the F16, or the 16-bit integer, that lies `offset` bytes into each row's extra bytes.
 INLINE vf extra_f16(block b, int offset) { return load_f16(b.at.extra + offset * BAND); }
 INLINE vu extra_half(block b, int offset) { return load_halves(b.at.extra + offset * BAND); }
 
@@ -44,10 +44,11 @@ INLINE vu nibbles(vu x, int high) { return x >> 4 * high & EACH_BYTE(15); }
 INLINE vf unsigned_byte(vu x, int which) { return to_float((vi)(x >> 8 * which & 255)); }
 INLINE vf signed_byte(vu x, int which) { return to_float((vi)(x << (24 - 8 * which)) >> 24); }
 
-// Of a chunk with columns 0 to 15 in its low nibbles, and 16 to 31 in the high ones.
+// Returns columns 4k to 4k+3 of a chunk that has columns 0 to 15 in its low nibbles and 16 to 31 in the high.
 INLINE vu chunk_nibbles(block b, int chunk, int k) { return nibbles(word_of(b, chunk, k % 4), k / 4); }
 
-// For weights that take a whole signed byte. Thirty-two of their products are too many for 16 bits.
+// The coding of weights that take a whole signed byte. The sum of 32 such products would not fit in 16 bits,
+// so with DOT_IN_16_BITS a block has two runs.
 #define WHOLE_BYTE_ZERO (DOT_SIGNED_WEIGHTS ? 0 : 128)
 #define WHOLE_BYTES .runs = 1 + DOT_IN_16_BITS, .zero = WHOLE_BYTE_ZERO, .top = 255
 
