@@ -1,4 +1,4 @@
-"""llama.cpp. The only package that imports `llama_cpp`."""
+"""Wraps llama.cpp. This is the only package that imports `llama_cpp`."""
 
 from importlib import import_module
 

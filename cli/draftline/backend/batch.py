@@ -11,7 +11,7 @@ from draftline.decoding.model import Read, States
 from draftline.errors import RunError
 
 StatesAs = Literal["state", "embedding", "alone"]
-"""How a head takes a hidden state: beside its token in one of two ways, or in its place."""
+"""How a head takes a hidden state: beside its token (in one of two ways), or `alone` in place of it."""
 
 _SETTERS = {
     "state": llama_cpp.llama_batch_ext_set_embd_state,
@@ -20,7 +20,7 @@ _SETTERS = {
 
 
 class _Limits(ctypes.Structure):
-    """How llama.cpp's batch begins."""
+    """The first fields of llama.cpp's batch struct."""
 
     _fields_ = (("tokens", ctypes.c_size_t), ("widths", ctypes.c_size_t * 3), ("sequences", ctypes.c_int32))
 
@@ -30,14 +30,15 @@ class Batch:
         self.handle = llama_cpp.llama_batch_ext_init(context)
         self.width = 0
         self.positions, self.owners = (ctypes.c_int32 * capacity)(), (ctypes.c_int32 * capacity)()
-        """Of each token. Its owner is its slot."""
+        """The position of each token in the batch, and the slot that owns it."""
         self._position = (ctypes.c_int32 * 4)()
 
     def allow_all_sequences(self, context: llama_cpp.llama_context_p) -> None:
-        """A unified cache takes any of the 256, and only the batch holds them to the context's `n_seq_max`.
+        """Lets the batch use all 256 sequences, and not just the context's `n_seq_max`.
 
-        That number also sizes the reserved graph and a sliding window's cache, so it has to be small. No call
-        sets the two apart, which leaves the batch's own field: one more reason for the exact pin.
+        A unified cache accepts any of them; only the batch enforces the limit. `n_seq_max` has to stay small,
+        as it also sizes the reserved graph and a sliding window's cache. No call sets the two apart, so this
+        writes to the batch's private field: one more reason to pin llama-cpp-python exactly.
         """
         limits = ctypes.cast(self.handle, ctypes.POINTER(_Limits)).contents
         expected = llama_cpp.llama_n_batch(context), llama_cpp.llama_n_seq_max(context)
@@ -66,7 +67,7 @@ class Batch:
             self._finish(position, read.slot, is_scored=at >= first_scored)
 
     def add_unplaced(self, states: States) -> None:
-        """For an encoder, which has no cache."""
+        """Adds hidden states as input to an encoder, which has no cache to place them in."""
         for position, row in enumerate(states):
             if llama_cpp.llama_batch_ext_add_embd(self.handle, SCRATCH, _embedding(row)) != self.width:
                 raise ValueError("a state does not fit in the batch")

@@ -1,7 +1,7 @@
-"""Takes a recurrent or hybrid model back, which `sequences.py` cannot: its state has no cell for each token.
+"""Rolls back a recurrent or hybrid model. `sequences.py` cannot, as such a state has no cell per token.
 
 Some architectures keep a snapshot of the state after each token of a short pass, and go back to one for free.
-Otherwise the state is copied before tokens that may be rejected. Going back restores the latest copy that is
+Otherwise the state is copied before tokens that may be rejected. A rollback restores the latest copy that is
 early enough, and the caller reads the rest again. There are no trees, as each branch would need its own
 state.
 """
@@ -15,9 +15,13 @@ from draftline.backend.sequences import Place, read_state, write_state
 from draftline.decoding.model import Read
 
 _MOST_REREAD = 8
-"""Once this many tokens are read again in every round, they get a pass of their own, and then a copy."""
+"""Once a round reads this many tokens again, they get their own pass and the state after it is copied."""
 _PROMPT, _PROMPT_TAIL, _PROMPTS_KEPT = 32, 16, 2
-"""A prompt is copied a little before its end, which a chat template may write otherwise in the next turn."""
+"""A read of over `_PROMPT` unscored tokens is a prompt.
+
+Its state is copied `_PROMPT_TAIL` tokens before the end, because a chat template may render that end
+differently in the next turn.
+"""
 
 
 class _Copy(NamedTuple):
@@ -27,7 +31,7 @@ class _Copy(NamedTuple):
 
 
 class Checkpoints:
-    """It has the methods of `Sequences`, for a single slot, so requests take turns."""
+    """Stands in for `Sequences`, but has a single slot, so requests take turns."""
 
     most_slots, spare_leaves = 1, 0
 
@@ -40,8 +44,9 @@ class Checkpoints:
         self._copies: list[_Copy] = []
         self._length = 0
         self._calls = 0
-        """Of `cut`, since the last `keep`. The second is the first to read a draft model's own guesses."""
-        self._due: tuple[int, bool] | None = None
+        """Counts calls of `cut` since the last `keep`. A draft model's own guesses begin in the second."""
+        self._next_copy: tuple[int, bool] | None = None
+        """The length at which to copy the state next, and whether that copy is of a prompt."""
 
     def open_slot(self) -> int:
         return 0
@@ -56,7 +61,7 @@ class Checkpoints:
         raise ValueError("a recurrent model has only one slot")
 
     def cut(self, read: Read) -> int:
-        """How many of the tokens that are about to be read must have a pass before the others."""
+        """Returns how many leading tokens of `read` need a pass of their own, and plans the next copy."""
         self._calls += 1
         count, outputs = len(read.tokens), read.outputs
         known = count - outputs
@@ -65,10 +70,10 @@ class Checkpoints:
         if is_prompt:
             first = count - max(outputs, _PROMPT_TAIL)
         elif 1 < outputs <= self._widest_undone:
-            self._due = None
+            self._next_copy = None
             return known if count > self._widest_undone else 0
         may_be_undone = is_prompt or outputs > 1 or (self._calls == 2 and not read.more)
-        self._due = (read.start + first, is_prompt) if may_be_undone else None
+        self._next_copy = (read.start + first, is_prompt) if may_be_undone else None
         return first
 
     def make_room(self, width: int) -> None:
@@ -80,8 +85,8 @@ class Checkpoints:
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
         if start != self._length or list(parents) != list(range(start - 1, start + len(parents) - 1)):
             raise ValueError(f"only a chain can follow token {self._length}")
-        if self._due and self._due[0] == start > 0:
-            self._copy(of_prompt=self._due[1])
+        if self._next_copy and self._next_copy[0] == start > 0:
+            self._copy(of_prompt=self._next_copy[1])
         self._length += len(parents)
         return [Place(position, [0]) for position in range(start, self._length)]
 
@@ -91,7 +96,7 @@ class Checkpoints:
         if length == self._length:
             return length
         self._copies = [copy for copy in self._copies if copy.length <= length]
-        had_snapshots, self._has_snapshots = self._has_snapshots, False  # They serve once.
+        had_snapshots, self._has_snapshots = self._has_snapshots, False  # Snapshots serve only once.
         if had_snapshots and self._remove_from(length):
             return length
         if not self._copies:

@@ -30,7 +30,7 @@ _DECODE_FAILURES = {1: "its cache is full", -1: "the batch was invalid"}
 BANNED = -1e9
 """The score of a suppressed token. It is finite, so that sums and JSON can hold it."""
 _NO_ROW_LISTS = "LLAMA_KV_ROWS_DISABLE"
-_USUAL = Layout()
+_DEFAULT_LAYOUT = Layout()
 
 
 class Context:
@@ -48,14 +48,14 @@ class Context:
         *,
         context_size: int,
         threads: int,
-        layout: Layout = _USUAL,
+        layout: Layout = _DEFAULT_LAYOUT,
         tuner: ThreadTuner | None = None,
         abort: library.AbortFlag | None = None,
     ) -> None:
         self.weights, self.vocab_size = weights, weights.vocab_size
         self.can_branch = self.is_head or not weights.is_recurrent
         self.tap: Callable[[int], States] | None = None
-        """Gives the hidden states of the last pass, which had so many tokens."""
+        """Returns the hidden states of the last pass, given the number of tokens in it."""
         self._tapped: dict[int, list[States]] = {}
         cells = layout.cells
         if context_size <= weights.original_context:  # Room for other requests must not change the text.
@@ -63,7 +63,7 @@ class Context:
         self.context_size, self.cells = context_size, max(cells, context_size)
         self.chunk_size = layouts.chunk_size(on_gpu=bool(weights.offload))
         self.threads = threads
-        """Of the latest pass."""
+        """The number of threads that the latest pass used."""
         self._capacity = layouts.widest_pass(on_gpu=bool(weights.offload))
         self._tuner, self._abort = tuner, abort
         self._workspace: Workspace | None = None
@@ -74,7 +74,7 @@ class Context:
             0 < weights.original_context < llama_cpp.llama_n_ctx(self.handle),
             *(layout.key_type, layout.value_type, bool(self._layout.windows)),
         )
-        """Contexts on one file give the same bits, and save them alike, if they agree in this."""
+        """Contexts on one file that agree in this compute identical results and save identical states."""
         self._slots = self._new_slots()
         self.most_slots = self._slots.most_slots
         self._batch = weights.resources.enter_context(closing(Batch(self.handle, self._capacity)))
@@ -87,7 +87,7 @@ class Context:
 
     @property
     def node_left(self) -> str | None:
-        """A node so far that llama.cpp ran and whose bits may depend on a pass's width, or None."""
+        """Names a node that llama.cpp has run and whose result may depend on a pass's width, or is None."""
         return (self._workspace.node_left or None) if self._workspace else "every node"
 
     @property
@@ -95,22 +95,22 @@ class Context:
         return self._slots.spare_leaves
 
     def survey(self) -> None:
-        """From now on, passes only find `node_left`, and compute nothing."""
+        """Makes later passes compute nothing: they only inspect the graph to find `node_left`."""
         if self._workspace:
             self._workspace.survey()
 
     def limit_outputs(self, capacity: int, rows: NDArray[np.int32]) -> None:
-        """Score only these tokens, and all others very low. It does nothing on llama.cpp's own kernels."""
+        """Scores only the tokens in `rows`, and all others very low. Without our kernels it does nothing."""
         if self._workspace:
             self._workspace.shortlist(self.vocab_size, capacity, rows)
 
     def skip_layers(self, layers: Sequence[int]) -> None:
-        """From now on, these add nothing to a token's state. It needs our kernels."""
+        """Makes later passes skip these layers. This needs our kernels."""
         assert self._workspace
         self._workspace.skip(layers)
 
     def tapped(self, slot: int) -> States:
-        """With a `tap`: the states of what that slot read in the last `extend`."""
+        """Returns the hidden states of the tokens that `slot` read in the last `extend`. It needs a `tap`."""
         return np.concatenate(self._tapped[slot])
 
     def open_slot(self) -> int:
@@ -195,7 +195,7 @@ class Context:
             if states is not None:
                 self._tapped.setdefault(read.slot, []).append(states[: len(read.tokens)])
                 states = states[len(read.tokens) :]
-        # Waiting for the disk, or for a device, says nothing about the cores.
+        # A pass that waited for the disk or for a device says nothing about the thread count.
         if self._tuner and _disk_reads() == disk_reads and not self.weights.offload:
             self._tuner.record(width, time.monotonic() - began, time.process_time() - cpu_began)
         if self.weights.packed:
@@ -227,12 +227,10 @@ class Context:
         params.n_ctx = max(self.cells, self._capacity)  # Or llama.cpp would clamp its batch to the context.
         params.n_outputs_max = MAX_WIDTH
         if self.can_branch:
-            # Trees use all the sequences in any case: see `Batch.allow_all_sequences`. With 1, some
-            # architectures would take sequence 0 for the only one.
-            params.kv_unified, params.n_seq_max = (
-                True,
-                layout.windows or (2 if weights.offload else SEQUENCES),
-            )
+            # Trees use all the sequences whatever `n_seq_max` is: see `Batch.allow_all_sequences`. It must
+            # not be 1, or some architectures would assume that sequence 0 is the only one.
+            params.kv_unified = True
+            params.n_seq_max = layout.windows or (2 if weights.offload else SEQUENCES)
         else:
             params.n_rs_seq = layout.snapshots
         params.swa_full = not layout.windows
@@ -275,7 +273,7 @@ class Context:
 
 @contextmanager
 def _row_lists(*, wanted: bool) -> Iterator[None]:
-    """Whether a new context lists each sequence's cells for attention, or just masks the others.
+    """Sets whether a new context gives attention a list of each sequence's cells, or only a mask.
 
     With lists, Metal reserves a copy of a layer's cache for each sequence, and CUDA cannot use its kernel for
     one token. llama.cpp takes this setting only from the environment.

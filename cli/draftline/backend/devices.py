@@ -52,13 +52,13 @@ class _Properties(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Device:
-    """Its memory is as it was when it was found."""
+    """A device that can hold layers. `free` and `total` are its memory in bytes at the time it was found."""
 
     label: str
     free: int
     total: int
     is_integrated: bool = False
-    """Whether its memory is the CPU's too, as on a Mac."""
+    """Whether it shares its memory with the CPU, as on a Mac."""
     handle: int = 0
     remote: "Remote | None" = field(default=None, repr=False)
 
@@ -68,9 +68,9 @@ class Offload:
     """The part of a model that is not on the CPU. As in llama.cpp, that is its last layers."""
 
     layers: tuple[tuple[Device, int], ...] = ()
-    """How many each device holds, in the model's order. The output matrix counts as the last."""
+    """Each device and its number of layers, in model order. The output matrix counts as the last layer."""
     cpu_experts: int = 0
-    """So many of the model's first layers keep their experts on the CPU."""
+    """The number of leading layers whose experts stay on the CPU."""
 
     def __bool__(self) -> bool:
         return bool(self.layers)
@@ -85,7 +85,7 @@ class Offload:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The same in every process."""
+        """A key for this offload that is the same in every process."""
         return (*((device.label, count) for device, count in self.layers), self.cpu_experts)
 
 
@@ -107,7 +107,8 @@ class Remote:
 
     def devices(self) -> list[Device]:
         registry = rpc_function("add_server", c_void_p, c_char_p)(self.link.endpoint.encode())
-        count, found = _call("reg_dev_count", registry) if registry else 0, []
+        count = _call("reg_dev_count", registry) if registry else 0
+        found = []
         for at in range(count):
             about = _properties(handle := _call("reg_dev_get", registry, at))
             label = f"the worker {self.link.address}" + (f" (device {at})" if count > 1 else "")
@@ -122,7 +123,7 @@ def lent_by(host: str, port: int, timeout: float) -> list[Device]:
 
 
 def local_gpus() -> list[Device]:
-    """The discrete ones, or if there are none, the integrated. A GPU that two backends see counts once."""
+    """Returns the discrete GPUs, or else the integrated ones. A GPU that two backends see counts once."""
     with registry_lock:
         handles = _of_type(_GPU)
         if not handles and (integrated := _of_type(_INTEGRATED_GPU)):
@@ -158,10 +159,10 @@ def rpc_function(name: str, result: Any, *arguments: Any) -> Any:
 
 @contextmanager
 def without_accelerators() -> Iterator[None]:
-    """Around loading a model, or making a context, that is to run on our kernels.
+    """Hides ggml's accelerators while a model or context for our kernels is created.
 
-    llama.cpp adds BLAS, the default on a Mac, to every context. It would take the products of a wide pass,
-    and abort on finding that they have become our nodes.
+    llama.cpp adds BLAS, the default on a Mac, to every context. BLAS would claim the matrix products of a
+    wide pass, and abort on finding that they have become our nodes.
     """
     with registry_lock, ExitStack() as undo:
         for backend in dict.fromkeys(map(_backend_of, _of_type(_ACCELERATOR))):
@@ -172,7 +173,7 @@ def without_accelerators() -> Iterator[None]:
 
 
 def _keep_loaded(address: int) -> None:
-    """Unloading a backend closes its library, if ggml was the one to open it."""
+    """Keeps a backend's library open. If ggml opened it, unloading the backend would close it."""
     found = (c_char_p * 4)()  # A Dl_info, which starts with the library's path.
     if ctypes.CDLL(None).dladdr(c_void_p(address), found) and found[0]:
         ctypes.CDLL(os.fsdecode(found[0]))

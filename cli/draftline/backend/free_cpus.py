@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-# Linux counts in hundredths of a second, so a shorter look would be too coarse.
+# Linux counts in hundredths of a second, so a shorter interval between samples would be too coarse.
 _SHORTEST_LOOK = 0.25
 # Other programs may take this much of a CPU before it counts as theirs. A desktop at rest takes less.
 _TOLERATED = 0.4
@@ -17,11 +17,11 @@ class Sample(NamedTuple):
     at: float
     cpus: int
     others: float
-    """CPU seconds that other programs have had on those, since some fixed time."""
+    """The CPU seconds that other programs have used on our CPUs, since some fixed time."""
 
 
 def sample(stat: Path = Path("/proc/stat")) -> Sample | None:
-    """None where the system does not tell."""
+    """Reads the CPU times so far, or returns None if the system does not report them."""
     try:
         allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)}
         rows = [row for line in stat.read_text().splitlines() if (row := line.split()) and row[0] in allowed]
@@ -35,7 +35,7 @@ def sample(stat: Path = Path("/proc/stat")) -> Sample | None:
 
 
 class FreeCpus:
-    """One serves both models. It looks from when it is made, so that the first pass already knows."""
+    """Counts free CPUs for both models. It samples as soon as it is made, so the first pass has a count."""
 
     def __init__(
         self, take_sample: Callable[[], Sample | None] = sample, clock: Callable[[], float] = time.monotonic
@@ -45,7 +45,7 @@ class FreeCpus:
         self._count: int | None = None
 
     def count(self) -> int | None:
-        """At least 1, or None if that is not known."""
+        """Returns the number of free CPUs, which is at least 1, or None if it is not known."""
         last = self._last
         if last and self._clock() - last.at >= _SHORTEST_LOOK and (now := self._take_sample()):
             taken = (now.others - last.others) / (now.at - last.at)

@@ -1,4 +1,4 @@
-"""llama.cpp's grammars, as states that never change."""
+"""Wraps llama.cpp's grammars as immutable states."""
 
 import codecs
 import ctypes
@@ -20,14 +20,14 @@ _LONGEST_FORCED = 12
 
 
 class Grammars:
-    """For one vocabulary."""
+    """Parses grammars for one vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary, alphabet: Alphabet) -> None:
         self.vocabulary, self.alphabet, self.pieces = vocabulary, alphabet, vocabulary.pieces
         letters = filter(alphabet.tokens.__contains__, map(chr, range(128)))
         self.letters = np.array([alphabet.tokens[letter] for letter in letters], np.intp)
-        # llama.cpp would match a control token by its name and stop at a zero byte, but neither is what the
-        # answer gets. It also takes some bytes for characters that are not UTF-8.
+        # llama.cpp would match a control token by its name, and a piece only up to a zero byte, but that is
+        # not the text that reaches the answer. It also accepts some byte sequences that are not UTF-8.
         self.usable = np.array([bool(piece) and 0 not in piece for piece in self.pieces])
         self.usable[list(vocabulary.control_tokens.values())] = False
         self.usable[list(vocabulary.end_tokens)] = True
@@ -35,7 +35,7 @@ class Grammars:
         self.whole = np.array([_left_over(piece) == b"" for piece in self.pieces])
 
     def start(self, gbnf: str, subject: str) -> "State":
-        """`subject` is what an error calls the grammar."""
+        """Returns the grammar's initial state. Error messages call the grammar `subject`."""
         if not (self._latest and self._latest[0] == gbnf):
             self._latest = gbnf, self._parse(gbnf, subject)
         return self._latest[1]
@@ -52,7 +52,7 @@ class Grammars:
         raise InputError(f"{subject} is not a usable grammar ({reason.strip()}): correct it.")
 
     def _usable_in(self, gbnf: str, subject: str) -> NDArray[np.bool_]:
-        """A control token can be written only if the grammar names it."""
+        """Returns a mask of the usable tokens. A control token is usable only if the grammar names it."""
         usable, vocabulary = self.usable.copy(), self.vocabulary
         for line, name in named_tokens(gbnf):
             is_number = name.startswith("<[") and name[2:-2].isdecimal()
@@ -79,7 +79,7 @@ class State:
     ) -> None:
         self._grammars, self._usable, self._sampler = grammars, usable, sampler
         self._unfinished = unfinished
-        """The first bytes of a character."""
+        """The bytes so far of an incomplete UTF-8 character."""
         weakref.finalize(self, llama_cpp.llama_sampler_free, sampler)
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
@@ -109,7 +109,10 @@ class State:
         )
 
     def forced(self) -> Forced:
-        """llama.cpp does not say, so it is asked about each ASCII character for as long as only one fits."""
+        """Finds the text that the grammar forces next.
+
+        llama.cpp has no call for that, so this tries every ASCII character, for as long as only one fits.
+        """
         letters, alphabet, text = self._grammars.letters, self._grammars.alphabet, ""
         state: State | None = self
         while state and len(text) < _LONGEST_FORCED and len(only := letters[state.allows(letters)]) == 1:
@@ -118,7 +121,7 @@ class State:
 
 
 def _left_over(data: bytes) -> bytes | None:
-    """The unfinished character at the end, or None if this cannot be the start of UTF-8."""
+    """Returns the incomplete character that ends `data`, or None if `data` cannot begin valid UTF-8."""
     try:
         rest = data[codecs.utf_8_decode(data, "strict", False)[1] :]
     except UnicodeDecodeError:

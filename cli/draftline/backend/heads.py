@@ -13,9 +13,10 @@ from draftline.decoding.model import Logits, Read, States
 
 
 class Tap:
-    """Makes a main model give out hidden states: the inputs of some layers side by side, or its last state.
+    """Makes a main model expose its hidden states: the inputs of `layers`, concatenated for each token.
 
-    The layer past the last stands for that. The architecture must have them, or llama.cpp aborts.
+    An index one past the last layer, or an empty list, selects the final hidden state. The architecture must
+    expose these states, or llama.cpp aborts.
     """
 
     def __init__(self, main: Context, layers: Sequence[int]) -> None:
@@ -92,7 +93,7 @@ class EagleContext(HeadContext):
     states_as, skipped = "embedding", 1
 
     def encode(self, states: States) -> States:
-        """Its encoder makes one state of the three."""
+        """Runs EAGLE-3's encoder, which fuses the states of three layers into one."""
         encoded = [self.own_states(0)]
         for start in range(0, len(states), self.chunk_size):
             self._batch.clear()

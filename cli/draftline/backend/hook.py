@@ -1,4 +1,4 @@
-"""What the backend needs of draftline's kernels. `kernels/native.py` implements all three."""
+"""What the backend needs of draftline's kernels. `kernels/native.py` implements these protocols."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 
 
 class Streaming(NamedTuple):
-    """For a model that does not fit in memory."""
+    """How to read from disk a model that does not fit in memory."""
 
     resident: float
-    """The share of its matrices that stays there."""
+    """The share of its matrices that stays in memory."""
     ahead: int
-    """The bytes of the others that are read before their turn."""
+    """How many bytes of the other matrices are read ahead of their use."""
 
 
 class Workspace(Protocol):
-    """For one context."""
+    """The kernels' state for one context."""
 
     hook: ctypes.c_void_p
     """llama.cpp's `cb_eval`, whose argument is `pointer`."""
@@ -40,12 +40,12 @@ class Workspace(Protocol):
 
 
 class PackedWeights(Protocol):
-    """For one model, and all of its contexts."""
+    """The kernels' copy of one model's weights, which all of its contexts share."""
 
     def workspace(self, most_threads: int) -> Workspace: ...
 
     def read_ahead(self) -> None:
-        """Between passes: start on what the next one will need from the disk."""
+        """Starts to read from disk what the next pass will need. It is called between passes."""
 
     def close(self) -> None: ...
 

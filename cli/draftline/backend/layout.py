@@ -16,13 +16,13 @@ _CPU_CHUNK, _GPU_CHUNK = 128, 512
 
 class Layout(NamedTuple):
     cells: int = 0
-    """If there are to be more than one context needs."""
+    """The cache's size in cells. It counts only if it is larger than the context size."""
     key_type: str = "f16"
     value_type: str = "f16"
     windows: int = 0
-    """If not 0, layers with a sliding window hold only so many windows and one pass, and not every cell."""
+    """If not 0, the cache of a sliding-window layer holds only this many windows plus one pass."""
     snapshots: int = 0
-    """Tokens that a recurrent model is to be able to go back without a copy of its state."""
+    """How many tokens a recurrent model can roll back without a copy of its state."""
 
 
 def chunk_size(*, on_gpu: bool) -> int:
@@ -38,5 +38,5 @@ def padded(cells: int) -> int:
 
 
 def window_cells(window: int, windows: int, *, on_gpu: bool) -> int:
-    """llama.cpp's rule, with `windows` as its `n_seq_max`."""
+    """Returns the cells of a sliding window's cache, by llama.cpp's rule with `windows` as `n_seq_max`."""
     return padded(window * windows + widest_pass(on_gpu=on_gpu))

@@ -1,4 +1,4 @@
-"""Start llama.cpp, and take charge of its log, its last words and Ctrl-C inside its callbacks."""
+"""Start llama.cpp, and take charge of its log, its aborts and Ctrl-C inside its callbacks."""
 
 import ctypes
 import mmap
@@ -43,12 +43,12 @@ _log = _Log()
 
 
 def folder() -> Path:
-    """Where the native libraries are."""
+    """Returns the folder of llama.cpp's native libraries."""
     return Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib").resolve()
 
 
 def include_folders() -> list[Path]:
-    """Where their headers may be."""
+    """Returns the folders that may hold llama.cpp's and ggml's headers."""
     return [folder().parent / "include", Path(llama_cpp.__file__).parents[1] / "include"]
 
 
@@ -75,7 +75,7 @@ def echo_log(enabled: bool) -> None:
 
 
 def take_error() -> str:
-    """The first error logged since this was last asked: the log alone says why a call failed."""
+    """Returns the first error logged since the last call. Only the log says why a native call failed."""
     first = _log.errors[0] if _log.errors else "it gave no reason"
     _log.errors.clear()
     function, _, rest = in_plain_words(first).partition(": ")
@@ -88,10 +88,10 @@ def is_lack_of_memory(error: str) -> bool:
 
 @contextmanager
 def slow_call(blame: DraftlineError) -> Iterator[threading.Event]:
-    """Around a native call that calls back into Python. If it fails an assertion, `blame` is reported.
+    """Guards a native call that calls back into Python. If it fails an assertion, `blame` is reported.
 
-    ctypes would print and swallow a KeyboardInterrupt raised in a callback, so Ctrl-C or SIGTERM only
-    sets the yielded event, and is raised when the block ends.
+    ctypes would print and swallow a KeyboardInterrupt raised in a callback, so Ctrl-C or SIGTERM only sets
+    the yielded event, and is raised when the block ends.
     """
     interrupted, received = threading.Event(), []
 
@@ -122,18 +122,18 @@ class AbortFlag:
         self._text = ctypes.create_string_buffer(2)
 
     def set(self, value: bool) -> None:
-        self._text.value = b"!" * value
+        self._text.value = b"!" if value else b""
 
     def watch(self, context: llama_cpp.llama_context_p) -> None:
-        # ggml asks after each node of the graph. Python would take a millisecond a pass to answer, so the
-        # flag is a text of one letter or none, and the callback is C's own strlen.
+        # ggml calls this after each node of the graph. A Python callback would cost a millisecond a pass, so
+        # the flag is a string of one letter or none, and the callback is C's own strlen.
         asked = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
         llama_cpp.llama_set_abort_callback(context, asked, ctypes.cast(self._text, ctypes.c_void_p))
 
 
 @contextmanager
 def captured_stderr() -> Iterator[list[str]]:
-    """Around a native call that prints its errors in place of logging them. The list gets what it printed."""
+    """Captures what a native call prints in place of logging. Afterwards the text is the list's item 0."""
     printed = [""]
     with ExitStack() as undo:
         with suppress(OSError):  # Standard error is closed, or there is nowhere to put a file.
@@ -155,7 +155,7 @@ def _write_log(level: int, text: bytes, _: object) -> None:
         sys.stderr.write(line)
 
 
-def _last_words(message: bytes) -> None:
+def _report_abort(message: bytes) -> None:
     # ggml calls abort() when this returns, and no exception can cross its stack: leave in good order.
     detail = f"{message.decode(errors='replace')}\n" if _log.echo else ""
     os.write(2, f"{detail}Error: {_log.blame}\n".encode(errors="replace"))
@@ -163,11 +163,11 @@ def _last_words(message: bytes) -> None:
 
 
 _on_log = llama_cpp.llama_log_callback(_write_log)
-_on_abort = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_last_words)
+_on_abort = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_report_abort)
 
 
 def release_zeros(zeros: NDArray[np.float32]) -> None:
-    """Give their pages back to Linux, which hands out new zeros when they are next touched."""
+    """Gives the pages of an all-zero array back to Linux, which supplies new zeros on the next touch."""
     if sys.platform == "linux":
         skipped = -zeros.ctypes.data % mmap.PAGESIZE
         length = max(zeros.nbytes - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -18,7 +18,10 @@ Wrap = Callable[[int], int]
 
 
 def serve(lent: Sequence[Device], port: int, threads: int, cache: str | None, wrap: Wrap | None) -> None:
-    """On loopback, one client after another. It returns only if it cannot listen. `wrap` is for a CPU."""
+    """Serves `lent` on loopback, one client after another, and returns only if it cannot listen.
+
+    `wrap` installs our kernels, so the first device must then be a CPU.
+    """
     if wrap:
         of_device = ctypes.cast(lent[0].handle, ctypes.POINTER(c_void_p))
         usual = _InitBackend(of_device[_INIT_BACKEND_AT])

@@ -1,6 +1,6 @@
 """Keeps each slot's tree of tokens in llama.cpp's cache, where a token sees those that share its sequence.
 
-A slot's trunk is a sequence, and each further leaf has one of its own, which every token above it carries
+A slot's trunk is a sequence. Each further leaf has a sequence of its own, which all of its ancestors carry
 too. Sharing a prefix, or keeping a branch, only adds a sequence to cells: nothing is copied.
 """
 
@@ -14,15 +14,15 @@ import llama_cpp
 from draftline.decoding.model import Read
 
 SEQUENCES = 256
-"""As many as llama.cpp allows."""
+"""The most sequences that llama.cpp allows."""
 SCRATCH = 0
-"""The sequence that cells are saved from. A saved state leaves out any that is not below `n_seq_max`."""
+"""Cells are saved and restored through this sequence, as a saved state omits those from `n_seq_max` up."""
 
 
 class Place(NamedTuple):
     position: int
     sequences: list[int]
-    """Its own first: llama.cpp makes the mask from that one."""
+    """The token's own sequence comes first, because llama.cpp makes the mask from that one."""
 
 
 @dataclass
@@ -32,11 +32,11 @@ class _Tree:
     trunk: list[int]
     settled: int = 0
     places: list[Place] = field(default_factory=list)
-    """Of the cells after the settled ones."""
+    """The place of each cell after the first `settled`, which form a plain chain."""
     tips: dict[int, int] = field(default_factory=dict)
     """The last cell of each sequence in use."""
     parked: dict[int, int] = field(default_factory=dict)
-    """Adding a sequence to a long prefix is slow, so one that is not in use stays on this many cells."""
+    """For each idle sequence, the length of the prefix that it stays on. Adding it again would be slow."""
 
     def place_of(self, cell: int) -> Place:
         return self.places[cell - self.settled] if cell >= self.settled else Place(cell, self.trunk)
@@ -45,20 +45,20 @@ class _Tree:
         self.settled, self.places, self.tips = length, [], {self.trunk[0]: length - 1}
 
     def settle_chain(self, length: int) -> None:
-        """The first `length` cells are a chain. The tree after them stays."""
+        """Marks the first `length` cells, which must be a chain, as settled. The tree after them stays."""
         self.settled, self.places = length, self.places[length - self.settled :]
 
 
 class Sequences:
-    """The methods are those of `decoding.model.Model`. A slot's number is that of its trunk."""
+    """Implements the slot methods of `decoding.model.Model`. A slot's number is its trunk's sequence."""
 
     most_slots = 96
 
     def __init__(self, context: llama_cpp.llama_context_p, window: int) -> None:
         self._context = context
         self._memory = llama_cpp.llama_get_memory(context)
-        # llama.cpp overwrites a cell that a sliding window has passed, unless it has two sequences. A
-        # rollback may need that cell, so there a trunk is two.
+        # llama.cpp overwrites a cell that a sliding window has passed, unless the cell has two sequences. A
+        # rollback may need that cell, so with a window each trunk is two sequences.
         self._trunk_size = 2 if window else 1
         self._free = list(reversed(range(SCRATCH + 1, SEQUENCES)))
         self._trees: dict[int, _Tree] = {}
@@ -86,17 +86,20 @@ class Sequences:
         self._append(self._trees[target], source, length)
 
     def cut(self, read: Read) -> int:
-        """Any tokens can share a pass."""
+        """Returns 0: here no tokens need a pass of their own. Compare `Checkpoints.cut`."""
         return 0
 
     def make_room(self, width: int) -> None:
-        """Before a pass. Here the scheduler has seen to that."""
+        """Is called before each pass. It does nothing here, as the scheduler has already made room."""
 
     def note_read(self, read: Read) -> None:
-        """After a pass that has run to its end."""
+        """Is called for each read of a pass that ran to its end."""
 
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
-        """Make ready for one pass, whose tokens will be the slot's cells from `start` on."""
+        """Returns the position and sequences of each token of a pass.
+
+        They become the cells from `start` on.
+        """
         tree = self._trees[slot]
         if start != tree.settled + len(tree.places):
             raise ValueError(f"cell {start} is not the end of the slot")
@@ -137,7 +140,7 @@ class Sequences:
         tree.settle(0)
 
     def save(self, slot: int, start: int, end: int) -> bytes | None:
-        """llama.cpp leaves out cells that a sliding window has passed, so the stretch must be no longer."""
+        """Saves cells `start` to `end`. That must fit in any sliding window: llama.cpp omits older cells."""
         self._copy(slot, SCRATCH, start, end)
         state = read_state(self._context, SCRATCH)
         self._remove(SCRATCH, 0)
@@ -155,7 +158,7 @@ class Sequences:
         tree.settle(end)
 
     def _fork(self, tree: _Tree, parent: int, start: int, parents: Sequence[int]) -> int:
-        """A new sequence, that runs through `parent`."""
+        """Returns a new sequence that holds `parent` and its ancestors."""
         sequence, prefix = tree.parked.popitem() if tree.parked else (self._take(), 0)
         tree.tips[sequence] = parent
         while parent >= start:
@@ -166,7 +169,7 @@ class Sequences:
         return sequence
 
     def _take(self) -> int:
-        """A sequence that has no cells."""
+        """Returns an empty sequence, and reclaims a parked one if none is free."""
         for tree in self._trees.values():
             if tree.parked and not self._free:
                 self._give_back(tree.parked.popitem()[0])
@@ -187,7 +190,7 @@ class Sequences:
 
 def read_state(context: llama_cpp.llama_context_p, sequence: int, *, partial: bool = False) -> bytes | None:
     """A `partial` state has only the recurrent layers, or only those with a sliding window."""
-    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * partial
+    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
     state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags))()
     written = llama_cpp.llama_state_seq_get_data_ext(context, state, len(state), sequence, flags)
     return bytes(state) if written == len(state) else None
@@ -196,6 +199,6 @@ def read_state(context: llama_cpp.llama_context_p, sequence: int, *, partial: bo
 def write_state(
     context: llama_cpp.llama_context_p, sequence: int, state: bytes, *, partial: bool = False
 ) -> bool:
-    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY * partial
+    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
     source = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
     return bool(llama_cpp.llama_state_seq_set_data_ext(context, source, len(state), sequence, flags))

@@ -19,12 +19,12 @@ class Solo:
     def load(
         cls, path: Path, *, context_size: int, threads: int, kernels: Kernels | None, repack: bool = True
     ) -> Self:
-        """On the CPU."""
+        """Loads a model on the CPU."""
         weights = Weights(path, kernels=kernels, repack=repack)
         return cls(Context(weights, context_size=context_size, threads=threads))
 
     def extend(self, tokens: Sequence[int], start: int, outputs: int) -> Logits:
-        """Read `tokens` after the `start` that it holds, and score the last `outputs` of them."""
+        """Reads `tokens` after the first `start` in the cache, and scores the last `outputs` of them."""
         parents = range(start - 1, start + len(tokens) - 1)
         return self.context.extend([Read(self._slot, tokens, start, outputs, parents)])
 

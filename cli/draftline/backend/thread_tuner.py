@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 # A trial wins if its pass takes less than this share of the usual time, this many times in a row.
 _BETTER, _WINS = 0.93, 3
-# After a lost trial, passes must take this many times what it cost before the next, and at least these
+# After a lost trial, the next waits for `_PATIENCE` times the time that was lost, within these bounds in
 # seconds.
 _PATIENCE, _LEAST_WAIT, _MOST_WAIT = 300, 3.0, 30.0
-# A pass has stalled if it took this many times the usual, while its threads ran for less than this share of
-# it.
+# A pass has stalled if it took over `_STALL` times the usual time, while its threads ran for less than
+# `_STARVED` of it.
 _STALL, _STARVED = 2.5, 0.8
 _WIDEST_COMPARED = 32
 
@@ -26,9 +26,9 @@ class _Trial:
 
 
 class ThreadTuner:
-    """`free` gives the CPUs that other programs leave, if that is known.
+    """Chooses a thread count for each pass. `free` returns the CPUs that other programs leave, if known.
 
-    It starts on `first` threads, by default the `most`. Unless it `explores`, it uses fewer only while the
+    It starts with `first` threads, or else `most`. If `explores` is false, it uses fewer only while the
     machine is busy.
     """
 
@@ -38,14 +38,14 @@ class ThreadTuner:
         self._most, self._free, self._explores = most, free, explores
         self._best = self._first = first or most
         self._usual: dict[int, float] = {}
-        """Seconds by width, on `_usual_count` threads."""
+        """The usual seconds of a pass on `_usual_count` threads, by width."""
         self._usual_count = self._used = self._limit = self._first
         self._trial: _Trial | None = None
         self._downwards = False
         self._wait = _LEAST_WAIT
 
     def choose(self, width: int) -> int:
-        """For the next pass."""
+        """Returns the number of threads for the next pass."""
         self._limit = min(self._free() or self._most, self._most)
         settled = min(self._best, self._limit)
         if settled != self._usual_count:
@@ -56,7 +56,7 @@ class ThreadTuner:
         return min(self._used, self._limit)
 
     def record(self, width: int, seconds: float, cpu_seconds: float) -> None:
-        """Of the pass that `choose` was last asked about. `cpu_seconds` is that of all its threads."""
+        """Records the time of the pass after the last `choose`. `cpu_seconds` is summed over its threads."""
         usual = self._usual.get(width)
         if self._trial and usual and self._used == self._trial.count:
             self._judge(self._trial, seconds, usual)
@@ -71,7 +71,7 @@ class ThreadTuner:
             self._usual[width] = seconds if usual is None else min(seconds, (3 * usual + seconds) / 4)
 
     def _expected(self, width: int) -> float:
-        """At most. With nothing to go by, threads that hardly ran are the only sign of a stall."""
+        """Returns the most that a pass should take. Without timings it is 0, so idle threads mean a stall."""
         return min((seconds * max(width / known, 1) for known, seconds in self._usual.items()), default=0.0)
 
     def _next_trial(self, settled: int) -> _Trial | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """One for each physical core that the affinity mask and the container's quota allow.
+    """Returns the number of physical cores that the affinity mask and the container's quota allow.
 
     Efficiency cores are left out, as at each barrier the other threads would wait for them.
     """
@@ -18,12 +18,12 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def most_threads(root: Path = Path("/")) -> int:
-    """With Intel's efficiency cores, which `thread_tuner.py` uses if it finds that faster."""
+    """Like `default_threads`, but counts Intel's efficiency cores, which the tuner uses if that is faster."""
     return max(1, int(min([_cores(root, ()), *_quotas(root)])))
 
 
 def _efficiency_cpus(root: Path) -> set[int]:
-    """Linux lists them like `12-19,22`."""
+    """Returns the CPUs that are Intel's efficiency cores. Linux lists them like `12-19,22`."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_atom/cpus"))
     return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 

@@ -47,7 +47,7 @@ class Vocabulary:
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
         if parse_control or not self._disguised:
             return self._tokenize(text, parse_control=parse_control)
-        # llama.cpp would find those even now, unless the text is cut inside their names.
+        # llama.cpp would match gpt-oss's control tokens even so, unless the text is split inside them.
         inside = "(?<=<)(?=" + "|".join(re.escape(name[1:]) for name in self._disguised) + ")"
         return [
             token for part in re.split(inside, text) for token in self._tokenize(part, parse_control=False)
@@ -65,7 +65,7 @@ class Vocabulary:
             room = -count
 
     def basic_tokens(self) -> set[int]:
-        """Those that any text may need: control tokens, ASCII characters and white space."""
+        """Returns the tokens that any text may need: control tokens, ASCII characters and white space."""
         texts = [*string.printable, *(blank * count for blank in " \n" for count in range(2, 17))]
         spelt = {token for text in texts for token in self.tokenize(text, parse_control=False)}
         return spelt | {*self.control_tokens.values(), *self.end_tokens}
@@ -84,7 +84,7 @@ class Vocabulary:
 
     @property
     def gap_tokens(self) -> tuple[int, ...]:
-        """For filling in the middle: those before the prefix, the suffix and the answer. Or none."""
+        """The fill-in-the-middle tokens for the prefix, suffix and middle, or () if the model lacks any."""
         getters = llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid
         tokens = tuple(getter(self.handle) for getter in getters)
         return tokens if min(tokens) >= 0 else ()
@@ -95,7 +95,7 @@ class Vocabulary:
         return whole if "<|channel|>" in whole else {}
 
     def _census(self, path: Path) -> _Census:
-        """It takes three calls for each token, so it is kept for the next command."""
+        """Scans the vocabulary. That takes three calls for each token, so the result is cached on disk."""
         record = records.path_for("vocabularies", records.file_identity(path), llama_cpp.__version__)
         match records.read(record):
             case [list(controls), list(ends), int(longest)] if 0 < longest < 2**28 and all(

@@ -1,4 +1,4 @@
-"""A GGUF loaded into llama.cpp. It holds no text: that is in its contexts."""
+"""A GGUF loaded into llama.cpp. The tokens that it has read are in its contexts."""
 
 import ctypes
 import os
@@ -19,16 +19,17 @@ from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, NoRoomError, RunError, brief
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
-"""Found in the names of the tensors that --n-cpu-moe moves."""
+"""A pattern that matches the names of the tensors that --n-cpu-moe moves."""
 
 _ALL_ON_CPU = Offload()
 
 
 class Weights:
-    """With `repack`, the CPU's are copied into the order that is fastest for its kernels, ours or
-    llama.cpp's.
+    """One loaded model.
 
-    `adapters` are LoRA files. `with_head` is for a trained head, or a model whose MTP head is to be used.
+    With `repack`, weights on the CPU are copied into the order that is fastest for the kernels in use, ours
+    or llama.cpp's. `adapters` are LoRA files. `with_head` is for a trained head, or a model whose MTP head is
+    to be used.
     """
 
     def __init__(
@@ -52,10 +53,10 @@ class Weights:
             repack and not kernels,
             [records.file_identity(adapter.resolve()) for adapter in adapters],
         )
-        """Weights from one file give the same bits if they agree in this."""
+        """Two loads of one file compute identical results if they agree in this."""
         self.packed: PackedWeights | None = None
         self.resources = ExitStack()
-        """What `close` frees. Contexts add themselves, so they go first."""
+        """What `close` frees. Contexts add themselves later, so they are freed first."""
         self.close = weakref.finalize(self, _free, self.resources, offload)
         try:
             self._file = self._open()
@@ -63,20 +64,21 @@ class Weights:
             self.handle = self._load(repack and not kernels)
             self.adapters = [self._load_adapter(adapter) for adapter in adapters]
             if kernels:
-                # More than the weights, for padding. Only what is used is taken.
-                room = repack * (llama_cpp.llama_model_size(self.handle) * 9 // 8 + 2**24)
+                # The packed copy is larger than the weights, for padding. Unused pages cost no memory.
+                room = llama_cpp.llama_model_size(self.handle) * 9 // 8 + 2**24 if repack else 0
                 self.packed = self.resources.enter_context(closing(kernels.packed_weights(room, streaming)))
         except BaseException:
             self.close()
             raise
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.handle))
         self.window: int = llama_cpp.llama_model_n_swa(self.handle)
-        """Of sliding attention, or 0."""
-        original = self.metadata(
-            f"{self.metadata('general.architecture')}.rope.scaling.original_context_length"
-        )
+        """The size of the sliding attention window, or 0 if there is none."""
+        architecture = self.metadata("general.architecture")
+        original = self.metadata(f"{architecture}.rope.scaling.original_context_length")
         self.original_context = int(original) if original.isdecimal() else 0
-        """If it is not 0, a larger cache may make llama.cpp change to other RoPE factors, as on Phi 3 and 4.
+        """The context before RoPE scaling, or 0.
+
+        A larger cache may switch RoPE factors, as on Phi 3 and 4.
         """
         self.is_recurrent = bool(
             llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(self.handle)
@@ -104,11 +106,11 @@ class Weights:
                 self.resources = outer
 
     def registry(self) -> AbstractContextManager[object]:
-        """Around a call in which llama.cpp looks for backends for them."""
+        """Guards a call in which llama.cpp looks up the backends for these weights."""
         return devices.without_accelerators() if self.uses_kernels else devices.registry_lock
 
     def check(self) -> None:
-        """Raises if they are no longer what was loaded."""
+        """Raises if a worker has been lost, or the file has changed since it was loaded."""
         for link in self._links:
             link.check()
         # The file is mapped, so writing to it changes the weights. Deleting or replacing it does not.
@@ -174,7 +176,7 @@ class Weights:
         return model
 
     def _load_adapter(self, path: Path) -> Any:
-        """The model frees it."""
+        """Loads a LoRA adapter, which llama.cpp frees along with the model."""
 
         def unusable(reason: str) -> InputError:
             return InputError(
@@ -190,7 +192,6 @@ class Weights:
 
 
 def _free(resources: ExitStack, offload: Offload) -> None:
-    if not any(
-        link.is_inherited for link in offload.links
-    ):  # llama.cpp would wait for a thread that is gone.
+    # After a fork, llama.cpp would wait for a thread that is gone.
+    if not any(link.is_inherited for link in offload.links):
         resources.close()

@@ -1,8 +1,8 @@
 """Keeps the cache of a model's sliding-window layers small.
 
-Those layers have cells of their own, for a few windows only. When these run short, the oldest positions are
-dropped, except for two windows of each slot: its latest, and the one at the end of its latest prompt, where
-the next turn of a chat will go back to. A slot can go back to any place whose window is still whole.
+Those layers have cells of their own, for a few windows only. When the cells run short, the oldest positions
+are dropped, except for two windows of each slot: its latest, and the one at the end of its latest prompt, to
+which the next turn of a chat will roll back. A slot can roll back to any position whose window is whole.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +17,9 @@ from draftline.decoding.model import Read
 from draftline.errors import RunError
 
 _PROMPT = 16
-"""A read of more unscored tokens than these is part of a prompt."""
+"""A read with more unscored tokens than this is part of a prompt."""
 _DROPPED_AHEAD = 128
-"""Dropping takes a walk through the cache, so more go than must."""
+"""Dropping scans the whole cache, so up to this many extra cells are dropped each time."""
 
 
 class WindowedSequences(Sequences):
@@ -72,7 +72,7 @@ class WindowedSequences(Sequences):
         known = len(read.tokens) - read.outputs
         if known > _PROMPT:
             self._prompt_ends[read.slot] = read.start + known
-        if known:  # No branch starts among those, so a long prompt's first cells can go while it is read.
+        if known:  # No branch starts at these tokens, so a long prompt's early cells can be dropped.
             self._trees[read.slot].settle_chain(read.start + known)
 
     def save(self, slot: int, start: int, end: int) -> bytes | None:
@@ -95,14 +95,15 @@ class WindowedSequences(Sequences):
             return
         victims: dict[int, list[int]] = {}
         for slot, positions, is_spare in self._droppable():
-            if taken := positions[: max(short + _DROPPED_AHEAD * is_spare, 0)].tolist():
+            wanted = short + _DROPPED_AHEAD if is_spare else short
+            if taken := positions[: max(wanted, 0)].tolist():
                 victims.setdefault(slot, []).extend(taken)
                 short -= len(taken)
         for slot, dropped in victims.items():
             self._drop(slot, dropped)
 
     def _droppable(self) -> Iterator[tuple[int, NDArray[np.intp], bool]]:
-        """Slots and positions, the least useful first, and whether those have no foreseen use."""
+        """Yields (slot, positions, is_spare), least useful first. Spare positions have no foreseen use."""
         spare, of_prompt, slack = [], [], []
         for slot, tree in self._trees.items():
             held = np.flatnonzero(~self._gone[slot][: max(tree.settled - self._window, 0)])
@@ -126,11 +127,11 @@ class WindowedSequences(Sequences):
         return state
 
     def _drop(self, slot: int, positions: Sequence[int]) -> None:
-        """llama.cpp has no call that takes a sequence off the sliding-window cells and leaves it on the
-        others.
+        """Drops these positions of a slot from the sliding-window layers only.
 
-        But loading a partial state does just that, before it adds the state's own cells. So each sequence is
-        given a state of one cell, and is then put back on the cells that are to stay. No others are copied.
+        llama.cpp has no call for that. But loading a partial state takes a sequence off all sliding-window
+        cells, before it adds the state's own. So each sequence is given a state of one cell, and is then put
+        back on the cells that are to stay. No other cells are copied.
         """
         assert self._one_cell
         tree, (stray, state) = self._trees[slot], self._one_cell

@@ -21,13 +21,13 @@ SOURCES = Path(__file__).parent
 FORMATS = tuple(name.upper() for name in re.findall(r"\bX\((\w+)\)", (SOURCES / "formats.c").read_text()))
 """The weight formats that the matrix kernel covers, as GGUF names them."""
 
-# Fused multiply-adds are written out. Left to the compiler, they could differ between two widths.
+# Fused multiply-adds are explicit in the C. The compiler's own could differ between two pass widths.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden")
 _SECONDS = 300
 
 
 def fingerprint(instruction_set: str = "auto") -> str:
-    """Changes with anything that a build depends on, except the compiler: one that has gone is no loss."""
+    """Hashes all that a build depends on, except the compiler: a build outlives the compiler that made it."""
     ggml = sorted((path.name, path.stat().st_size) for path in library.folder().glob("*ggml*"))
     digest = hashlib.sha256(repr((FLAGS, flags_for(instruction_set), library.VERSION, ggml, cpu())).encode())
     for path in sorted(SOURCES.glob("*.[ch]")):
@@ -36,7 +36,7 @@ def fingerprint(instruction_set: str = "auto") -> str:
 
 
 def compile_to(target: Path, instruction_set: str = "auto", extra_flags: Sequence[str] = ()) -> None:
-    """Object files are left beside `target`."""
+    """Compiles the kernels into the shared library `target`, and leaves the object files beside it."""
     compiler = [*_compiler(), *FLAGS, *flags_for(instruction_set), *extra_flags, f"-I{_headers()}"]
 
     def step(*arguments: Path | str) -> None:

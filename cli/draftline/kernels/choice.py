@@ -11,7 +11,7 @@ from draftline.models.formats import SIZES
 from draftline.models.header import Header, Matrix
 from draftline.reporting import Reporter
 
-# Below these there is less to gain than measuring would cost: bytes in a pass, and a format's share of them.
+# Timing costs more than it gains for a pass of fewer bytes than this, or a format with a smaller share.
 _SMALL_MODEL, _SMALL_SHARE = 32 * 2**20, 0.02
 
 # A tie, within the noise of a short measurement, goes to the kernels. They keep the text the same, and
@@ -21,7 +21,7 @@ _JUDGED_WIDTHS = (1, 5)
 
 
 def pass_bytes(header: Header) -> Counter[str]:
-    """The bytes that one token multiplies by, in each format."""
+    """Returns the bytes of weights that one token is multiplied by, for each format."""
     sizes: Counter[str] = Counter()
     for matrix, share in _used(header):
         sizes[matrix.format] += round(matrix.size * share)
@@ -33,7 +33,7 @@ def pass_weights(header: Header) -> int:
 
 
 def _used(header: Header) -> Iterator[tuple[Matrix, float]]:
-    """The matrices that one token multiplies by, and how much of each."""
+    """Yields each matrix that a token is multiplied by, and the share of it that the token reads."""
     experts_used = header.number("expert_used_count") / (header.number("expert_count") or 1) or 1
     tied = "output.weight" not in header.matrices
     for name, matrix in header.matrices.items():
@@ -54,7 +54,10 @@ def is_worth_timing(sizes: Counter[str]) -> bool:
 def foreseen_seconds(
     sizes: Counter[str], kernels: Kernels, threads: int, reporter: Reporter
 ) -> tuple[dict[int, float], dict[int, float]]:
-    """A pass over `pass_bytes`, by width: on our kernels, and on llama.cpp's. Empty if not measured."""
+    """Estimates a pass's seconds by width, on our kernels and on llama.cpp's.
+
+    `sizes` comes from `pass_bytes`. Both results are empty if there are no timings.
+    """
     if not is_worth_timing(sizes):
         return {}, {}
     large = Counter({name: size for name, size in sizes.items() if size >= _SMALL_SHARE * sizes.total()})
@@ -76,9 +79,10 @@ def foreseen_seconds(
 
 
 def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter) -> bool:
-    """Judged on a pass of one token and on one of several, as a draft model reads trees too.
+    """Returns whether to use our kernels, judged on a pass of one token plus one of several.
 
-    The strategy has no say, or changing it could change the kernels, and with them the text.
+    That holds for a draft model too, as it also reads trees. The strategy has no say, or changing it could
+    change the kernels, and with them the text.
     """
     ours, stock = foreseen_seconds(pass_bytes(header), kernels, threads, reporter)
     if not stock:

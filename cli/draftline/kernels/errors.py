@@ -2,7 +2,7 @@
 
 
 class UnavailableError(Exception):
-    """Both halves fit into a sentence."""
+    """The kernels cannot be used. `cause` and `fix` are clauses, to be put into a sentence."""
 
     def __init__(self, cause: str, fix: str = "use --kernels off") -> None:
         super().__init__(cause)

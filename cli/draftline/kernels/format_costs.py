@@ -30,11 +30,11 @@ class FormatCosts(NamedTuple):
     kernels: Cost
     stock: Cost
     stock_unpacked: Cost
-    """Stock kernels without their repacking: what is left to llama.cpp costs this while ours are on."""
+    """llama.cpp's kernels without repacking. While ours are on, formats that they lack cost this."""
 
 
 def costs_of(name: str, kernels: Kernels, threads: int, reporter: Reporter) -> FormatCosts | None:
-    """None if the machine is too busy to time. It is then tried again after ten minutes."""
+    """Returns a format's costs, or None if the machine is too busy to time. It retries after ten minutes."""
     record = records.path_for("kernels", kernels.fingerprint, name, threads)
     with suppress(TypeError, KeyError):
         if 0 <= time.time() - records.read(record)["busy_at"] < _RETRY_SECONDS:
@@ -52,7 +52,7 @@ def costs_of(name: str, kernels: Kernels, threads: int, reporter: Reporter) -> F
 
 
 def _measure(name: str, kernels: Kernels, threads: int) -> FormatCosts | None:
-    """On a small stand-in, because loading the real model a second time could take minutes."""
+    """Times a small stand-in model, because loading the real one a second time could take minutes."""
     from gguf import GGMLQuantizationType
 
     from draftline.models import synthetic
@@ -68,7 +68,7 @@ def _measure(name: str, kernels: Kernels, threads: int) -> FormatCosts | None:
         for used, repack in ((kernels, True), (None, True), (None, False)):
             model = Solo.load(path, context_size=256, threads=threads, kernels=used, repack=repack)
             models.append(loaded.enter_context(closing(model)))
-        # On a thread that ends, and takes llama.cpp's team of threads with it: see `draftline.pass_thread`.
+        # Passes run on a thread of their own, so llama.cpp's threads end with it: see `pass_thread.py`.
         timer = loaded.enter_context(ThreadPoolExecutor(1))
         # The models take turns at each width, so that none finds its weights still in the CPU's cache.
         seconds: dict[tuple[Solo, int], list[float]] = {(m, w): [] for w in WIDTHS for m in models}
@@ -86,7 +86,7 @@ def _measure(name: str, kernels: Kernels, threads: int) -> FormatCosts | None:
 
 
 def time_pass(model: Solo, context: int, width: int) -> float:
-    """Seconds to score `width` tokens after the first `context` that the model has read."""
+    """Returns the seconds to score `width` tokens after the first `context` in the model's cache."""
     model.truncate(context)
     start = time.perf_counter()
     model.extend(range(3, 3 + width), context, width)

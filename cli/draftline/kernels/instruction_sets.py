@@ -13,9 +13,9 @@ from draftline.kernels.errors import UnavailableError
 class InstructionSet(NamedTuple):
     machine: str
     features: frozenset[str]
-    """As Linux lists them."""
+    """The CPU features that it needs, as /proc/cpuinfo names them."""
     flags: tuple[str, ...]
-    """For the compiler. simd.h picks its code by the macros that they define."""
+    """The compiler's flags. simd.h picks its code by the macros that they define."""
 
 
 def _x86(*features: str) -> InstructionSet:
@@ -40,7 +40,7 @@ _FEATURE_LINES = ("flags", "Features")
 
 
 def available() -> list[str]:
-    """Where the system lists no features, as on macOS, only the set that all such machines have."""
+    """Returns this CPU's sets. If the system lists no features, as on macOS, it returns only the baseline."""
     machine, words = platform.machine().lower(), set(cpu().split())
     names = [name for name, one in SETS.items() if one.machine == _MACHINES.get(machine, machine)]
     if words.isdisjoint(_FEATURE_LINES):
@@ -49,7 +49,7 @@ def available() -> list[str]:
 
 
 def flags_for(name: str) -> list[str]:
-    """`auto` is the best that both the CPU and the compiler have."""
+    """Returns the compiler's flags for a set. `auto` is the best that both the CPU and the compiler have."""
     if not (here := available()):
         raise UnavailableError(
             "draftline's kernels need Linux or macOS, on a CPU with AVX2 or with NEON's dot product",
@@ -60,7 +60,7 @@ def flags_for(name: str) -> list[str]:
     chosen = SETS[here[-1] if name == "auto" else name]
     if chosen.machine == "x86_64":
         # SSE4a marks AMD's CPUs, for which simd.h prefetches differently.
-        tuning = ["-mtune=native", *["-msse4a"] * ("sse4a" in cpu().split())]
+        tuning = ["-mtune=native", "-msse4a"] if "sse4a" in cpu().split() else ["-mtune=native"]
         return ["-march=native"] if name == "auto" else [*chosen.flags, *tuning]
     # Every Apple processor has the dot product, and the compiler there knows it.
     return [] if sys.platform == "darwin" else list(chosen.flags)
@@ -68,7 +68,7 @@ def flags_for(name: str) -> list[str]:
 
 @cache
 def cpu() -> str:
-    """Its name and features."""
+    """Returns the CPU's name and features, as text."""
     try:
         with Path("/proc/cpuinfo").open() as file:
             first_core = iter(lambda: file.readline().strip(), "")

@@ -18,7 +18,7 @@ from draftline.reporting import Reporter
 def load(reporter: Reporter, instruction_set: str = "auto") -> Kernels:
     fingerprint = build.fingerprint(instruction_set)
     cached = folders.cache("kernels") / f"{fingerprint}.so"
-    # If it is absent or damaged, it is built. Loading a damaged one could crash the process.
+    # A library that is absent or fails its checksum is built. Loading a damaged one could crash the process.
     with suppress(OSError, AttributeError):
         if records.read(cached.with_suffix(".sha256")) == _digest(cached):
             return Kernels(cached, fingerprint)

@@ -39,7 +39,7 @@ class Kernels:
         library.start()
         library.ggml()
         self.fingerprint = fingerprint
-        """Of the build. What is measured on these kernels is kept under it."""
+        """Identifies the build. Timings of these kernels are cached under it."""
         self.functions = ctypes.CDLL(str(path))
         for name, (result, *arguments) in _FUNCTIONS.items():
             function = getattr(self.functions, name)
@@ -51,20 +51,20 @@ class Kernels:
         return PackedWeights(self, most_bytes, streaming)
 
     def read(self, data: NDArray[np.uint8], streams: int) -> int:
-        """Just read nearly all of `data`, in several streams at once. Returns how many bytes that was."""
+        """Reads nearly all of `data` in several streams, to time memory. Returns the number of bytes read."""
         stretch = ((len(data) // 64 // streams - 1) | 1) * 64  # Odd, to fall in different cache sets.
         self.functions.dl_read(data.ctypes.data, max(stretch, 0), streams)
         return max(stretch, 0) * streams
 
     def multiply(self, rounds: int) -> int:
-        """Just multiply and add bytes, at this instruction set's peak rate. Returns how many."""
+        """Multiplies and adds bytes at this set's peak rate, to time it. Returns the number of products."""
         return int(self.functions.dl_multiply(rounds))
 
 
 class PackedWeights:
     """A copy of one model's weights in the order that is fastest: see packing.h.
 
-    It fills as they are used.
+    Each part is copied when it is first used.
     """
 
     def __init__(self, kernels: Kernels, most_bytes: int, streaming: Streaming | None) -> None:
@@ -107,7 +107,7 @@ class Workspace:
 
     @property
     def node_left(self) -> str:
-        """The first node so far that was left to llama.cpp though its bits may depend on a pass's width."""
+        """The first node left to llama.cpp whose result may depend on a pass's width, or an empty string."""
         return str(self._functions.dl_left(self.pointer).decode(errors="replace"))
 
     def survey(self) -> None:
@@ -119,5 +119,5 @@ class Workspace:
         self._functions.dl_skip(self.pointer, (ctypes.c_int32 * len(layers))(*layers), len(layers))
 
     def shortlist(self, all_rows: int, capacity: int, rows: NDArray[np.int32]) -> None:
-        """Compute only these rows of the output, or with none, all. The two sizes may never change."""
+        """Computes only `rows` of the output, or all if it is empty. The two sizes must never change."""
         self._functions.dl_shortlist(self.pointer, all_rows, capacity, rows.ctypes.data, len(rows))

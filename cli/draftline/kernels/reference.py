@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 
     soft_cap: float = 0
     max_bias: float = 0
-    """ALiBi's."""
+    """ALiBi's maximum bias, or 0 for none."""
     sinks: NDArray[np.float32] | None = None
 
 
@@ -38,7 +38,10 @@ def random_weights(
     scale: float = 0.01,
     fill: int | None = None,
 ) -> NDArray[np.uint8]:
-    """Scales, or floats, go up to `scale`. `fill` replaces every other byte of a quantized format."""
+    """Returns a random matrix in the format `kind`, whose scales (or floats) go up to `scale`.
+
+    In a quantized format, `fill` replaces every byte that is not part of a scale.
+    """
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     if block == 1:
         floats = rng.uniform(-scale, scale, (rows, columns)).astype(np.float32)
@@ -97,7 +100,7 @@ def attention(
 
 
 def error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    """The worst token's distance from what it should be, relative to that. NaN if anything is."""
+    """Returns the largest relative error of any token's result, or NaN if any value is NaN."""
     flat = expected.reshape(len(expected), -1)
     return float(
         np.max(np.linalg.norm(actual.reshape(flat.shape) - flat, axis=1) / np.linalg.norm(flat, axis=1))

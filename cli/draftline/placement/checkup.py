@@ -1,4 +1,4 @@
-"""Will this pair work here? It is judged by the rules that a run applies, and fetches no weights."""
+"""`draftline check`: will this pair work here? It applies a real run's rules, and fetches no weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -186,7 +186,7 @@ def _kernels(placements: Sequence[Placement], settings: Settings, loader: Loader
 
 
 def _repeatable(main: Placement, settings: Settings, loader: Loader, *, may_load: bool) -> _Result:
-    """The same verdict as a reply's `repeatable`."""
+    """Predicts a reply's `repeatable` field."""
     chosen, _ = loader.choose_kernels(main)
     can_differ = "The text can differ with drafts or with what is cached"
     if settings.accept != "exact":

@@ -1,4 +1,4 @@
-"""Whether a draft model is better in four bits: it is right a little less often, and its steps cost less."""
+"""Whether a draft model is better in four bits: it is right a little less often, but its steps cost less."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,13 +12,17 @@ from draftline.models.header import Header
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
-# How often a draft's first guess is right. The first is what `scripts/bench fit` prints for the SmolLM2
-# pair. Over the same greedy answers to half of its prompts, the draft in Q4_0 was right 3 points less often.
+# How often a draft's first guess is right, in Q8_0 and in Q4_0. The first is what `scripts/bench fit` prints
+# for the SmolLM2 pair. Over the same greedy answers to half of its prompts, Q4_0 was right 3 points less
+# often.
 _ACCEPTANCE_8, _ACCEPTANCE_4 = 0.71, 0.68
 
 
 def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Reporter) -> bool:
-    """`draft` is in Q8_0. Without timings, as on a GPU, it stays so."""
+    """Returns whether `draft`, given in Q8_0, should be faster in Q4_0.
+
+    Without timings (a GPU), it is not.
+    """
     eight = choice.pass_bytes(draft)
     on_gpu = (settings.rpc or devices.local_gpus()) and settings.gpu_layers != 0
     if on_gpu or settings.kernels == "off" or not choice.is_worth_timing(eight):
@@ -39,7 +43,10 @@ def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Rep
 
 
 def best_rate(passes: Mapping[int, float], step: float, acceptance: float) -> float:
-    """Tokens a second with the best chain (Leviathan, arXiv 2211.17192). `passes` is seconds by width."""
+    """Returns tokens a second at the best chain length (Leviathan, arXiv 2211.17192).
+
+    `passes` has the main model's seconds by width, and `step` is the seconds of one draft step.
+    """
     return max(
         (1 - acceptance**width) / (1 - acceptance) / (seconds + (width - 1) * step)
         for width, seconds in passes.items()

@@ -18,7 +18,7 @@ def fit(
     split: Sequence[float] = (),
     cpu_experts: int | None = None,
 ) -> Offload:
-    """As much as there is room for. What the three last arguments ask for is done whether or not it fits.
+    """Offloads as many layers as fit. `layers`, `split` and `cpu_experts` are obeyed even if they do not.
 
     A mixture's experts are the first to stay on the CPU, as a token reads only a few of them.
     """
@@ -29,7 +29,7 @@ def fit(
     if layers is not None or cpu_experts is not None:
         choices = [min(cpu_experts or 0, with_experts)]
     elif any(device.remote or device.is_integrated for device in rooms):
-        choices = [0]  # That would take a round trip for each layer, or free no memory.
+        choices = [0]  # Experts on the CPU would cost a round trip for each layer, or free no memory.
     else:
         choices = list(range(with_experts + 1))
     tries = [(total, kept) for kept in choices] + [
@@ -69,7 +69,7 @@ def _offload(rooms: Rooms, counts: Sequence[int], cpu_experts: int) -> Offload:
 def _shares(
     model: Footprint, rooms: Rooms, count: int, split: Sequence[float], cpu_experts: int
 ) -> Iterator[list[int]]:
-    """Ways to share the last `count` layers: in proportion, and then by filling one device after another."""
+    """Yields ways to split the last `count` layers: in proportion, then by filling one device at a time."""
     weights = (
         [*split, *[0] * (len(rooms) - len(split))] if split else [max(room, 1) for room in rooms.values()]
     )

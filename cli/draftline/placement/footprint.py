@@ -18,41 +18,39 @@ from draftline.models.header import Header
 # In these architectures, every so many layers one sees the whole context, and the others a sliding window.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 _MOST_LAYERS = 2**12
-_USUAL = Layout()
+_DEFAULT_LAYOUT = Layout()
 
 
 class Layer(NamedTuple):
-    """In bytes."""
+    """The memory of one layer, in bytes."""
 
     weights: int
     experts: int
-    """Of the weights."""
+    """The part of `weights` that belongs to experts."""
     cache: int
 
 
 @dataclass(frozen=True)
 class Footprint:
     layers: Sequence[Layer]
-    """The last is the output matrix."""
+    """The last layer is the output matrix."""
     working: int
-    """What a pass needs on a device that has any layer."""
+    """The working memory that a pass needs on each device that holds a layer."""
     scores: int
-    """What it needs more on the device of the last."""
+    """The memory for the logits, on the device that holds the last layer."""
     staging: int = 0
-    """And more if any weights are on the CPU: llama.cpp copies those to a GPU for a wide pass, a few at a
-    time.
-    """
+    """Extra device memory if any weights are on the CPU: a wide pass copies them over, a few at a time."""
 
     def on_device(self, layers: range, cpu_experts: int) -> int:
         if not layers:
             return 0
-        ends = self.scores * (layers.stop == len(self.layers)) + self.staging * bool(
-            layers.start or cpu_experts
-        )
-        return self.weights_in(layers, cpu_experts) + self.cache_in(layers) + self.working + ends
+        scores = self.scores if layers.stop == len(self.layers) else 0
+        staging = self.staging if layers.start or cpu_experts else 0
+        return self.weights_in(layers, cpu_experts) + self.cache_in(layers) + self.working + scores + staging
 
     def weights_in(self, layers: range, cpu_experts: int) -> int:
-        return sum(self.layers[at].weights - self.layers[at].experts * (at < cpu_experts) for at in layers)
+        on_cpu = sum(self.layers[at].experts for at in layers if at < cpu_experts)
+        return sum(self.layers[at].weights for at in layers) - on_cpu
 
     def cache_in(self, layers: range) -> int:
         return sum(self.layers[at].cache for at in layers)
@@ -64,12 +62,13 @@ def footprint(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> 
     for name, matrix in header.matrices.items():
         if (found := re.match(r"blk\.(\d{1,9})\.", name)) and (at := int(found[1])) < len(caches):
             weights[at] += matrix.size
-            experts[at] += matrix.size * bool(re.search(EXPERTS, name))
+            if re.search(EXPERTS, name):
+                experts[at] += matrix.size
     output = header.matrices.get("output.weight") or header.matrices.get("token_embd.weight")
     layers = [*map(Layer, weights, experts, caches), Layer(output.size if output else 0, 0, 0)]
 
-    # The widest pass holds a few rows of the model's width and of its hidden width for each token, and a
-    # mask.
+    # For each token, the widest pass holds a few rows of the embedding width and of the feed-forward width,
+    # and a row of the mask.
     used, width = header.number("expert_used_count"), header.number("embedding_length")
     hidden = max([*header.per_layer("feed_forward_length"), 2 * header.number("ssm.inner_size")])
     hidden = max(hidden, used * ((header.number("expert_feed_forward_length") or hidden) + width))
@@ -80,27 +79,27 @@ def footprint(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> 
     return Footprint(layers, working, 4 * MAX_WIDTH * len(header.array("tokenizer.ggml.tokens")), 2 * largest)
 
 
-def cache_bytes(header: Header, context: int, layout: Layout = _USUAL) -> int:
-    """On a CPU."""
+def cache_bytes(header: Header, context: int, layout: Layout = _DEFAULT_LAYOUT) -> int:
+    """Returns the size of the model's whole cache when it runs on a CPU."""
     return sum(_caches(header, context, layout, on_gpu=False))
 
 
 def state_bytes(header: Header) -> int:
-    """Of all of a model's recurrent layers."""
+    """Returns the size of the states of all the model's recurrent layers."""
     return sum(_states(header))
 
 
 def sliding_window(header: Header) -> int:
-    """0 unless it is known which layers have it."""
+    """Returns the size of the sliding window, or 0 unless it is known which layers use it."""
     is_known = any(_slides(header)) and not header.is_recurrent
-    return header.number("attention.sliding_window") * is_known
+    return header.number("attention.sliding_window") if is_known else 0
 
 
 def _caches(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> list[int]:
     cells = in_window = layouts.padded(max(context, layout.cells, layouts.widest_pass(on_gpu=on_gpu)))
     if layout.windows:
         in_window = min(cells, layouts.window_cells(sliding_window(header), layout.windows, on_gpu=on_gpu))
-    rows = {slides: _row_bytes(header, layout, "_swa" * slides) for slides in (False, True)}
+    rows = {False: _row_bytes(header, layout, ""), True: _row_bytes(header, layout, "_swa")}
     return [
         round(heads * rows[slides] * (in_window if slides else cells)) + state * (1 + layout.snapshots)
         for heads, slides, state in zip(_cached_heads(header), _slides(header), _states(header), strict=True)
@@ -108,7 +107,7 @@ def _caches(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> li
 
 
 def _row_bytes(header: Header, layout: Layout, suffix: str) -> float:
-    """Of one head's key and value."""
+    """Returns the bytes that one head's key and value take for one token."""
     usual = header.number("embedding_length") // max([*header.per_layer("attention.head_count"), 1])
     key, value = (
         header.number(f"attention.{part}_length{suffix}")
@@ -122,20 +121,20 @@ def _row_bytes(header: Header, layout: Layout, suffix: str) -> float:
     return sum(length * size.bytes / size.weights for length, size in zip((key, value), sizes, strict=True))
 
 
-def _count(header: Header) -> int:
+def _layer_count(header: Header) -> int:
     return min(header.number("block_count"), _MOST_LAYERS)
 
 
 def _cached_heads(header: Header) -> list[int]:
-    """0 for a layer that is recurrent, or that reads another's cache."""
+    """Returns each layer's number of KV heads: 0 if the layer is recurrent or reads another's cache."""
     heads = header.per_layer("attention.head_count_kv") or header.per_layer("attention.head_count")
     interval = header.number("full_attention_interval") or 1
-    own = min(_count(header) - header.number("attention.shared_kv_layers"), len(heads))
-    return [heads[at] if at < own and (at + 1) % interval == 0 else 0 for at in range(_count(header))]
+    own = min(_layer_count(header) - header.number("attention.shared_kv_layers"), len(heads))
+    return [heads[at] if at < own and (at + 1) % interval == 0 else 0 for at in range(_layer_count(header))]
 
 
 def _slides(header: Header) -> list[bool]:
-    key, layers = "attention.sliding_window_pattern", range(_count(header))
+    key, layers = "attention.sliding_window_pattern", range(_layer_count(header))
     if len(each := header.array(f"{header.architecture}.{key}")) == len(layers):
         return list(map(bool, each))
     if period := _WINDOW_PERIODS.get(header.architecture):
@@ -146,5 +145,5 @@ def _slides(header: Header) -> list[bool]:
 def _states(header: Header) -> list[int]:
     numbers = header.number("ssm.state_size") + 2 * header.number("ssm.conv_kernel")
     state, heads = 4 * header.number("ssm.inner_size") * numbers, _cached_heads(header)
-    # If every layer attends, each has both kinds side by side.
+    # If every layer has attention, each has a recurrent state too. Otherwise only those without do.
     return [state if all(heads) or not own else 0 for own in heads]

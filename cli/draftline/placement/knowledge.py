@@ -18,7 +18,7 @@ _LARGEST_WEIGHT = 50
 
 
 class PairMemory:
-    """For one pair of files, run in one way on this machine."""
+    """Saves and recalls what the planner learnt about one pair, run in one way on this machine."""
 
     def __init__(self, pair: Pair, loader: Loader, main: Weights) -> None:
         self._pair, self._loader, self._on_kernels = pair, loader, main.uses_kernels and not main.offload
@@ -45,13 +45,16 @@ class PairMemory:
         records.write(self._path, asdict(known))
 
     def _curve(self, kept: dict[int, float] | None, placement: Placement) -> dict[int, float]:
-        """It is foreseen only if none was kept: that may take a measurement."""
+        """Returns the saved costs by width.
+
+        Only if there are none does it estimate, which may run timings.
+        """
         curve = kept or self._loader.foreseen_seconds(placement, self._pair)
         return roofline(curve) if self._on_kernels else curve
 
 
 def _identity(one: Placement) -> tuple[object, ...]:
-    """The devices' shares follow their free memory, so they are left out: the costs are soon corrected."""
+    """Returns a placement's key. It omits the layer split, which follows free memory: costs soon adapt."""
     places = [device.label for device, _ in one.offload.layers], one.computes_on_cpu
     return (
         records.file_identity(one.header.path),

@@ -34,8 +34,11 @@ _HEADS: dict[str, type[HeadContext]] = {"MTP": MtpContext, "EAGLE-3": EagleConte
 _SURVEY_WIDTH = 70  # Some recurrent layers change their method beyond 64 tokens.
 
 
-def _fit(placements: Iterable[Placement], room: int) -> bool:
-    """Only then may llama.cpp repack their weights, as the system cannot drop a copy and read it again."""
+def _fits_in(placements: Iterable[Placement], room: int) -> bool:
+    """Returns whether the models fit in `room`.
+
+    Only then may llama.cpp repack: a copy cannot be paged out.
+    """
     return sum(one.host_weights + one.host_cache for one in placements) + memory.RESERVE < room
 
 
@@ -45,14 +48,14 @@ class Loader:
         self.threads = settings.threads or default_threads()
         self._free_cpus = FreeCpus()
         self._available = memory.available()
-        """Before either model: a copy of the weights takes its memory only in the first pass."""
+        """The free memory before either model loads. Later readings miss copies that the first pass makes."""
         self.placer = Placer(settings, settings.parallel or crowd, self._available)
         self._settings = settings
         self._reporter = reporter
         library.echo_log(settings.verbose)
 
     def main(self, pair: Pair, abort: library.AbortFlag | None = None) -> Context:
-        """The draft counts towards the memory, though it is not loaded yet."""
+        """Loads the main model. Memory is set aside for the draft too, though it is not loaded yet."""
         placements = self.placer.placements(pair)
         on_devices = notes.on_devices(placements, self._settings, self.placer.devices)
         for note in (*self.thread_notes(), *on_devices, *notes.on_memory(placements)):
@@ -80,7 +83,7 @@ class Loader:
         return [f"--threads {self.threads} is more than the {cpus} CPUs here, which is much slower."]
 
     def choose_kernels(self, placement: Placement) -> tuple[Kernels | None, str]:
-        """Ours, or else why not."""
+        """Returns our kernels and an empty string, or None and the reason for not using them."""
         header, forced = placement.header, self._settings.instruction_set != "auto"
         required = placement.is_main and (self._settings.kernels == "on" or forced)
         if self._settings.kernels == "off":
@@ -107,7 +110,10 @@ class Loader:
         return residence.streaming(placement, self.placer.placements(pair), self._available)
 
     def foreseen_seconds(self, placement: Placement, pair: Pair) -> dict[int, float]:
-        """Of a pass, by width, from this machine's timings. Empty where those do not apply."""
+        """Estimates a pass's seconds by width from this machine's timings.
+
+        It is empty if they do not apply.
+        """
         on_cpu = not (placement.offload or placement.header.part) and self._settings.kernels != "off"
         if not on_cpu or isinstance(self._kernels, UnavailableError):
             return {}
@@ -120,7 +126,7 @@ class Loader:
         return {width: min(seconds, curve[1] * (1 + STEEP * (width - 1))) for width, seconds in curve.items()}
 
     def node_left(self, placement: Placement, chosen: Kernels) -> str | None:
-        """As `Context.node_left`, from the model's real graph. Its file must be on disk."""
+        """Returns `Context.node_left` for the model's real graph. The model's file must be on disk."""
         weights = Weights(placement.header.path, kernels=chosen, repack=False, adapters=self._settings.lora)
         with closing(weights):
             layout = placement.layout._replace(cells=0)
@@ -134,9 +140,10 @@ class Loader:
     def _load_fitted(
         self, pair: Pair, main: Context | None, abort: library.AbortFlag | None
     ) -> tuple[Placement, Context]:
-        """The fit is an estimate, and other programs take memory too, so it may have to be made again.
+        """Loads the main model or, given `main`, the draft.
 
-        Given the `main` model, it loads the draft.
+        The fit is an estimate, and other programs take memory too. So when a device runs out of room, the
+        model is placed again with less on the devices.
         """
         failed = None
         while True:
@@ -174,14 +181,14 @@ class Loader:
             )
         threads, tuner = self.threads, None
         if placement.computes_on_cpu and not settings.threads:
-            # llama.cpp's own attention gives other bits on other threads, so there only a busy machine
-            # moves it. With a device, the time of a pass says nothing about the threads.
+            # llama.cpp's own attention gives different results on different thread counts, so there the count
+            # changes only on a busy machine. With a device, a pass's time says nothing about threads.
             explores = chosen is not None and not placement.offload
             threads = most_threads() if explores else threads
             tuner = ThreadTuner(threads, self._free_cpus.count, first=self.threads, explores=explores)
-        # Repacking changes the bits of llama.cpp's kernels, so there it must not depend on the moment.
+        # Repacking changes the results of llama.cpp's kernels, so it must not depend on free memory.
         alone = replace(placement, layout=placement.layout._replace(cells=0, windows=0))
-        repack = chosen is not None or _fit([alone], memory.total())
+        repack = chosen is not None or _fits_in([alone], memory.total())
         adapters = settings.lora if placement.is_main else ()
         with_head = pair.head is not None if main else pair.draft is not None and pair.draft.part == "MTP"
         options: dict[str, Any] = {"context_size": placement.context, "layout": placement.layout}
@@ -189,7 +196,8 @@ class Loader:
         if main and header.part == "self":
             self.check_self_drafting(whole)
             skipped = layers_to_skip(main.weights, whole.footprint, self.threads, self._reporter)
-            (context := Context(main.weights, **options)).skip_layers(skipped)
+            context = Context(main.weights, **options)
+            context.skip_layers(skipped)
             context.arithmetic += ("without", *skipped)
             return context
         if main and header.part and main.weights.with_head:

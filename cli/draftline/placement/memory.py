@@ -8,11 +8,11 @@ from draftline.errors import InputError
 from draftline.text.sizes import size
 
 RESERVE = 300 * 10**6
-"""For Python, llama.cpp's working buffers and the logits."""
+"""The bytes set aside for Python, llama.cpp's working buffers and the logits."""
 
 
 def total(root: Path = Path("/")) -> int:
-    """The machine's, or the container's limit if that is lower."""
+    """Returns the machine's memory in bytes, or the container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     own = Path()
     with suppress(OSError, StopIteration):
@@ -25,7 +25,7 @@ def total(root: Path = Path("/")) -> int:
 
 
 def available() -> int:
-    """What could be had now without swapping, as far as the system tells."""
+    """Returns the bytes that can be had now without swapping, or the total if the system does not say."""
     with suppress(OSError, StopIteration, ValueError):
         lines = Path("/proc/meminfo").read_text().splitlines()
         kilobytes = next(line.split()[1] for line in lines if line.startswith("MemAvailable:"))
@@ -34,7 +34,10 @@ def available() -> int:
 
 
 def judge(weights: int, caches: int, context: int) -> str | None:
-    """A warning if the weights do not fit. Caches must: llama.cpp writes to all of one at once."""
+    """Returns a warning if the weights do not fit.
+
+    Raises if the caches do not: llama.cpp touches them all.
+    """
     there = total()
     if caches + RESERVE > there:
         raise InputError(

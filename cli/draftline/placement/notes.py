@@ -11,7 +11,7 @@ from draftline.text.sizes import size
 
 
 def whereabouts(one: Placement) -> str:
-    """As in llama.cpp's --gpu-layers, the output matrix counts as a layer."""
+    """Says where a model's layers are. As in --gpu-layers, the output matrix counts as a layer."""
     name, total, offload = one.header.path.name, len(one.footprint.layers), one.offload
     if not offload:
         return f"{name} is on the CPU."
@@ -25,7 +25,7 @@ def whereabouts(one: Placement) -> str:
 
 
 def fitted(one: Placement, settings: Settings, devices: Sequence[Device]) -> list[str]:
-    """What was chosen for the user, unless it is the obvious: all on this machine's one GPU."""
+    """Returns a note on an automatic placement, unless it is the obvious one: all on one local GPU."""
     asked = settings.gpu_layers if one.is_main else settings.gpu_layers_draft
     usable = [device for device in devices if one.is_main or not device.remote]
     is_obvious = not one.computes_on_cpu and len(one.offload.layers) == 1 and not one.offload.links
@@ -38,7 +38,7 @@ def fitted(one: Placement, settings: Settings, devices: Sequence[Device]) -> lis
 
 
 def on_devices(placements: Sequence[Placement], settings: Settings, devices: Sequence[Device]) -> list[str]:
-    """Options that do nothing here, and devices that have been asked for too much."""
+    """Returns warnings about options that do nothing here, and devices that are asked to hold too much."""
     main, notes = placements[0], []
     if not devices:
         if settings.gpu_layers or settings.gpu_layers_draft or settings.tensor_split or settings.n_cpu_moe:
@@ -71,7 +71,7 @@ def device_needs(placements: Sequence[Placement]) -> Counter[Device]:
 
 
 def on_memory(placements: Sequence[Placement]) -> list[str]:
-    """It raises if the caches do not fit."""
+    """Returns warnings about main memory and the context's length. Raises if the caches do not fit."""
     main = placements[0]
     weights, caches = sum(one.host_weights for one in placements), sum(one.host_cache for one in placements)
     notes = [memory.judge(weights, caches, main.context)]

@@ -1,4 +1,4 @@
-"""Get a main model and its draft onto the disk, having refused first whatever can be."""
+"""Get a main model and its draft onto the disk. Whatever can be checked is checked before any download."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Found(NamedTuple):
     """Where a pair will come from."""
 
     sources: list[sources.Source]
-    """The main model's, and that of a draft which has a file of its own."""
+    """The main model's source, and then the draft's if it has a file of its own."""
     part: Literal["MTP", "self"] | None = None
 
     def pair(self, reporter: Reporter) -> Pair:
@@ -50,7 +50,7 @@ class Found(NamedTuple):
 
 
 def find_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Found:
-    """No weights are fetched."""
+    """Resolves the names of the main model and the draft, without fetching any weights."""
     main = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline)
     if not with_draft or settings.draft is None:
         return Found([main])
@@ -84,7 +84,7 @@ def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> P
 
 
 def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
-    """If nothing was said about a draft, with the model's own head or a known sibling that needs no download.
+    """If no draft was specified, picks the model's own head, or a known sibling that is already on disk.
 
     That is done only where drafts cannot change the text.
     """
@@ -100,13 +100,13 @@ def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
 
 
 def note_no_draft(settings: Settings, reporter: Reporter) -> None:
-    """For settings that have been through `with_draft_on_disk`."""
+    """Suggests `-md auto` if no draft is in use. `settings` must come from `with_draft_on_disk`."""
     if settings.is_draft_open and settings.stats and settings.drafts_with("model"):
         reporter.note("No draft model is in use. Add -md auto to look for one, which may be much faster.")
 
 
 def pair_notes(pair: Pair) -> list[str]:
-    """It raises if the draft cannot work."""
+    """Returns warnings about how well the draft suits the main model. Raises if it cannot work."""
     if pair.draft is None or pair.draft.part:
         return []
     if pair.head:
@@ -126,7 +126,7 @@ def pair_notes(pair: Pair) -> list[str]:
 
 
 def _head_beside(main: sources.Source, settings: Settings, reporter: Reporter) -> sources.Source | None:
-    """One that is on disk comes first, so that a second run makes no request."""
+    """Finds a trained head beside the model. One on disk is tried first, so a second run stays offline."""
     is_offline = settings.offline or hub.offline_by_environment()
     for source in sorted(sources.heads_beside(main), key=lambda source: not source.is_ready()):
         with suppress(DraftlineError):

@@ -20,11 +20,11 @@ from draftline.settings.schema import Settings
 
 DEFAULT_CONTEXT = 4096
 
-# Requests that share passes share one cache. It has this many cells for each, if that is more than one
-# context, and if the caches take no more than this share of the memory that the weights leave.
+# Concurrent requests share one cache. It has `_CELLS_EACH` cells for each, if that is more than one context,
+# and if the caches take at most `_CACHE_SHARE` of the memory that the weights leave.
 _CELLS_EACH, _CACHE_SHARE = 256, 0.25
 
-# So much of a device is left for its driver and for other programs, but no more than these bytes.
+# This share of a device's memory, up to these bytes, is left for its driver and other programs.
 _MARGIN, _MOST_MARGIN = 0.1, 10**9
 _SQUEEZE = 0.85
 
@@ -55,22 +55,24 @@ class Placement:
 
     @property
     def on_devices(self) -> dict[Device, int]:
-        """The bytes that it takes of each."""
+        """The bytes that the model takes on each device."""
         return fitting.needs(self.footprint, self.offload)
 
     @property
     def host_weights(self) -> int:
         """The bytes of its weights that are in this machine's main memory."""
-        away = (self.footprint.weights_in(layers, self.offload.cpu_experts) for layers in self._away)
+        away = (
+            self.footprint.weights_in(layers, self.offload.cpu_experts) for layers in self._layers_off_host
+        )
         return max(self.header.weight_bytes - sum(away), 0)
 
     @property
     def host_cache(self) -> int:
         whole = self.footprint.cache_in(range(len(self.footprint.layers)))
-        return whole - sum(map(self.footprint.cache_in, self._away))
+        return whole - sum(map(self.footprint.cache_in, self._layers_off_host))
 
     @property
-    def _away(self) -> list[range]:
+    def _layers_off_host(self) -> list[range]:
         stretches = fitting.stretches(self.footprint, self.offload)
         return [layers for device, layers in stretches.items() if not device.is_integrated]
 
@@ -81,14 +83,14 @@ class Placer:
     def __init__(self, settings: Settings, crowd: int, available: int) -> None:
         self._settings, self._crowd, self._available = settings, crowd, available
         self._shares = {True: 1.0, False: 1.0}
-        """Of the devices' room, that the main model and the draft may count on."""
+        """The share of the devices' room that a model may use, keyed by `is_main`. `squeeze` lowers it."""
         self.loaded_main: Placement | None = None
-        """Once it is set, a draft has what that leaves."""
+        """The main model's placement once it is loaded. A draft then gets the room that it leaves."""
         self._workers: list[Device] = []
 
     @cached_property
     def devices(self) -> list[Device]:
-        """In llama.cpp's order, which is that of --tensor-split: workers first. This connects to them."""
+        """The devices, in llama.cpp's and --tensor-split's order: workers first. This connects to them."""
         for address in self._settings.rpc:
             self._workers += devices.lent_by(*parse_address(address), self._settings.rpc_timeout)
         found = [*self._workers, *devices.local_gpus()]
@@ -109,7 +111,7 @@ class Placer:
             device.remote.link.cut()
 
     def placements(self, pair: Pair) -> list[Placement]:
-        """The main model's, and then any draft's."""
+        """Returns the main model's placement, and then the draft's if there is one."""
         alone = self._for_one_request(pair)
         for requests in range(self._crowd, 1, -1):
             found = [one if one is self.loaded_main else self._widened(one, requests) for one in alone]
@@ -118,7 +120,7 @@ class Placer:
         return alone
 
     def squeeze(self, failed: Placement) -> bool:
-        """After a device has refused what it was thought to have room for. Returns whether to try again."""
+        """Lowers a model's share of the devices after one ran out of memory. Returns whether to try again."""
         if not failed.offload or self._asked_layers(is_main=failed.is_main) is not None:
             return False
         self._shares[failed.is_main] *= _SQUEEZE
@@ -132,7 +134,7 @@ class Placer:
         drafts = []
         if pair.draft:
             own = min(context_for(pair.draft, settings.ctx_size_draft, context), context)
-            # A part of the main model's file is wherever that model is.
+            # A draft that is part of the main model's file goes wherever that model does.
             drafts.append(self._fitted(pair.draft, own, {} if pair.draft.part else rooms, is_main=False))
             rooms.subtract(drafts[0].on_devices)
         return [main or self._fitted(pair.main, context, rooms, is_main=True), *drafts]
@@ -142,15 +144,15 @@ class Placer:
         if is_main:
             snapshots = min(_SNAPSHOT_BYTES // max(state_bytes(header), 1), _MOST_SNAPSHOTS)
             layout = Layout(
-                0, settings.cache_type_k, settings.cache_type_v, 0, snapshots * header.is_recurrent
+                key_type=settings.cache_type_k,
+                value_type=settings.cache_type_v,
+                snapshots=snapshots if header.is_recurrent else 0,
             )
         one = self._widened(Placement(header, is_main, context, layout, Offload()), 1)
         if not rooms:
             return one
-        model, layers = (
-            footprint(header, context, one.layout, on_gpu=True),
-            self._asked_layers(is_main=is_main),
-        )
+        model = footprint(header, context, one.layout, on_gpu=True)
+        layers = self._asked_layers(is_main=is_main)
         rooms = {device: int(room * self._shares[is_main]) for device, room in rooms.items()}
         if is_main:
             split, cpu_experts = settings.tensor_split, settings.n_cpu_moe
@@ -167,12 +169,15 @@ class Placer:
         return self._settings.gpu_layers if is_main else self._settings.gpu_layers_draft
 
     def _widened(self, one: Placement, requests: int) -> Placement:
-        """With room in its cache for so many requests. A recurrent model serves one at a time."""
+        """Returns `one` with room in its cache for `requests`.
+
+        A recurrent model serves only one at a time.
+        """
         if one.header.is_recurrent:
             return one
         cells, windows = requests * min(_CELLS_EACH, one.context), 0
         if window := sliding_window(one.header):
-            # One for each request, and one to go back to: see `backend/windows.py`.
+            # There is a window for each request, and one to roll back to: see `backend/windows.py`.
             windows = min(max(requests + 1, -(-requests * (window + WINDOW_SLACK) // window)), SEQUENCES)
             if layouts.window_cells(window, windows, on_gpu=bool(one.offload)) >= max(cells, one.context):
                 windows = 0

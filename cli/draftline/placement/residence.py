@@ -10,31 +10,31 @@ from draftline.placement import memory
 from draftline.placement.placing import Placement
 
 _USED = 0.9
-"""Of the memory that seems to be left. The system cannot take a copy back, so it must not be too large."""
+"""The share of the free memory to use. The system cannot reclaim packed weights, so a margin is left."""
 _LEAST_AHEAD, _MOST_AHEAD = 2**26, 2**30
 _DISK_SPEED = 1e9
-"""Bytes a second, as a first guess. The planner soon knows better."""
+"""A first guess at the disk's bytes a second. The planner soon measures the real cost."""
 _UNPACKED = 1.5
 """How many times as long the kernels take on weights that are not packed."""
 _WIDTHS = (1, 4, 8, 16, 32, 64, 128)
 
 
 def streaming(one: Placement, everyone: Sequence[Placement], available: int) -> Streaming | None:
-    """None if all of it fits. The draft comes first, as it makes many passes for each of the main model's."""
+    """Returns how to stream `one`, or None if it fits. The draft gets memory first: it makes more passes."""
     left = available - memory.RESERVE - sum(each.host_cache for each in everyone)
     left -= sum(each.host_weights for each in everyone if one.is_main and not each.is_main)
     if one.host_weights < left:
         return None
     left = max(int(_USED * left) - one.footprint.working - one.footprint.scores, 0)
     ahead = min(max(left // 4, _LEAST_AHEAD), _MOST_AHEAD)
-    # A token reads only a few experts, and nobody knows which beforehand. Those are left to the system.
+    # A token reads only a few experts, and which is not known beforehand, so the system pages those.
     layers = [one.footprint.layers[at] for at in one.cpu_layers]
     dense = sum(layer.weights - layer.experts for layer in layers)
     return Streaming(min(max(left - ahead, 0) / max(dense, 1), 1.0), ahead)
 
 
 def pass_seconds(in_memory: Mapping[int, float], one: Placement, streamed: Streaming) -> dict[int, float]:
-    """By width, given what a pass would take in memory. Reading and computing overlap, but not wholly."""
+    """Estimates a streamed pass's seconds by width. Reading and computing overlap, but not wholly."""
     if len(in_memory) < 2 or any(layer.experts for layer in one.footprint.layers):
         return {}
     disk, widest = (1 - streamed.resident) * one.host_weights / _DISK_SPEED, max(in_memory)

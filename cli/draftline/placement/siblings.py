@@ -37,13 +37,16 @@ def known_draft(main: Header) -> Sibling | None:
 
 
 def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> sources.Source | None:
-    """It is checked by its header, so one that will not do is never downloaded."""
+    """Returns a known sibling's source, or None.
+
+    Its header is checked, so a bad match is never downloaded.
+    """
     if (sibling := known_draft(main)) is None:
         reporter.note(
             f"{_FALLBACK}, as no small sibling of {main.path.name} is known: name one with --draft."
         )
         return None
-    # So that a second run makes no request either, the verdict is remembered.
+    # The verdict is cached, so that a second run needs no network.
     model = main.path.name, main.weight_bytes, len(main.array("tokenizer.ggml.tokens"))
     machine = cpu(), settings.threads, settings.instruction_set, settings.kernels, settings.gpu_layers
     record = records.path_for("siblings", sibling, model, machine, bool(settings.rpc))
@@ -76,7 +79,7 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
             compare(main, smaller.header(reporter))
             name, source = sibling.four_bits, smaller
         except DraftlineError as error:
-            # It may be had another time.
+            # A later run may be able to fetch it, so this verdict is not cached.
             if settings.offline or hub.offline_by_environment() or isinstance(error, RunError):
                 return _chosen(name, source, reporter)
     records.write(record, {"chosen": name})

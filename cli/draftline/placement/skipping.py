@@ -1,7 +1,8 @@
 """`-md self`: which of the main model's layers a draft leaves out. It is measured once for each file.
 
-Each layer is left out alone, to rank them by how little the scores change. Then the least needed are left out
-together, and so are the last few, which is an early exit. The set that promises the most speed wins.
+Each layer is skipped alone, to rank the layers by how little the logits change. Then two kinds of set are
+tried at several sizes: the least needed layers, and the last layers (an early exit). The set that promises
+the most speed wins.
 """
 
 from collections.abc import Sequence
@@ -23,16 +24,14 @@ _SAMPLE = (
     "milk if you like.\n\ndef total(prices):\n    return sum(price for price in prices)\n"
 )
 _RANKED_ON = 24
-"""Tokens of the sample."""
+"""The number of the sample's tokens on which single layers are ranked."""
 _SHARES = (0.2, 0.35, 0.5, 0.65)
 _LONGEST_CHAIN = 6
 
 
 def layers_to_skip(weights: Weights, model: Footprint, threads: int, reporter: Reporter) -> list[int]:
-    record, count = (
-        records.path_for("skipped", records.file_identity(weights.path.resolve())),
-        len(model.layers) - 1,
-    )
+    record = records.path_for("skipped", records.file_identity(weights.path.resolve()))
+    count = len(model.layers) - 1
     match records.read(record):
         case [*layers] if layers and all(isinstance(layer, int) and 0 <= layer < count for layer in layers):
             return layers
@@ -78,9 +77,8 @@ class _Probe:
 
 
 def _rate(agreement: float, layers: Sequence[int], model: Footprint) -> float:
-    """Over plain decoding, with at least one drafted token, so that sets which all lose are still ranked."""
-    step = 1 - sum(model.layers[layer].weights for layer in layers) / sum(
-        layer.weights for layer in model.layers
-    )
+    """Returns the speedup over plain decoding. At least one token is drafted, so losing sets still rank."""
+    skipped_bytes = sum(model.layers[layer].weights for layer in layers)
+    step = 1 - skipped_bytes / sum(layer.weights for layer in model.layers)
     passes = {width: 1 + GENTLE * (width - 1) for width in range(2, _LONGEST_CHAIN + 2)}
     return best_rate(passes, step, min(agreement, 0.99))

@@ -28,16 +28,16 @@ _STAND_INS: dict[int, int] = {
     Command.BASE: 2**12,
     Command.LARGEST_BUFFER: 2**40,
 }
-"""For the replies that llama.cpp asserts are not 0."""
+"""Stand-in answers, after a failure, to the commands whose reply llama.cpp asserts is not 0."""
 _numbers = count()
 
 
-class _StrangerError(Exception):
-    """What came back is not a reply."""
+class _NotAReplyError(Exception):
+    """The peer sent something that is not a reply in llama.cpp's protocol."""
 
 
 class _Remote(Wire):
-    """It skips heartbeats, and raises TimeoutError after `timeout` seconds with none."""
+    """The connection to a worker. It skips heartbeats, and raises TimeoutError after `timeout` of silence."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         super().__init__(connection)
@@ -50,10 +50,10 @@ class _Remote(Wire):
             if time.monotonic() > deadline:
                 raise TimeoutError
         if head != NUMBER.pack(length):
-            raise _StrangerError
+            raise _NotAReplyError
 
     def send(self, data: bytes | memoryview) -> None:
-        """A worker takes nothing while it computes."""
+        """Sends all of `data`. A worker reads nothing while it computes, so heartbeats extend the wait."""
         rest, deadline = memoryview(data), self._deadline()
         while rest:
             try:
@@ -76,7 +76,7 @@ class _Remote(Wire):
 
 
 class Link:
-    """llama.cpp is to connect to `endpoint`, once. The relay ends when it disconnects."""
+    """The relay to one worker. llama.cpp connects to `endpoint` once, and the relay ends when it leaves."""
 
     def __init__(self, host: str, port: int, timeout: float) -> None:
         self.address, self._timeout, self._process = address_text(host, port), timeout, os.getpid()
@@ -92,13 +92,14 @@ class Link:
             ) from None
         listener = socket.create_server(("127.0.0.1", 0))
         listener.settimeout(_CONNECT_SECONDS)
-        # llama.cpp remembers each endpoint for ever, and ports are used again. It ignores what follows one.
+        # llama.cpp remembers each endpoint for ever, but ports are reused. It ignores text after the port, so
+        # a serial number there makes the endpoint unique.
         self.endpoint = f"127.0.0.1:{listener.getsockname()[1]} #{next(_numbers)} to {self.address}"
         threading.Thread(target=self._run, args=(listener,), name="draftline link", daemon=True).start()
 
     @property
     def is_inherited(self) -> bool:
-        """Through a fork, which leaves the relay's thread and llama.cpp's behind."""
+        """Whether this process is a fork of the link's owner, and so lacks the relay's and RPC threads."""
         return os.getpid() != self._process
 
     @property
@@ -115,7 +116,7 @@ class Link:
             raise WorkerError(f"The worker {self.address} {self._failure}.")
 
     def cut(self) -> None:
-        """Leave the worker, and end any wait for it. It frees what it holds for us."""
+        """Disconnects from the worker, which then frees our buffers, and ends any wait for it."""
         if not self.is_inherited:
             self._failure = self._failure or "has been disconnected: make a new Engine"
             with suppress(OSError):
@@ -145,7 +146,7 @@ class Link:
 
     def _short_reply(self, command: int, head: bytes, body: bytes, length: int) -> bytes:
         if command == Command.ALLOCATION_SIZE and self._flags & protocol.NO_PADDING:
-            return bytes(length)  # llama.cpp raises it to the tensor's own size.
+            return bytes(length)  # llama.cpp rounds 0 up to the tensor's own size.
         self._send(head + (protocol.PLAIN_TCP if command == Command.HELLO else body))
         with self._watched():
             self._remote.expect_reply(length)
@@ -179,10 +180,10 @@ class Link:
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """After one failure the connection is shut, so every later use fails at once."""
+        """Records and swallows a failure. The connection is then shut, so every later use fails at once."""
         try:
             yield
-        except (OSError, EOFError, _StrangerError) as error:
+        except (OSError, EOFError, _NotAReplyError) as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
@@ -191,7 +192,7 @@ class Link:
                 f"has not answered for {self._timeout:g} seconds or more: check it and the network, "
                 "or raise --rpc-timeout"
             )
-        elif isinstance(error, _StrangerError):
+        elif isinstance(error, _NotAReplyError):
             failure = "does not speak llama.cpp's RPC protocol: give the address of a `draftline worker`"
         else:
             failure = "has closed the connection: see what it has printed, and start it again"
@@ -200,5 +201,5 @@ class Link:
 
 
 def in_plain_words(logged: str) -> str:
-    """llama.cpp names a worker's memory by its link's `endpoint`."""
+    """Rewrites a line of llama.cpp's log to name a worker by its address, not its link's `endpoint`."""
     return re.sub(r"RPC\d+\[\S+ #\d+ to (\S+)\] buffer", r"on the worker \1 a buffer", logged)

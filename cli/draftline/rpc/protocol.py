@@ -16,12 +16,12 @@ REQUEST, NUMBER = struct.Struct("<BQ"), struct.Struct("<Q")
 
 HEARTBEAT, HEARTBEAT_SECONDS = b"\xff" * NUMBER.size, 0.25
 """A worker that is busy sends this in place of a reply's length, if the client has asked for it."""
-# Among the flags of a worker's greeting. llama.cpp ignores both.
+# These two are flags in a worker's greeting. llama.cpp ignores both.
 HAS_HEARTBEAT = 0x80
 NO_PADDING = 0x40
-"""Its tensors take just their own size, so nobody need ask.
+"""The worker's tensors need no padding, so the client need not ask for their sizes.
 
-That would cost several round trips at each new width.
+Asking would cost several round trips at each new width.
 """
 FLAGS_AT = 3
 
@@ -60,7 +60,7 @@ ANSWERED = frozenset([*_REPLY_LENGTHS, Command.GET, Command.GET_ROWS])
 
 
 def reply_length(command: int, body: bytes) -> int:
-    """For a command that is `ANSWERED`."""
+    """Returns the length of the reply to a command that is in `ANSWERED`."""
     if command == Command.GET:
         return int(NUMBER.unpack(body[-8:])[0])
     if command == Command.GET_ROWS:
@@ -83,7 +83,7 @@ class Wire:
         return bytes(data)
 
     def pass_on(self, count: int, take: Callable[[memoryview], object]) -> None:
-        """Hand over the next `count` bytes as they come. They may be gigabytes."""
+        """Passes the next `count` bytes to `take` in pieces as they arrive. They may be gigabytes."""
         while count:
             if not (got := self.socket.recv_into(self._buffer, min(count, _CHUNK))):
                 raise EOFError
@@ -99,7 +99,7 @@ def address_text(host: str, port: int) -> str:
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """`host`, `host:port` or `[IPv6]:port`. Raises ValueError."""
+    """Parses `host`, `host:port` or `[IPv6]:port`, and raises ValueError for anything else."""
     found = re.fullmatch(r"(?:tcp://)?(?:\[([\w:.%]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip())
     if not found or not 0 < (port := int(found[3] or DEFAULT_PORT)) < 2**16:
         raise ValueError(text)

@@ -18,11 +18,14 @@ from draftline.errors import InputError, RunError
 
 _START_SECONDS = 30
 _HANDOVER_SECONDS = 0.25
-"""llama.cpp's own client reconnects for each question, sooner than its last server is seen to be free."""
+"""How long to wait for an idle server.
+
+llama.cpp's own client reconnects for each query, before its last server is seen to be free.
+"""
 
 
 class Lent(NamedTuple):
-    """One device."""
+    """A device that a server lends."""
 
     label: str
     free: int
@@ -33,7 +36,7 @@ class Options(NamedTuple):
     threads: int | None
     kernels: str
     cache: str | None
-    """A folder for weights."""
+    """The folder in which weights are cached."""
     verbose: bool
 
 
@@ -57,9 +60,8 @@ class Server:
         )
         if "error" in answer:
             self.close()
-            raise (InputError if answer.get("status") == InputError.exit_status else RunError)(
-                answer["error"]
-            )
+            kind = InputError if answer.get("status") == InputError.exit_status else RunError
+            raise kind(answer["error"])
         self._port: int = answer["port"]
         self.devices = [Lent(*device) for device in answer["devices"]]
 
@@ -68,7 +70,7 @@ class Server:
         return self._process.poll() is None
 
     def connect(self) -> socket.socket:
-        """It names its port a moment before it listens there."""
+        """Connects with retries, as the server reports its port a moment before it listens there."""
         deadline = time.monotonic() + _START_SECONDS
         while self.is_alive and time.monotonic() < deadline:
             with suppress(ConnectionRefusedError):
@@ -82,7 +84,7 @@ class Server:
 
 
 class Servers:
-    """One is kept for the next client."""
+    """A pool of servers, which keeps one idle for the next client."""
 
     def __init__(self, options: Options) -> None:
         self._start = partial(Server, options)

@@ -21,8 +21,8 @@ from draftline.rpc.servers import Servers
 
 _PAIR, _DEVICE, _ALLOCATION = struct.Struct("<QQ"), struct.Struct("<I"), struct.Struct("<IQ")
 _SHAPE = struct.Struct("<20x4I3I")
-"""Of a tensor: its four lengths, and its first three strides."""
-_LONGEST_QUESTION = 2**16
+"""Reads a serialized tensor's four lengths and its first three strides."""
+_LONGEST_QUERY = 2**16
 _GREETING_SECONDS, _KEEPALIVE_SECONDS = 30, 60
 
 
@@ -46,7 +46,7 @@ class Worker:
         self._servers, self._limit, self._available, self._reporter = servers, limit, available, reporter
         self._lent: Counter[int] = Counter()
         self._lock = threading.Lock()
-        self.flags = protocol.HAS_HEARTBEAT | protocol.NO_PADDING * servers.devices[0].is_cpu
+        self.flags = protocol.HAS_HEARTBEAT | (protocol.NO_PADDING if servers.devices[0].is_cpu else 0)
 
     def serve(self, listener: socket.socket) -> NoReturn:
         while True:
@@ -54,7 +54,10 @@ class Worker:
                 threading.Thread(target=self._serve_one, args=listener.accept(), daemon=True).start()
 
     def free(self, device: int, reported: int) -> int:
-        """ggml reports all of a CPU's memory as free."""
+        """Returns the bytes left to lend.
+
+        For a CPU it asks the system, as ggml reports all memory as free.
+        """
         free = self._available() if self._servers.devices[device].is_cpu else reported
         return free if self._limit is None else max(min(free, self._limit - self._lent[device]), 0)
 
@@ -62,20 +65,22 @@ class Worker:
         return reported if self._limit is None else min(reported, self._limit)
 
     def lend(self, device: int, size: int) -> bool:
-        """A negative size gives memory back."""
+        """Counts `size` bytes as lent, or returns False if over the limit.
+
+        A negative size gives them back.
+        """
         with self._lock:
             if fits := self._limit is None or self._lent[device] + size <= self._limit:
                 self._lent[device] += size
         return fits
 
     def drop_if_cut_short(self, request: bytes) -> None:
-        """llama.cpp takes a file in its cache as it is, even one that a full disk or Ctrl-C has cut short."""
+        """Deletes a cached tensor that a full disk or Ctrl-C cut short: llama.cpp would use it as it is."""
         *_, matrices, stacks, _, _, matrix_bytes = _SHAPE.unpack_from(request)
         name = f"{NUMBER.unpack(request[-NUMBER.size :])[0]:016x}"
         with suppress(OSError):
-            if (cache := self._servers.cache) and (
-                cache / name
-            ).stat().st_size != stacks * matrices * matrix_bytes:
+            cache = self._servers.cache
+            if cache and (cache / name).stat().st_size != stacks * matrices * matrix_bytes:
                 (cache / name).unlink()
 
     def _serve_one(self, connection: socket.socket, peer: tuple[str, int]) -> None:
@@ -104,7 +109,7 @@ class _Session:
     def __init__(self, worker: Worker, client: Wire, server: Wire) -> None:
         self._worker, self._client, self._server = worker, client, server
         self._buffers: dict[bytes, tuple[int, int]] = {}
-        """The device and the size of each, by its address."""
+        """The device and size of each allocated buffer, by its address."""
         self._replying = threading.Lock()
         self._is_busy = self._has_ended = self._has_heartbeat = False
 
@@ -139,7 +144,7 @@ class _Session:
         elif command not in protocol.ANSWERED and command != Command.FREE:
             self._server.send(head)
             self._client.pass_on(length, self._server.send)
-        elif length > _LONGEST_QUESTION:
+        elif length > _LONGEST_QUERY:
             return False
         else:
             self._answer(command, self._client.read(length))
@@ -158,13 +163,13 @@ class _Session:
         else:
             if command == Command.SET_BY_HASH:
                 self._worker.drop_if_cut_short(body)
-            length = self._pose(command, body)
+            length = self._send_request(command, body)
             with self._replying:
                 self._client.send(NUMBER.pack(length))
                 self._server.pass_on(length, self._client.send)
 
     def _allocate(self, body: bytes) -> bytes:
-        """A reply of zeros says that there is no room."""
+        """Returns the reply to a request for a buffer. All zeros means that there is no room."""
         (device, size), reply = _ALLOCATION.unpack(body), bytes(_PAIR.size)
         if self._worker.lend(device, size):
             try:
@@ -176,13 +181,13 @@ class _Session:
                     self._worker.lend(device, -size)
         return reply
 
-    def _pose(self, command: int, body: bytes) -> int:
-        """Returns the length of the server's reply, which is to be read next."""
+    def _send_request(self, command: int, body: bytes) -> int:
+        """Sends a request, and returns the length of the server's reply, which the caller must read next."""
         self._server.send(REQUEST.pack(command, len(body)) + body)
         return int(NUMBER.unpack(self._server.read(NUMBER.size))[0])
 
     def _ask(self, command: int, body: bytes) -> bytes:
-        return self._server.read(self._pose(command, body))
+        return self._server.read(self._send_request(command, body))
 
     def _reply(self, body: bytes) -> None:
         with self._replying:
@@ -198,7 +203,7 @@ class _Session:
 
 
 def _keep_alive(connection: socket.socket) -> None:
-    """A client that has vanished, as a laptop does, must not hold memory for ever."""
+    """Turns on TCP keep-alive, so that a vanished client, such as a laptop, does not hold memory for ever."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # The second is macOS's for the first.
         if hasattr(socket, name):
