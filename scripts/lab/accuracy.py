@@ -1,4 +1,4 @@
-"""`scripts/bench accuracy`: how far the kernels, and llama.cpp's own, move a model from its F16 self."""
+"""`scripts/bench accuracy`: how far a quant strays from its F16 model, on our kernels and llama.cpp's."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -59,7 +59,7 @@ def divergences(
     texts: Sequence[tuple[list[int], int]],
     reporter: Reporter,
 ) -> Iterator[dict[str, object]]:
-    """Each text comes with the number of positions at its end that count."""
+    """Yields each quant's divergences. A text is its tokens, and how many positions at its end are scored."""
     exact = _log_probabilities(replace(settings, model=reference, kernels="off"), texts, reporter)
 
     def divergence(variant: Settings) -> float:

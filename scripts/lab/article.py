@@ -23,7 +23,7 @@ from lab.random_model import SHAPES, write_random
 
 _MODELS = {"Meta-Llama-3.1-8B-Instruct": "llama-3.1-8b", "Llama-3.2-1B-Instruct": "llama-3.2-1b"}
 
-# Random weights are never 0.9 sure, so the second run drafts regardless, to have something to verify.
+# Random weights never reach the profile's p-min of 0.9, so two runs set it to 0 to have drafts to verify.
 _RUNS = {
     "article": [],
     "article, p-min 0": ["--draft-p-min", "0"],
@@ -74,7 +74,7 @@ def article(
 
 
 def _draftline(arguments: list[str], environment: dict[str, str]) -> dict[str, Any]:
-    """What it prints, and its peak of resident memory, mapped weights included."""
+    """Run draftline. Returns its JSON output, plus its peak resident memory, mapped weights included."""
     command = [sys.executable, "-m", "draftline", *arguments, "-P", "article", "--json"]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment

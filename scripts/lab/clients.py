@@ -33,7 +33,7 @@ class _Said(NamedTuple):
     text: str
     tokens: int
     seconds: float
-    """From the first token to the last."""
+    """The time from the first token to the last."""
 
 
 @with_options([name for name in PAIR_OPTIONS if name != "json"])
@@ -105,7 +105,7 @@ def _ask(client: httpx2.Client, settings: Settings, prompt: str) -> _Said:
 
 
 def _at_once(ask: Callable[[str], _Said], prompts: Sequence[str]) -> tuple[list[_Said], float]:
-    """With the seconds from the first request to the last token."""
+    """Send all prompts at once. Returns the answers, and the seconds from first request to last token."""
     began = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
         return [*pool.map(ask, prompts)], time.perf_counter() - began

@@ -32,7 +32,7 @@ _PROMPT_PIECE = 256
 
 @dataclass
 class Costs:
-    """At one context. Times are medians, in milliseconds for each width."""
+    """The costs at one context length. `milliseconds` has the median time of a pass for each width."""
 
     context: int
     prompt_tokens_per_second: dict[str, float]

@@ -112,7 +112,7 @@ def _theirs(server: peers.Peer, texts: Sequence[str], max_tokens: int) -> _Work:
 
 
 def _reading_rate(model: Solo) -> float:
-    """Tokens a second, of the main model alone on short prompts."""
+    """Returns the tokens a second at which the main model alone reads short prompts."""
     size, began = model.context.chunk_size, time.perf_counter()
     for _ in range(_CHUNKS):
         model.truncate(0)

@@ -2,7 +2,7 @@
 
 Each system has its own copy of the file. draftline is told that memory is short, and between any two passes
 loses all of the file's pages, so that it keeps only its packed copy of half the weights.
-A peer loses the file's second half. That is kind to it: when memory is really short, a loop over a file finds
+A peer loses the file's second half. That favours it: when memory is really short, a loop over a file finds
 none of it cached.
 """
 
@@ -131,7 +131,7 @@ def disk(
 
 
 def _copy(source: Path, target: Path) -> Path:
-    """Pages that are not yet written out cannot be dropped."""
+    """Copy a file and sync it to disk, since pages that are not yet written out cannot be dropped."""
     with Path(shutil.copyfile(source, target)).open("rb") as file:
         os.fsync(file.fileno())
     return target

@@ -24,7 +24,7 @@ void drop_pages(const char *path, size_t kept) {
     close(file);
 }
 
-// Preloaded into a peer, this follows each pass of a model that is larger than what is kept.
+// Preloaded into a peer, this drops the pages after each pass of any model larger than KEPT_BYTES.
 int32_t llama_process(void *context, int type, void *batch) {
     int32_t (*process)(void *, int, void *) = dlsym(RTLD_NEXT, "llama_process");
     void *(*model_of)(void *) = dlsym(RTLD_NEXT, "llama_get_model");

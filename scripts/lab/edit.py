@@ -1,4 +1,4 @@
-"""`scripts/bench edit`: the speed of an answer that a prediction foretells but for three edits."""
+"""`scripts/bench edit`: the speed of an answer that matches its prediction except for three edits."""
 
 import json
 import tempfile
@@ -58,7 +58,7 @@ def edit(
 
 
 def _first_lines(engine: Engine) -> tuple[list[str], int]:
-    """Of the answer, and their tokens."""
+    """Returns the first lines of the model's answer, and how many tokens they take."""
     text, stream = "", engine.stream(_PROMPT)
     for count, piece in enumerate(stream, 1):
         if (text := text + piece).count("\n") >= _LINES:
@@ -68,7 +68,7 @@ def _first_lines(engine: Engine) -> tuple[list[str], int]:
 
 
 def _edited(lines: list[str]) -> str:
-    """The file before the edits: one line was different, one was not there yet, and two have since gone."""
+    """Returns the file before the edits: one line differs, one is missing, and two are extra."""
     changed, added, removed = (
         next(at for at in range(_LINES * quarter // 4, _LINES) if lines[at].strip()) for quarter in (1, 2, 3)
     )

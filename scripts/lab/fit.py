@@ -62,13 +62,13 @@ def _record(calibration: Calibration, outcomes: list[Outcome]) -> None:
 
 
 def maximum_likelihood(outcomes: Sequence[Outcome]) -> list[float]:
-    """The bias, then each drafter's `calibration.Weights`. By Newton's method."""
+    """Fit by Newton's method. Returns the bias, followed by each drafter's `calibration.Weights`."""
     if not outcomes:
         return []
     seen = Observations(outcomes)
     weights = np.zeros(seen.evidence.shape[1])
     for _ in range(_STEPS):
         _, slope, curvature = seen.likelihood(weights)
-        # Half steps, as whole ones can overshoot while the weights are still far off.
+        # Take half steps, as whole ones can overshoot while the weights are still far off.
         weights += 0.5 * np.linalg.solve(curvature + _RIDGE * np.eye(len(weights)), slope - _RIDGE * weights)
     return list(weights.tolist())

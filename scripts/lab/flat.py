@@ -1,6 +1,6 @@
 """`scripts/bench flat`: the real pair, planned as if each pass of the main model took the same long time.
 
-So it is with weights that stream from disk. Nothing waits: only the planner's clock is changed.
+That is the case when weights stream from disk. Nothing waits: only the planner's clock is changed.
 """
 
 import json

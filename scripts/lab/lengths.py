@@ -50,7 +50,7 @@ def lengths(
             advance(done, len(cases))
             answers = {}
             for name, runtime in runtimes.items():
-                runtime.passes.close()  # The steps are taken here.
+                runtime.passes.close()  # This thread steps the scheduler itself.
                 if runtime.memory and runtime.planner.experience.main.timed:
                     runtime.memory.keep(runtime.planner.experience.knowledge())
                     runtime.planner.start_from(runtime.memory.recall())

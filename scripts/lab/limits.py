@@ -1,4 +1,4 @@
-"""The fastest that this machine could make a pass: its read bandwidth, and its peak rate on bytes."""
+"""Lower bounds on a pass's time, from the machine's read bandwidth and its peak 8-bit multiply-add rate."""
 
 import time
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
 
 class Meter:
-    """Reads the model's own pages, and multiplies, on as many threads as the model gets."""
+    """Measures both limits on as many threads as the model gets. It reads the model's own pages."""
 
     def __init__(self, kernels: Kernels, model: Path, threads: int) -> None:
         self._kernels = kernels
@@ -43,7 +43,7 @@ class Meter:
         self._samples.append([*reads, _rate([partial(self._kernels.multiply, _ROUNDS)] * len(self._parts))])
 
     def take(self) -> Limits:
-        """The medians of the samples since the last call, with the best way to read."""
+        """Returns the medians of the samples since the last call, for the fastest number of read streams."""
         *reads, peak = np.median(self._samples, axis=0).tolist()
         self._samples.clear()
         return Limits(max(reads), peak)

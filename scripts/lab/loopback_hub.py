@@ -21,20 +21,20 @@ class LoopbackHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos: dict[str, dict[str, Mapping[str, Path]]] = {}
         self.failures: dict[str, tuple[int, str]] = {}
-        """The status and the error code for a repo, or for one of its files as `repo/name`."""
+        """The HTTP status and error code to fail with, for a repo or for one of its files as `repo/name`."""
         self.requests: list[tuple[str, str]] = []
-        """Each method and path. The method of a request for a part of a file is RANGE."""
+        """The method and path of each request. A request for part of a file has the method RANGE."""
         self.seconds_per_file = 0.0
         self.bytes_sent = 0
         self.resumed: list[int] = []
-        """Where each request for the whole rest of a file began."""
+        """The start offset of each request that resumed a download."""
         self.ignores_ranges = False
         self.stall_at: int | None = None
-        """No byte of a file from this one on is sent, and the connection stays open."""
+        """If set, sending stops at this offset in a file, and the connection stays open."""
         self.break_after: int | None = None
         """Each connection is closed after so many bytes."""
         self.damaged: dict[str, Path] = {}
-        """By name, what is sent in place of a file."""
+        """Maps a file's name to the damaged copy that is sent in its place."""
         self.extra_headers: dict[str, str] = {}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -122,8 +122,8 @@ def _digest(text: str) -> str:
 
 @cache
 def _checksum(path: Path, size: int, modified: int) -> str:
-    """As on the Hub: Git's own hash for a small file, and SHA-256 for one in LFS."""
-    if size > _MOST_HASHED:  # A sparse file that only stands for a size.
+    """Returns the ETag that the Hub would give: Git's own hash for a small file, SHA-256 for one in LFS."""
+    if size > _MOST_HASHED:  # Such a file is sparse, and only its size matters.
         return f"{size}-{modified}"
     start = hashlib.sha1(b"blob %d\0" % size) if size < _LFS_BYTES else hashlib.sha256()
     with path.open("rb") as file:

@@ -43,7 +43,7 @@ class LoopbackServer:
 
     @property
     def resident_bytes(self) -> int:
-        """On Linux."""
+        """Works only on Linux."""
         return 1024 * int(
             re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]
         )

@@ -38,7 +38,7 @@ class Proxy:
         """If set, nothing more is passed on, and the connections stay open."""
         self.bytes_passed = 0
         self.watch: Callable[[], None] = lambda: None
-        """Called whenever some are about to be."""
+        """Called just before each chunk is passed on."""
         self._port, self._delay = port, delay
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]

@@ -1,4 +1,4 @@
-"""`scripts/bench overhead`: the time our Python takes for each scored row, on models that take none."""
+"""`scripts/bench overhead`: the time our Python takes for each scored row, with instant fake models."""
 
 import json
 import time
@@ -25,7 +25,7 @@ from draftline.text.streaming import TextStreamer
 _TOKENS, _PROMPT = 400, list(range(100))
 _PATTERNS = 512
 
-# What the planner is told that a pass costs: its first token, and each further one.
+# The seconds that the planner is told a pass costs: for its first token, and for each further one.
 _MACHINES = {"CPU": (0.05, 0.003), "GPU": (0.02, 0.0001), "disk": (2.0, 0.0)}
 _DRAFT_SHARE = 0.1
 

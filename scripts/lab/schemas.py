@@ -47,7 +47,10 @@ def schemas(
 
 
 def random_text(state: JsonText, chance: random.Random) -> JsonText:
-    """As a model would write it that knows nothing, but likes to close what is open. It may be unfinished."""
+    """Write a random text that the schema allows, with a bias to closing what is open.
+
+    It may be unfinished.
+    """
     while len(state.text) < _LONGEST and not (state.is_complete and chance.random() < 0.5):
         first = _CLOSERS if chance.random() < 0.25 else []
         choices = [*first, *chance.sample(_USUAL, len(_USUAL)), *_RARE]
@@ -63,6 +66,6 @@ def _judged(end: JsonText, schema: Any) -> tuple[str, str]:
     validator = validator_for(schema, default=Draft202012Validator)(schema, registry=Registry())
     try:
         error = next(validator.iter_errors(json.loads(end.text)), None)
-    except Exception as failure:  # It knows less than we do, such as \p{L} in a pattern.
+    except Exception as failure:  # The validator lacks some features, such as \p{L} in a pattern.
         return "not checked", repr(failure)[:200]
     return ("invalid", f"{error.json_path} {error.message[:200]}") if error else ("valid", "")

@@ -151,7 +151,7 @@ def _request(server: LoopbackServer, cases: list[_Case], seed: int) -> str:
 
 
 def text_in(body: str) -> str:
-    """Of any of the three chat protocols, streamed or not."""
+    """Returns the answer's text from a response in any of the three chat protocols, streamed or not."""
     if body.startswith("{"):
         whole = json.loads(body)
         if "choices" in whole:

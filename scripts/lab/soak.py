@@ -98,7 +98,7 @@ def soak(
 
 
 def _short_request(rng: random.Random, words: list[str]) -> tuple[str, dict[str, Any]]:
-    """Many start alike."""
+    """Returns a prompt and its options. Many of the prompts share a prefix."""
     start = rng.randrange(4) * 20
     asked = {"seed": rng.randrange(99), "temperature": rng.choice([0, 0.8]), "max_tokens": rng.randint(1, 40)}
     return " ".join(words[start : start + rng.randint(2, 30)]), asked
@@ -111,9 +111,9 @@ def _wrong_in_a_crowd(
     rng: random.Random,
     kinds: Counter[str],
 ) -> int:
-    """Each request has a thread, and arrives at a random time.
+    """Returns how many answers are wrong when the requests overlap.
 
-    One in four is cancelled after a few pieces.
+    Each request has a thread, and arrives at a random time. One in four is cancelled after a few pieces.
     """
 
     def is_wrong(case: tuple[str, dict[str, Any]], alone: Reply, delay: float, pieces: int | None) -> bool:
@@ -141,7 +141,7 @@ def _fits(engine: Engine, prompt: Any, limit: int) -> bool:
 
 
 def _interrupted(engine: Engine, messages: Any, options: dict[str, Any], seconds: float) -> str:
-    """The text up to a Ctrl-C."""
+    """Returns the text that was streamed before a Ctrl-C, which comes after `seconds`."""
     stream, pieces = engine.stream(messages, **options), []
     with suppress(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -40,7 +40,7 @@ def start(
         "draftline": partial(_ours, [*run_command(profile, options), "--temp=0", "-n", "8", _PROMPT]),
         **{name: partial(_theirs, name, command, settings, tokens) for name, command in commands.items()},
     }
-    # The first turn is the one that warms.
+    # The first turn only warms the caches, so it is dropped.
     _, *turns = [{name: timer() for name, timer in timers.items()} for _ in range(repeats + 1)]
     print(json.dumps({name: round(statistics.median(turn[name] for turn in turns), 3) for name in timers}))
 

@@ -8,7 +8,7 @@ from draftline.reporting import Advance
 USUAL_TOKENS = 96
 
 _FEWEST_TOKENS, _BUDGET_SECONDS = 16, 300
-# No peer could learn a later prompt's phrases from this one.
+# This prompt shares no phrases with later ones, so a peer can learn nothing useful from it.
 _WARM_UP, _WARM_UP_TOKENS = "Count to ten.", 6
 
 
@@ -18,7 +18,7 @@ def warm_up(systems: Sequence[System]) -> list[Sample]:
 
 
 def affordable_tokens(warm_ups: Sequence[Sample], prompts: int) -> int:
-    """The length of answer at which a run should take a few minutes."""
+    """Returns the answer length, in tokens, at which a run should take a few minutes."""
     seconds = (
         sum(sample.decode_seconds / max(sample.generated_tokens - 1, 1) for sample in warm_ups) * prompts
     )
@@ -28,11 +28,11 @@ def affordable_tokens(warm_ups: Sequence[Sample], prompts: int) -> int:
 def interleave(
     systems: Sequence[System], prompts: Sequence[str], max_tokens: int, advance: Advance
 ) -> list[list[Sample]]:
-    """For each system, a sample of each prompt."""
+    """Returns a list for each system, with one sample for each prompt."""
     samples: list[list[Sample]] = [[] for _ in systems]
     for turn, prompt in enumerate(prompts):
         for step in range(len(systems)):
             advance(turn * len(systems) + step, len(prompts) * len(systems))
-            index = (turn + step) % len(systems)  # Who goes first rotates.
+            index = (turn + step) % len(systems)  # The systems take turns to go first.
             samples[index].append(systems[index].run(prompt, max_tokens))
     return samples

@@ -1,4 +1,4 @@
-"""From samples to the figures of a report. A figure is None where there was nothing to measure."""
+"""Compute a report's figures from samples. A figure is None where there was nothing to measure."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from draftline.bench.systems import Sample, System
 
 @dataclass(frozen=True)
 class Ratio:
-    """Of two overall rates, with the lowest and highest ratio on a single prompt."""
+    """The ratio of two overall speeds, with the lowest and highest ratio on a single prompt."""
 
     overall: float
     lowest: float
@@ -22,23 +22,23 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Row:
-    """One system."""
+    """The figures of one system."""
 
     name: str
     peer: bool
     tokens_per_second: float | None
     speed_up: Ratio | None
-    """Over plain decoding, which was measured in the same run."""
+    """This system's speed over that of plain decoding, measured in the same run."""
     auto_speed_up: Ratio | None
-    """Of `auto` over this one."""
+    """The speed of `auto` over that of this system."""
     speed_up_by_kind: dict[str, float | None]
     tokens_per_pass: float | None
     same_text: int
-    """Answers that were those of plain decoding."""
+    """How many answers were identical to those of plain decoding."""
     prompt_tokens_per_second: float | None
     peak_memory: int | None
     acceptance_by_position: list[float]
-    """The share of the drafts that reached a position which were kept up to it."""
+    """For each depth, the share of the proposals at least that deep that were accepted up to it."""
     drafters: dict[str, dict[str, int]]
 
 
@@ -81,7 +81,7 @@ def row_of(
 
 
 def cost_by_width(samples: Sequence[Sample]) -> dict[int, float]:
-    """The median seconds of the main model's passes."""
+    """Returns the median seconds of the main model's passes, for each width."""
     seconds = defaultdict(list)
     for sample in samples:
         for one in sample.passes:

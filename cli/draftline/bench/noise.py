@@ -1,4 +1,4 @@
-"""Whether one way of answering is faster than another by more than the measurements scatter."""
+"""Tell whether a difference in speed between two systems is larger than the noise."""
 
 import math
 import statistics
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from draftline.bench.systems import Sample
 
 LEAST_RATIO = 1.03
-"""A smaller ratio is no difference, however sure it is."""
+"""A smaller ratio of speeds counts as no difference, even if it is statistically significant."""
 
 _STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
 """Student's t for a two-sided 95% interval, by degrees of freedom."""
 
 
 def interval(ours: Sequence[Sample], theirs: Sequence[Sample]) -> tuple[float, float]:
-    """For the ratio of their speeds, from the logarithm of that ratio on each prompt."""
+    """Returns a 95% confidence interval for the ratio of two speeds, from its logarithm on each prompt."""
     rates = ((_rate(one), _rate(other)) for one, other in zip(ours, theirs, strict=True))
     logs = [math.log(one / other) for one, other in rates if one and other]
     if len(logs) < 2:

@@ -56,7 +56,7 @@ class Peer:
 
 
 def parse_commands(texts: Sequence[str]) -> dict[str, list[str]]:
-    """The words of each peer's command line, by its name."""
+    """Parse `NAME=COMMAND` texts. Returns the words of each command line, by the peer's name."""
     commands: dict[str, list[str]] = {}
     for text in texts:
         name, _, command = (part.strip() for part in text.partition("="))

@@ -19,7 +19,7 @@ def built_in() -> list[Case]:
 
 
 def read_prompts(path: Path) -> list[Case]:
-    """From any format that `batch` reads. Of several turns, the first is taken."""
+    """Read prompts from any format that `batch` reads. If a row has several turns, the first is taken."""
     cases = []
     with open_rows(path, role="prompt file") as rows:
         for row in rows:

@@ -11,7 +11,7 @@ from draftline.bench.systems import AUTO, PLAIN, Sample, System
 @dataclass(frozen=True)
 class Report:
     answers: int
-    """For each system."""
+    """How many answers each system gave."""
     max_tokens: int
     changed: bool
     systems: list[Row]
@@ -19,7 +19,7 @@ class Report:
     winner: str
     verdict: str
     is_decided: bool
-    """If it is false, the measurements are too noisy to tell, and `winner` is only the default, `auto`."""
+    """False if the measurements are too noisy to tell. `winner` is then only the default, `auto`."""
 
 
 def report_on(
@@ -55,7 +55,10 @@ def _speed(row: Row) -> float:
 
 
 def _winner(rows: Mapping[str, Row], samples: Mapping[str, Sequence[Sample]]) -> str | None:
-    """A fixed setting has to beat `auto` too, which has nothing to tune. None if noise hides the answer."""
+    """Returns the winner's name, or None if noise hides it.
+
+    A fixed setting must beat `auto` as well as plain decoding, because `auto` needs no tuning.
+    """
 
     def beats(one: str, other: str) -> bool:
         is_ahead = _speed(rows[one]) > LEAST_RATIO * _speed(rows[other])

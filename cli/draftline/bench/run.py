@@ -14,7 +14,7 @@ from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
 _ENOUGH_ANSWERS, _MOST_SECONDS = 10, 600
-"""Unasked, it measures no further round past these."""
+"""Without --repeats, no round is added once each system has this many answers, or if it would end later."""
 
 
 def measure(
@@ -26,13 +26,16 @@ def measure(
     repeats: int | None,
     reporter: Reporter,
 ) -> Report:
-    """`settings` are the engine's, with a seed. Without `repeats`, it measures on while it cannot tell."""
+    """Run the benchmark. `settings` are the engine's, with a seed.
+
+    Without `repeats`, rounds are added while the result is undecided, within the limits above.
+    """
     settings, cases = (
         desk_of(engine).with_model_defaults(settings),
         [*(own_cases or built_in())] * (repeats or 1),
     )
     for case in cases:
-        engine.tokenize(case.prompt)  # One that is too long is refused now, not minutes in.
+        engine.tokenize(case.prompt)  # This refuses a prompt that is too long now, not minutes later.
     ours = [Ours(name, engine, {**options, "seed": settings.seed}) for name, options in ways.items()]
     with ExitStack() as running:
         peers = []

@@ -27,7 +27,7 @@ class Sample:
     prompt_seconds: float
     decode_seconds: float
     tokens: Sequence[int] = ()
-    """Not every peer tells these, and none tells the rest."""
+    """Some peers do not report tokens, and no peer reports the fields below."""
     passes: Sequence[Pass] = ()
     drafters: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
@@ -63,11 +63,11 @@ class Ours:
 
 
 def line_up(settings: Settings, lengths: Sequence[int]) -> dict[str, Options]:
-    """The ways of drafting to compare, by name. Plain decoding is the first."""
+    """Returns the options of each drafting strategy to compare, by name. Plain decoding is the first."""
     ways: dict[str, Options] = {PLAIN: {**_UNSHAPED, "strategy": "off"}}
     if settings.draft and "model" in (settings.drafters or DRAFTERS):
         ways["article"] = {**_UNSHAPED, "strategy": "fixed", "draft_max": 16, "draft_p_min": 0.9}
-    if {*settings.drafters} != {"phrases"}:  # Those make no chain.
+    if {*settings.drafters} != {"phrases"}:  # The phrase pool alone makes no chain of a fixed length.
         ways |= {f"fixed {n}": {**_UNSHAPED, "strategy": "fixed", "draft_max": n} for n in lengths}
     ways[AUTO] = {**_UNSHAPED, "strategy": "auto"}
     given = {name: getattr(settings, name) for name in ways[AUTO]}
@@ -75,7 +75,7 @@ def line_up(settings: Settings, lengths: Sequence[int]) -> dict[str, Options]:
 
 
 def peak_memory_of(process: int | str) -> int | None:
-    """The most bytes that a process has had resident, mapped weights included. Linux only."""
+    """Returns a process's peak resident bytes, mapped weights included. Returns None except on Linux."""
     try:
         found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
     except OSError:

@@ -1,1 +1,1 @@
-"""From a model's name to a GGUF on disk."""
+"""Turn a model's name into a GGUF on disk."""

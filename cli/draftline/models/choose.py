@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 from draftline.errors import InputError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-# Projectors, importance matrices, and trained heads, which are named for their kind or lie in a folder of it.
+# Some GGUFs only accompany a model: projectors, importance matrices and trained heads. A head's file name
+# starts with its kind, or it lies in a folder named for its kind.
 _HEADS = "mtp|dflash|eagle3|dspark"
 _HEAD = re.compile(rf"(?:^|/)({_HEADS})(?:/|-[^/]*$)", re.IGNORECASE)
 _COMPANION = re.compile(rf"mmproj[^/]*$|(?:^|/)(?:imatrix[^/]*$|(?:{_HEADS})(?:/|-[^/]*$))", re.IGNORECASE)
@@ -16,13 +17,16 @@ _QUANT = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F(?:16|32)|F
 
 
 def model_files(files: Collection[str]) -> list[str]:
-    """The GGUFs that hold a model, or a shard of one."""
+    """Returns the GGUFs that hold a model or a shard of one."""
     ggufs = (name for name in files if name.lower().endswith(".gguf"))
     return sorted(name for name in ggufs if not _is_companion(name))
 
 
 def head_files(files: Collection[str]) -> list[str]:
-    """Those named as trained heads: MTP first, as it tends to be right most often, and Q8_0 first."""
+    """Returns the GGUFs that are named as trained heads, best first.
+
+    MTP comes first, as it tends to be right most often. Within a kind, Q8_0 comes first.
+    """
     found = {name: kind for name in files if name.lower().endswith(".gguf") and (kind := _HEAD.search(name))}
     kinds = _HEADS.split("|")
     return sorted(
@@ -31,15 +35,16 @@ def head_files(files: Collection[str]) -> list[str]:
 
 
 def _is_companion(name: str) -> bool:
-    """`x-imatrix.gguf` is an importance matrix, but `x-Q4_K_M-imatrix.gguf` is a model that was made with
-    one.
+    """Whether a GGUF only accompanies a model.
+
+    `x-imatrix.gguf` is an importance matrix, but `x-Q4_K_M-imatrix.gguf` is a model that was made with one.
     """
     quant = _quant_of(PurePosixPath(name).name) or ""
     return bool(_COMPANION.search(name) or (_IMATRIX.search(name) and "Q" not in quant and quant != "MXFP4"))
 
 
 def choose(files: Collection[str], quant: str | None, preferred: Sequence[str], where: str) -> list[str]:
-    """The shards of the model in `quant`; with none given, in the first of `preferred` that is there."""
+    """Returns the shards of the model in `quant`, or without one, in the first `preferred` quant on offer."""
     models = sorted({shards(name)[0] for name in model_files(files)})
     for wanted in [quant] if quant else preferred:
         matches = [name for name in models if has_quant(name, wanted)]
@@ -54,7 +59,7 @@ def choose(files: Collection[str], quant: str | None, preferred: Sequence[str], 
 
 
 def shards(name: str) -> list[str]:
-    """Every file of the model that `name` is part of, in order."""
+    """Returns, in order, the name of every shard of the model that `name` belongs to."""
     found = _SHARD.search(name)
     if not found or not int(found[2]):
         return [name]
@@ -71,7 +76,7 @@ def complete(name: str, files: Collection[str], where: str) -> list[str]:
 
 
 def has_quant(name: str, quant: str) -> bool:
-    # A whole word: F16 is not BF16, and Q4_0 is not Q4_0_4_4.
+    # The quant must match as a whole word: F16 is not BF16, and Q4_0 is not Q4_0_4_4.
     if _QUANT.fullmatch(quant):
         return _quant_of(name) == _quant_of(quant)
     return bool(re.search(rf"(?<![A-Z0-9]){re.escape(quant)}(?![A-Z0-9_])", name.upper()))
@@ -83,7 +88,10 @@ def _quant_of(name: str) -> str | None:
 
 
 def _only(matches: list[str], quant: str, where: str) -> str:
-    """Some repos offer a model both whole and split, or beside a variant with a longer name."""
+    """Pick the shortest name if every other name only adds words to it, and raise otherwise.
+
+    Some repos offer a model both whole and split, or beside a variant with a longer name.
+    """
     stems = {name: _SHARD.sub("", PurePosixPath(name).name) for name in matches}
     best = min(matches, key=lambda name: (len(stems[name]), len(name)))
     words = {name: set(re.split(r"[-.]", stem.lower())) for name, stem in stems.items()}

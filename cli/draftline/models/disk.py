@@ -1,4 +1,4 @@
-"""Whether there is room for what is about to be downloaded or converted."""
+"""Check that there is disk space for what is about to be downloaded or converted."""
 
 import os
 import shutil
@@ -15,11 +15,11 @@ class Need(NamedTuple):
     folder: Path
     size: int
     variable: str
-    """The one that moves the folder."""
+    """The environment variable that moves the folder elsewhere."""
 
 
 def check_room(needs: Iterable[Need]) -> int:
-    """Returns the bytes that they add up to."""
+    """Raises if any disk is too full for its needs. Returns their total in bytes."""
     by_disk: Counter[int] = Counter()
     for folder, count, variable in needs:
         existing = next(filter(os.path.exists, (folder.absolute(), *folder.absolute().parents)))

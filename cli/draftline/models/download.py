@@ -21,7 +21,7 @@ from draftline.models.hub_cache import PARTS, part_path
 from draftline.reporting import Advance
 
 _RETRY_SECONDS = (0.5, 2.0, 5.0)
-"""Waits after attempts in a row that have brought nothing new."""
+"""The waits between consecutive attempts that bring no new bytes. After the last, the download fails."""
 _CHUNK = 2**22
 
 
@@ -37,7 +37,10 @@ class InterruptionError(Exception):
 
 
 Fetch = Callable[[int], AbstractContextManager[tuple[int, Iterator[bytes]]]]
-"""Asks for a file from some byte on. Gives the byte that the server starts at, and its chunks."""
+"""Requests a file from a byte offset on.
+
+Gives the offset that the server really starts at, and the chunks.
+"""
 
 
 def download(repo: Path, revision: str, remote: Remote, fetch: Fetch, advance: Advance) -> Path:
@@ -62,7 +65,7 @@ def download(repo: Path, revision: str, remote: Remote, fetch: Fetch, advance: A
 
 
 def _lock(repo: Path, etag: str) -> FileLock | SoftFileLock:
-    """The one that huggingface_hub takes for this file."""
+    """Returns the same lock that huggingface_hub takes for this file."""
     (path := repo.parent / ".locks" / repo.name / f"{etag}.lock").parent.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(path):
@@ -72,7 +75,7 @@ def _lock(repo: Path, etag: str) -> FileLock | SoftFileLock:
 
 
 def _claim(repo: Path, remote: Remote) -> Path:
-    """The part to go on from. Those of the file's other versions only take room."""
+    """Returns the partial file to resume, and deletes those left from other versions of the file."""
     part = part_path(repo, remote.name, remote.etag)
     part.parent.mkdir(parents=True, exist_ok=True)
     for other in (repo / PARTS / remote.name).iterdir():
@@ -83,7 +86,10 @@ def _claim(repo: Path, remote: Remote) -> Path:
 
 
 def _complete(part: Path, remote: Remote, fetch: Fetch, advance: Advance) -> None:
-    """If the result is wrong, an earlier run may have left a damaged part, so it is fetched once more."""
+    """Download the rest of `part`, and verify it.
+
+    If a resumed download is wrong, an earlier run may have left a damaged part, so it starts over once.
+    """
     for is_last in (part.stat().st_size == 0, True):
         if _Transfer(part, remote, advance).finish(fetch):
             return
@@ -106,7 +112,7 @@ class _Transfer:
                 self._count(chunk)
 
     def finish(self, fetch: Fetch) -> bool:
-        """Returns whether the part is the whole, right file."""
+        """Download what is missing. Returns whether the part then has the right size and checksum."""
         waits, furthest = iter(_RETRY_SECONDS), self._have
         while self._have < self._remote.size:
             try:
@@ -152,8 +158,8 @@ class _Transfer:
 
 def _link(pointer: Path, blob: Path) -> None:
     pointer.parent.mkdir(parents=True, exist_ok=True)
-    pointer.unlink(missing_ok=True)  # A link that leads nowhere.
+    pointer.unlink(missing_ok=True)  # It may be a dangling link.
     try:
         pointer.symlink_to(os.path.relpath(blob, pointer.parent))
-    except OSError:  # A disk without links, such as one in exFAT.
+    except OSError:  # Some file systems, such as exFAT, have no symbolic links.
         blob.replace(pointer)

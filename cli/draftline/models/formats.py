@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Size(NamedTuple):
     type_id: int
     weights: int
-    """In a block."""
+    """The number of weights in one block, which takes `bytes` bytes."""
     bytes: int
 
 
@@ -29,8 +29,8 @@ _NAMES = {size.type_id: name for name, size in SIZES.items()}
 
 
 def stored_size(type_id: int, weights: int) -> tuple[str, int]:
-    """The format's name, and the bytes that so many weights take in it."""
+    """Returns the format's name, and the bytes that this many weights take in it."""
     if (name := _NAMES.get(type_id)) is None:
-        # llama.cpp may know a newer format. None is below a bit a weight.
+        # llama.cpp may know a newer format. One bit a weight is a lower bound for any format.
         return f"type {type_id}", weights // 8
     return name, weights // SIZES[name].weights * SIZES[name].bytes

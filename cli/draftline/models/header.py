@@ -18,7 +18,7 @@ from draftline.errors import InputError, brief
 from draftline.models.choose import shards
 from draftline.models.formats import stored_size
 
-# By GGUF's number for each type of value.
+# The `struct` code for each of GGUF's scalar type ids.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MANY_STRINGS = 10_000
@@ -31,12 +31,12 @@ class Matrix(NamedTuple):
     format: str
     size: int
     stacked: bool
-    """Several matrices in one tensor: the experts of a mixture."""
+    """Whether the tensor holds several matrices, as for the experts of a mixture-of-experts model."""
     weights: int = 0
 
 
 class Strings(Sequence[bytes]):
-    """An array of strings as the file stores it. A vocabulary is split only if someone looks into it."""
+    """An array of strings, kept as the file stores it. It is split into items only when one is read."""
 
     def __init__(self, stored: bytes, count: int) -> None:
         self.stored, self._count = stored, count
@@ -64,10 +64,10 @@ class Strings(Sequence[bytes]):
 class Header:
     path: Path
     metadata: dict[str, Any]
-    """Strings are bytes, as stored."""
+    """String values stay bytes, as the file stores them."""
     matrices: dict[str, Matrix] = field(default_factory=dict)
     part: Literal["MTP", "self"] | None = None
-    """If this stands for a draft that is a part of the main model's file."""
+    """Set if the header describes a draft model that is part of the main model's file."""
 
     @property
     def weight_bytes(self) -> int:
@@ -79,7 +79,7 @@ class Header:
 
     @property
     def is_recurrent(self) -> bool:
-        """In all of its layers or in some."""
+        """Whether any of the model's layers is recurrent."""
         return any(map(self.number, ("ssm.conv_kernel", "shortconv.l_cache", "wkv.head_size")))
 
     def text(self, key: str) -> str:
@@ -87,7 +87,7 @@ class Header:
         return value.decode(errors="replace") if isinstance(value, bytes) else ""
 
     def per_layer(self, key: str) -> list[int]:
-        """A number that the architecture gives once for all layers, or for each. Empty if there is none."""
+        """Returns one value for each layer, whether the file gives one for all or a list. Empty if absent."""
         each = [
             value
             for value in self.array(f"{self.architecture}.{key}")
@@ -98,7 +98,7 @@ class Header:
         return [self.number(key)] * min(self.number("block_count"), 2**16)
 
     def number(self, key: str) -> int:
-        """One of the architecture's whole numbers, such as `context_length`; 0 if there is none."""
+        """Returns one of the architecture's integers, such as `context_length`, or 0 if it is absent."""
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) and value > 0 else 0
 
@@ -112,7 +112,7 @@ def read_model(path: Path) -> Header:
 
 
 def whole_model(headers: Sequence[Header]) -> Header:
-    """The header of a text model: its first shard's, with every shard counted."""
+    """Merge the shards' headers into the first one. Raises if the model is not one that writes text."""
     first, *others = headers
     for other in others:
         first.matrices |= other.matrices
@@ -148,7 +148,10 @@ class CutShortError(InputError):
 def parse_header(
     path: Path, start: bytes | mmap.mmap, file_size: int | None, ends: dict[str, Any] | None = None
 ) -> Header:
-    """From the first bytes of a file. `ends` keeps where its long arrays end, to spare a second walk."""
+    """Parse a header from the first bytes of a file.
+
+    `ends` caches where its long string arrays end, so that a later parse need not walk through them.
+    """
     _check_magic(path, start[:512])
     try:
         return _Parser(path, start, {} if ends is None else ends).parse(file_size)

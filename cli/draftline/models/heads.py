@@ -9,13 +9,14 @@ from draftline.models.header import Header
 
 Kind = Literal["MTP", "EAGLE-3", "DFlash"]
 
-# The architectures whose graphs in llama.cpp give out a layer's input. Asking any other aborts the process.
+# For these architectures, llama.cpp can output a layer's input. Asking any other aborts the process.
 _WITH_LAYER_INPUTS = (
     *("llama", "qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen35", "qwen35moe", "gpt-oss", "gemma4"),
     *("granite", "granitehybrid", "lfm2", "minimax-m2", "mimo2", "nemotron_h"),
 )
-# Those that give out their last hidden state, and those whose MTP layer has a plain cache of its own.
+# For these, it can output the last hidden state.
 _WITH_LAST_STATE = ("gpt-oss", "gemma4", "qwen3next", "qwen35", "qwen35moe", "mimo2", "nemotron_h")
+# In these, the MTP layer has a plain KV cache of its own.
 _WITH_MTP = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h_moe", "glm4moe", "deepseek2", "mimo2")
 _OTHER_VARIANTS = {"markov_w1.weight": "DSpark", "selector_hidden.weight": "DFlash 2"}
 _DEFAULT_BLOCK = 16
@@ -37,7 +38,7 @@ def can_use_own(main: Header) -> bool:
 
 
 def inside(main: Header) -> Header:
-    """The MTP head in a main model's file, as if it were a model of one layer."""
+    """Returns a header for the MTP head in a main model's file, as if the head were a model of one layer."""
     first, prefix = _trunk_layers(main), f"{main.architecture}."
     matrices = {name: one for name, one in main.matrices.items() if re.match(rf"blk\.{first}\.", name)}
     metadata = {key: value for key, value in main.metadata.items() if not key.startswith(f"{prefix}ssm.")}
@@ -46,7 +47,10 @@ def inside(main: Header) -> Header:
 
 
 def target_layers(head: Header) -> list[int]:
-    """Of the main model, whose inputs it reads. The one past the last stands for that model's last state."""
+    """Returns the main model's layers whose inputs the head reads.
+
+    The index one past the last layer stands for the main model's last hidden state.
+    """
     return [layer for layer in head.array(f"{head.architecture}.target_layers") if isinstance(layer, int)]
 
 

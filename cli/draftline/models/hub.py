@@ -43,7 +43,7 @@ class Repo:
 
     @classmethod
     def remembered(cls, spec: HubSpec) -> list[Self]:
-        """Each commit that the revision has stood for, the latest first."""
+        """Returns the saved listing of each commit that the revision has pointed to, the latest first."""
         found = []
         for record in _records(spec).glob("*.json"):
             with suppress(OSError, ValueError, TypeError):
@@ -52,7 +52,7 @@ class Repo:
 
     @classmethod
     def in_cache(cls, spec: HubSpec) -> Self | None:
-        """Only the files in the standard cache, whichever program put them there."""
+        """Returns a listing of only the files in the standard cache, whichever program put them there."""
         root = hub_cache.repo_folder(spec.repo)
         try:
             reference = root / "refs" / spec.revision
@@ -69,7 +69,10 @@ class Repo:
         return _client(self.name, self.revision).cached(name, self.commit)
 
     def need(self, names: Sequence[str]) -> list[Need]:
-        """The room for those that are not on disk. Asking also shows whether they may be downloaded."""
+        """Returns the disk space for the files that are not cached.
+
+        Raises if the Hub refuses access to one.
+        """
         if not (missing := [name for name in names if not self.cached(name)]):
             return []
         begun = (part for repo, name, part in hub_cache.parts() if repo == self.name and name in missing)
@@ -77,13 +80,13 @@ class Repo:
         return [Need(Path(hf_constants.HF_HUB_CACHE), max(left, 0), "HF_HOME")]
 
     def size(self, name: str) -> int:
-        """0 if the Hub does not tell."""
+        """Returns the file's size in bytes, or 0 if the Hub does not report it."""
         if path := self.cached(name):
             return path.stat().st_size
         return _client(self.name, self.revision).size(name)
 
     def header(self, name: str) -> Header:
-        """Of a GGUF, without its weights: ever longer ranges are asked for until the header is whole."""
+        """Read a GGUF's header without its weights, by requesting ever longer ranges until it is complete."""
         if path := self.cached(name):
             return read_header(path)
         data, size = b"", self.size(name) or None
@@ -110,7 +113,7 @@ def offline_by_environment() -> bool:
 
 
 def fetched_mark(repo: str, commit: str) -> Path:
-    """It exists if a commit's safetensors were downloaded by draftline, and not by another program."""
+    """Returns the path of a marker that exists if draftline itself downloaded this commit's safetensors."""
     return folders.cache("listings") / "fetched" / quote(f"{repo}@{commit}", safe="@")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import constants as hf_constants
 
 PARTS = "draftline-unfinished"
-"""In a repo's folder. It has a folder for each file that is being downloaded."""
+"""The folder for unfinished downloads, inside a repo's folder. It has a subfolder for each file."""
 
 
 def repo_folder(repo: str) -> Path:
@@ -22,7 +22,7 @@ def part_path(repo: Path, name: str, etag: str) -> Path:
 
 
 def parts() -> Iterator[tuple[str, str, Path]]:
-    """The repo, the file's name and the part of each unfinished download."""
+    """Yields the repo, the file's name and the partial file's path for each unfinished download."""
     for folder in Path(hf_constants.HF_HUB_CACHE).glob(f"models--*/{PARTS}"):
         for path in filter(Path.is_file, folder.rglob("*")):
             yield repo_of(folder.parent), path.parent.relative_to(folder).as_posix(), path

@@ -24,13 +24,13 @@ _PASSING_FAILURES = (500, 502, 503, 504)
 
 
 class Client:
-    """For one revision of a repo."""
+    """Makes the requests for one revision of a repo."""
 
     def __init__(self, repo: str, revision: str) -> None:
         self._repo, self._revision = repo, revision
 
     def listing(self) -> tuple[str, list[str]]:
-        """The commit, and its files."""
+        """Returns the revision's commit, and the names of its files."""
         with _explained(self._repo, self._revision):
             info = hf.HfApi().model_info(self._repo, revision=self._revision, timeout=_TIMEOUT)
         return info.sha or self._revision, [sibling.rfilename for sibling in info.siblings or ()]
@@ -54,7 +54,7 @@ class Client:
         )
         with _explained(self._repo, self._revision), request as response:
             hf_raise_for_status(response)
-            # A server that ignores the range is not read to its end either.
+            # If the server ignores the range, skip to `start`, and still stop after `count` bytes.
             skipped, data = 0 if response.status_code == 206 else start, bytearray()
             for chunk in response.iter_bytes():
                 data += chunk
@@ -66,7 +66,7 @@ class Client:
         with _explained(self._repo, self._revision):
             about = hf.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT)
             commit, etag = about.commit_hash or "", about.etag or ""
-            # All three become parts of paths.
+            # The commit, the ETag and the name all become parts of paths, so they must be safe there.
             is_plain = all(re.fullmatch(r"\w[\w.+=-]*", part) for part in (commit, etag))
             if not is_plain or about.size is None or {"", ".", ".."} & {*name.split("/")}:
                 raise RunError(
@@ -79,7 +79,7 @@ class Client:
 
     @contextmanager
     def _stream(self, remote: Remote, start: int) -> Iterator[tuple[int, Iterator[bytes]]]:
-        """By plain HTTP, which the Hub also offers for files in Xet, and which can go on from any byte."""
+        """Stream a file by plain HTTP, which can resume at any byte. The Hub offers it for Xet files too."""
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         if start or remote.size > _LONGEST_RANGE:
             headers["Range"] = f"bytes={start}-{min(start + _LONGEST_RANGE, remote.size) - 1}"

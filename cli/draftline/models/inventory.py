@@ -22,7 +22,7 @@ from draftline.models.spec import HubSpec, parse
 @dataclass(frozen=True)
 class Entry:
     origin: str
-    """The repo, or the folder that it was converted from."""
+    """The model's repo, or the local folder that it was converted from."""
     part: str
     """`:QUANT`, `/path/file.gguf` or `:safetensors`."""
     kind: str
@@ -44,7 +44,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """Every GGUF in Hugging Face's cache, our conversions, the safetensors fetched for those, and prompts."""
+    """List the GGUFs in Hugging Face's cache, our conversions and their safetensors, and our caches."""
     found = [*_converted(), *_unfinished(), *_downloaded(), *_partial(), *_caches()]
     counts = Counter(entry.spec for entry in found)
     return sorted(
@@ -53,7 +53,10 @@ def entries() -> list[Entry]:
 
 
 def matching(name: str) -> list[Entry]:
-    """By a name from the list, or any that `--model` takes. A repo stands for all that is kept of it."""
+    """Find entries by a name from `models list`, or one that `--model` takes.
+
+    A bare repo name matches everything that is kept from that repo.
+    """
     every = entries()
     if found := [entry for entry in every if _is_named(entry, name)]:
         return found
@@ -90,7 +93,7 @@ def _converted() -> Iterator[Entry]:
 
 
 def _unfinished() -> Iterator[Entry]:
-    """The work folders of conversions that were killed, or that are running now."""
+    """Yields the work folders of conversions that were killed or are running now."""
     for path in folders.cache("models").glob("*/*/*.partial"):
         yield Entry(
             store.origin_of(path), f":{path.stem.rpartition('-')[2]}", "unfinished", path.parent.name, (path,)

@@ -10,7 +10,7 @@ from draftline.settings.values import check_layer
 
 
 def sampling_defaults(header: Header) -> dict[str, Any]:
-    """By setting. A value that the option would refuse is left out."""
+    """Returns the recommended values by setting name. A value that the option would refuse is left out."""
     found: dict[str, Any] = {}
     for name, key in MODEL_DEFAULTS.items():
         if isinstance(value := header.metadata.get(f"general.sampling.{key}"), int | float):

@@ -24,15 +24,15 @@ class Source(Protocol):
         ...
 
     def header(self, reporter: Reporter) -> Header:
-        """That of the GGUF, or the one that it will have. No weights are fetched."""
+        """Returns the GGUF's header, or the one it will have once converted. No weights are fetched."""
         ...
 
     def needs(self, reporter: Reporter) -> list[Need]:
-        """The room that `fetch` will take. Empty if it has nothing to do."""
+        """Returns the disk space that `fetch` will take. The list is empty if it has nothing to do."""
         ...
 
     def fetch(self, reporter: Reporter) -> Path:
-        """The GGUF, or its first shard."""
+        """Download or convert the model if need be. Returns the path of the GGUF, or of its first shard."""
         ...
 
 
@@ -80,7 +80,7 @@ def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
         return _in_folder(spec, preferred)
 
     offline = offline or hub.offline_by_environment()
-    # A part of a repo cannot tell which file a name means, so it serves only when nothing else can.
+    # The cache holds only some of a repo's files, so it may resolve a name wrongly. It is the last resort.
     for repo in (*hub.Repo.remembered(spec), hub.Repo.in_cache(spec) if offline else None):
         try:
             if repo and (source := _in_repo(repo, spec, preferred)).is_ready():
@@ -95,12 +95,12 @@ def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
 
 
 def heads_beside(main: Source) -> list[Source]:
-    """The files in a main model's repo or folder that are named as trained heads, the likeliest first."""
+    """Returns the files in a main model's repo or folder that are named as trained heads, best first."""
     if isinstance(main, _Download):
         return [_Download(main.repo, [name]) for name in choose.head_files(main.repo.files)]
     if not isinstance(main, _OnDisk):
         return []
-    # A folder may hold many models, so there a head must have the model's name in its own.
+    # A folder may hold many models, so a head's file name must contain the model's name.
     model = re.sub(r"[-._](?:UD-)?[^-.]+$", "", main.path.stem).lower()
     files = (path.name for path in main.path.absolute().parent.glob("*") if model in path.name.lower())
     return [_OnDisk(main.path.with_name(name)) for name in choose.head_files([*files])]

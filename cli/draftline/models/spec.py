@@ -39,7 +39,7 @@ _PAGE = re.compile(rf"{_HOST}{_REPO}/(?:blob|resolve|tree)/{_REVISION}(?:/(?P<pa
 
 
 def parse(text: str) -> Spec:
-    """What exists on disk wins over a repo of the same name."""
+    """Parse a path, a Hub name or a link. A path that exists wins over a repo of the same name."""
     text = text.strip()
     if not text:
         raise InputError("A model's name is empty: give a .gguf file or owner/repo.")
@@ -51,7 +51,7 @@ def parse(text: str) -> Spec:
     name, _, query = text.partition("#")[0].partition("?") if is_link else (text, "", "")
     found = _PAGE.fullmatch(name) or _NAME.fullmatch(name)
     if found and not is_link and found["path"] and Path(found["repo"]).is_dir():
-        found = None  # A mistyped file in a folder that is here, not a repo.
+        found = None  # The "repo" is a local folder, so this is a mistyped file name.
     if found and not found["repo"].lower().endswith(".gguf"):
         viewed = re.search(r"(?:^|&)show_file_info=([^&]+)", query)
         path = viewed[1] if viewed else found["path"]

@@ -23,21 +23,21 @@ class Shape:
     kv_heads: int
     vocabulary: int
     tied: bool = False
-    """Whether the output shares the embeddings."""
+    """Whether the output matrix is the embedding matrix."""
     head_size: int = 0
-    """0 is the width over the heads."""
+    """0 means `width // heads`."""
     experts: int = 0
     experts_used: int = 0
-    """In a mixture, `hidden` is each expert's."""
+    """In a mixture-of-experts model, `hidden` is the size of each expert."""
 
 
 def zeros(kind: GGMLQuantizationType, rows: int, columns: int) -> NDArray[np.uint8]:
-    """Valid in every format, and multiplied no faster than any other weights."""
+    """A `Fill` of zeros, which are valid in every format and take as long to multiply as other weights."""
     return np.zeros(gguf.quant_shape_to_byte_shape((rows, columns), kind), np.uint8)
 
 
 def write(path: Path, shape: Shape, format_of: Callable[[str], GGMLQuantizationType], fill: Fill) -> None:
-    """`format_of` takes a tensor's name."""
+    """Write the GGUF. `format_of` maps a matrix's name to its weight format."""
     writer = gguf.GGUFWriter(path, "llama")
     try:
         _describe(writer, shape)

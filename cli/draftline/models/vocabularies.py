@@ -1,4 +1,4 @@
-"""Whether two models speak the same tokens."""
+"""Check whether two models have the same vocabulary."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ _NORMAL, _UNUSED = 1, 5  # GGUF's numbers for these types of token.
 
 
 def compare(main: Header, draft: Header) -> str | None:
-    """Ordinary tokens must match. Padding and special tokens may differ, which is worth at most a note."""
+    """Raises if ordinary tokens differ. Returns a note if special tokens do, and ignores padding."""
     ours, theirs = (header.array("tokenizer.ggml.tokens") for header in (main, draft))
     differing = _differing(ours, theirs)
     kinds = [(_kind(main, token), _kind(draft, token)) for token in differing]
@@ -39,7 +39,7 @@ def are_alike(main: Header, draft: Header) -> bool:
 
 def _differing(ours: Sequence[Any], theirs: Sequence[Any]) -> list[int]:
     if isinstance(ours, Strings) and isinstance(theirs, Strings):
-        # Usually one is the other with some padding, which shows without splitting either.
+        # Usually one vocabulary is the other plus padding, which the raw bytes show without splitting them.
         shorter, longer = sorted((ours.stored, theirs.stored), key=len)
         if longer.startswith(shorter):
             return []

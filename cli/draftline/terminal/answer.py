@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from draftline.stream import Stream
 
 View = Literal["text", "markdown", "code"]
-"""The answer as it is, as rendered Markdown on a terminal, or only its first code block."""
+"""How the answer is shown: as it is, as rendered Markdown on a terminal, or only its first code block."""
 
 _NOTICEABLE_SECONDS = 2.0
 
@@ -34,7 +34,7 @@ def deliver(
     keep: Callable[[str], None] | None = None,
     view: View = "text",
 ) -> Reply:
-    """Show a stream and its summary. However that ends, `keep` gets as much of the answer as there was."""
+    """Show a stream and its summary. `keep` gets the answer so far, even after an error or Ctrl-C."""
     seen: list[Piece] = []
 
     def recorded() -> Iterator[Piece]:
@@ -68,14 +68,14 @@ def deliver(
 
 
 def _show_in_place(pieces: Iterator[Piece], settings: Settings, view: View) -> None:
-    """Only a terminal sees thinking and marked drafts."""
+    """Show the answer on a terminal. Unlike a pipe, it also gets the thinking and the marked drafts."""
     console = Console()
     if settings.show_drafts:
         drafts.write_marked(pieces, console)
     elif view == "markdown" and not (console.is_dumb_terminal or settings.constrained):
         from draftline.terminal.live import write_markdown  # Slow to import.
 
-        # It takes over the screen only once the prompt's progress has gone from there.
+        # Wait for the first piece, so that the prompt's progress bar is gone before drawing starts.
         write_markdown(chain([*islice(pieces, 1)], pieces), console)
     else:
         drafts.write_marked((piece._replace(source=None) for piece in pieces), console)
@@ -112,7 +112,7 @@ def write_answer(pieces: Iterable[str]) -> None:
 
 
 def shortfall(reply: Reply, settings: Settings) -> str | None:
-    """A note for an answer that did not get to its end for a reason that is easy to miss."""
+    """Returns a note if the answer was cut short for a reason that is easy to miss."""
     if reply.finish_reason == "context":
         fix = "shorten the prompt" if settings.ctx_size == 0 else "raise --ctx-size"
         return f"The context is full, so the answer ends here: {fix} for more."
@@ -135,7 +135,7 @@ def summary(reply: Reply) -> str:
 
 
 def details(replies: Sequence[Reply], context_size: int) -> str:
-    """Of the last reply, and of all."""
+    """Returns statistics of the last reply, and totals over all replies."""
     last = replies[-1]
     tokens = sum(reply.generated_tokens for reply in replies)
     seconds = sum(reply.decode_seconds for reply in replies)

@@ -79,7 +79,7 @@ def _show_peers(rows: Sequence[Row], answers: int) -> None:
 
 
 def _cost_bars(seconds_by_width: Mapping[int, float]) -> list[tuple[str, float, str]]:
-    """Widths are grouped by powers of two."""
+    """Returns a bar for each group of widths. The groups end at powers of two."""
     groups: dict[int, list[int]] = {}
     for width in seconds_by_width:
         groups.setdefault((width - 1).bit_length(), []).append(width)

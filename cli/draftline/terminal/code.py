@@ -7,7 +7,7 @@ from pygments.util import ClassNotFound
 from rich.syntax import ANSI_DARK, ANSISyntaxTheme
 from rich.text import Text
 
-# The terminal's own colours, which suit its background.
+# This theme uses the terminal's own colours, which suit its background.
 _THEME = ANSISyntaxTheme(ANSI_DARK)
 _LOOK_BACK = 30
 
@@ -20,7 +20,10 @@ class Highlighter:
         except ClassNotFound:
             self._lexer = None
         self._open: list[str] = []
-        """The lines since a string or a comment began that has not ended."""
+        """The earlier lines of a string or comment that is still open.
+
+        They are lexed again with each line.
+        """
 
     def line(self, line: str) -> Text:
         text = Text(line)
@@ -32,6 +35,6 @@ class Highlighter:
             if value.strip() and (end := start + len(value) - len(before)) > 0:
                 text.stylize(_THEME.get_style_for_token(kind), max(start - len(before), 0), end)
             inside = is_token_subtype(kind, String) or is_token_subtype(kind, Comment.Multiline)
-        # The first line is the one that opened it.
+        # Always keep the first line, which opened the string or comment.
         self._open = [*self._open[:1], *self._open[1:][-_LOOK_BACK:], f"{line}\n"] if inside else []
         return text

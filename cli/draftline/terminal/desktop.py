@@ -11,7 +11,7 @@ from pathlib import Path
 
 from draftline.errors import InputError, brief
 
-# Each with the variable that must be set for it to work, if any.
+# Each clipboard command comes with an environment variable that it needs. PATH stands for no condition.
 _COPIERS = (
     ("pbcopy", "PATH"),
     ("wl-copy", "WAYLAND_DISPLAY"),
@@ -37,7 +37,7 @@ def edit(path: Path) -> None:
 
 
 def copy(text: str) -> str:
-    """Returns a sentence that says how it went."""
+    """Copy text to the clipboard. Returns a sentence that tells the user what was done."""
     data = text.encode(errors="replace")
     for command, needed in _COPIERS:
         if os.environ.get(needed) and shutil.which(command.split()[0]):

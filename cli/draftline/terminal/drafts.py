@@ -1,4 +1,4 @@
-"""`--show-drafts`: the answer, with each token marked by the drafter that foresaw it."""
+"""`--show-drafts`: the answer, with each token marked by the drafter that proposed it."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -37,7 +37,7 @@ def has_colour(console: Console) -> bool:
 
 
 def marked(pieces: Iterable[Piece], *, coloured: bool) -> Iterator[Text]:
-    """Without colours, each run of one drafter's tokens is put in its brackets."""
+    """Yields the text in its drafters' colours. Without colours, each drafter's runs go in its brackets."""
     for source, run in groupby(pieces, key=lambda piece: piece.source):
         look = _LOOKS.get(source or "")
         if look and not coloured:
@@ -61,7 +61,7 @@ def legend(reply: Reply, *, coloured: bool) -> Text:
 
 
 def spaced(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """With a blank line between the thinking and the answer."""
+    """Yields the pieces, with a blank line between the thinking and the answer."""
     thinking = False
     for piece in pieces:
         if thinking and not piece.thinking:
@@ -71,11 +71,11 @@ def spaced(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 def write_marked(pieces: Iterable[Piece], console: Console) -> None:
-    """Thinking is dimmed."""
+    """Print the pieces as they come, marked by drafter and with the thinking dimmed."""
     last = "\n"
     try:
         for text in marked(spaced(pieces), coloured=has_colour(console)):
-            # As a segment, or Rich would wrap it and expand its tabs.
+            # Print it as a segment, or Rich would wrap it and expand its tabs.
             console.print(Segments([Segment(text.plain, console.get_style(text.style))]), crop=False)
             last = text.plain
     finally:

@@ -18,7 +18,7 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 Suggest = Callable[[list[str]], Iterable[tuple[str, str]]]
-"""From the whole words of a command so far, to those that may follow, each with its help."""
+"""Takes the finished words of a slash command. Gives the words that may follow, each with its help."""
 
 _QUOTES = '"""'
 
@@ -38,13 +38,16 @@ class Keyboard:
             history=_history(history),
             completer=_Commands(suggest),
             key_bindings=keys,
-            # Only then is room kept below the line for the menu.
+            # Complete only slash commands, so that a message keeps no room below it for the menu.
             complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),
             output=self._output,
         )
 
     def read(self) -> tuple[str, bool]:
-        """And whether it is surely a message, as quoted or pasted lines are. Ctrl-D raises EOFError."""
+        """Returns the input, and whether it is surely a message rather than a slash command.
+
+        Text in triple quotes is, and so is a paste of several lines. Ctrl-D raises EOFError.
+        """
         self._pasted = ""
         text = self._session.prompt()
         if text.startswith(_QUOTES) and text[3:].rstrip().endswith(_QUOTES) and text.count(_QUOTES) == 2:
@@ -53,7 +56,7 @@ class Keyboard:
 
     @contextmanager
     def typing_ahead(self) -> Iterator[None]:
-        """What is typed or pasted meanwhile waits, whole and unseen, for the next prompt."""
+        """Keep what is typed or pasted meanwhile for the next prompt, intact and without echoing it."""
         usual = termios.tcgetattr(sys.stdin)
         quiet = termios.tcgetattr(sys.stdin)
         quiet[0] &= ~termios.ICRNL

@@ -12,7 +12,7 @@ from draftline.terminal.screen import Screen
 from draftline.text.streaming import Piece
 
 _DRAWING_SHARE = 0.015
-"""Of the time, for showing unfinished lines. Finished ones are always shown."""
+"""The most of the time that may go to redrawing unfinished lines. Finished lines are always drawn."""
 
 
 def write_markdown(pieces: Iterable[Piece], console: Console) -> None:
@@ -31,7 +31,7 @@ def write_markdown(pieces: Iterable[Piece], console: Console) -> None:
                 final += markdown.line(line + text, thinking=thinking if line else piece.thinking)
                 line, markdown.width = "", max(console.width - 1, 8)
             line, thinking = line + rest, piece.thinking
-            # A round's tokens come all at once, and the last is the main model's own.
+            # A round's tokens come all at once, so wait for its last, which is the main model's own.
             if (final or piece.source is None) and (began := time.perf_counter()) >= due * (not final):
                 draw(markdown.peek(line, thinking=thinking))
                 due = began + (time.perf_counter() - began) / _DRAWING_SHARE

@@ -56,7 +56,7 @@ class Markdown:
         self._table: list[str] = []
 
     def line(self, line: str, *, thinking: bool = False) -> Rows:
-        """The rows that a finished line makes final."""
+        """Take a finished line. Returns the rows that will no longer change."""
         if thinking:
             return self.peek(line, thinking=True)
         if self._code:
@@ -73,7 +73,7 @@ class Markdown:
         return self.end() + self._prose(line)
 
     def peek(self, line: str, *, thinking: bool = False) -> Rows:
-        """The rows of a line that is still growing."""
+        """Returns provisional rows for a line that is still growing."""
         if thinking:
             return self._wrapped(Text(), Text(line, _DIM))
         if self._code:
@@ -81,13 +81,13 @@ class Markdown:
         if self._table:  # Its columns are not known before its end, so only its latest line shows.
             return self._folded(Text(line or self._table[-1], _DIM))[:1]
         rows, reach = self._prose(line), self._console.height - 1
-        # A mark that is yet to be closed changes the rows from there on, so those must not leave the window.
+        # Closing an open `*` or backtick restyles the rows after it, so those must not scroll out of view.
         if len(rows) > reach and (mark := _OPENING.search(_SPAN.sub(lambda span: " " * len(span[0]), line))):
             return rows[: max(len(self._prose(line[: mark.start()])) - 2, 0) + reach]
         return rows
 
     def end(self) -> Rows:
-        """The table that was being gathered, if any."""
+        """Finish the table that was being gathered, if any, and return its rows."""
         lines, self._table = self._table, []
         rows = [re.split(r"(?<!\\)\|", line.strip().removeprefix("|").removesuffix("|")) for line in lines]
         if len(lines) < 2 or not _DIVIDER.fullmatch(lines[1]) or self.width < 6 * max(map(len, rows)):
@@ -114,7 +114,7 @@ class Markdown:
         )
 
     def _wrapped(self, lead: Text, text: Text) -> Rows:
-        """Later rows start below the text, not below the bullet."""
+        """Wrap text at words. Later rows start below the text, not below the bullet."""
         width = max(self.width - lead.cell_len, 2)
         text.expand_tabs(4)
         lines = [text] if text.cell_len <= width else text.wrap(self._console, width, overflow="fold")
@@ -124,7 +124,7 @@ class Markdown:
         ]
 
     def _folded(self, text: Text) -> Rows:
-        """Code is cut at the window's edge, so that none of its spaces is lost."""
+        """Break code exactly at the window's edge, so that none of its spaces is lost."""
         text.expand_tabs(4)
         ends = list(accumulate(map(len, chop_cells(text.plain, self.width))))
         return [list(self._segments(line)) for line in (text.divide(ends[:-1]) if len(ends) > 1 else [text])]

@@ -24,9 +24,9 @@ from draftline.errors import InputError
 from draftline.reporting import Advance, Reporter
 from draftline.terminal.escape import inert
 
-# A log gets a line for a task only once it has taken this long.
+# When standard error is not a terminal, a task gets its one line only after it has taken this long.
 _QUIET_SECONDS = 1.0
-_ENOUGH_DONE = 32  # The first rows of a batch end together, so fewer say little about its pace.
+_ENOUGH_DONE = 32  # A batch's first rows end together, so fewer than this say little about its pace.
 
 
 class TerminalReporter(Reporter):
@@ -60,7 +60,7 @@ class TerminalReporter(Reporter):
 
     @contextmanager
     def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
-        """A task inside another, such as a prompt in a benchmark, is not shown."""
+        """Show a task's progress. A task inside another, such as a prompt in a benchmark, is not shown."""
         if not self._showing.acquire(blocking=False):
             yield lambda done, total: None
             return

@@ -17,7 +17,7 @@ _SYSTEMS = {
 
 
 class Screen:
-    """Only rows that differ are written again, and none that may have left the window."""
+    """Redraws from the first row that changed, but never a row that may have scrolled out of the window."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -33,14 +33,14 @@ class Screen:
         )
 
     def draw(self, final: Sequence[Row], changing: Sequence[Row], height: int) -> None:
-        """Both replace the rows that were changing."""
+        """Replace the rows that were still changing with `final`, followed by `changing`."""
         rows = [*final, *changing]
         out_of_reach = max(len(self._shown) - (height - 1), 0)
         differing = (at for at, (old, new) in enumerate(zip(self._shown, rows, strict=False)) if old != new)
         same = next((at for at in differing if at >= out_of_reach), min(len(self._shown), len(rows)))
         up = len(self._shown) - same
         text = f"\x1b[{up}A" * bool(up)
-        # Erasing after a row as wide as the window would take its last character, so rows are narrower.
+        # Rows must be narrower than the window: erasing after a full row would remove its last character.
         text += "".join(f"{row}\x1b[K\n" for row in rows[same:]) + "\x1b[J" * (len(rows) < len(self._shown))
         self._shown = rows[len(final) :]
         self._console.file.write(text)

@@ -15,7 +15,7 @@ _BAR_CELLS = 30
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, figures: bool = True) -> None:
-    """The first column names the row."""
+    """Print a table whose first column names the rows. With `figures`, the others are aligned right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column, heading in enumerate(headings):
         table.add_column(

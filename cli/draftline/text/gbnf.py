@@ -1,4 +1,4 @@
-"""GBNF as people write it, made into what llama.cpp reads. Every line keeps its number."""
+"""Rewrite GBNF as people write it into what llama.cpp accepts, and locate llama.cpp's errors in it."""
 
 import re
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ _PART = re.compile(
 
 
 def mended(gbnf: str) -> str:
-    """Names may have underscores, and an alternative may start its line with the bar."""
+    """Rewrite underscores in rule names, and a `|` that starts a line. Every line keeps its number."""
     parts: list[str] = []
     last = 0
-    """Where the last part is that is neither white space nor a comment."""
+    """The index of the last part that is neither white space nor a comment."""
     for part in _PART.findall(gbnf):
         if part == "|" and parts and "\n" in "".join(parts[last + 1 :]):
             parts[last] += "" if parts[last] == "::=" else " |"
@@ -23,14 +23,14 @@ def mended(gbnf: str) -> str:
 
 
 def named_tokens(gbnf: str) -> Iterator[tuple[int, str]]:
-    """Each `<[1]>` or `<think>`, after the number of its line."""
+    """Yields the line number and the text of each token reference, such as `<[1]>` or `<think>`."""
     for part in _PART.finditer(gbnf) if "<" in gbnf else ():
         if part[0].startswith("<") and len(part[0]) > 1:
             yield gbnf.count("\n", 0, part.start()) + 1, part[0]
 
 
 def flaw(gbnf: str, complaint: str) -> str:
-    """llama.cpp's complaint, with the line that it is about. It quotes all the rest of the grammar."""
+    """Shorten llama.cpp's parse error, which quotes all the rest of the grammar, and add its line number."""
     what, is_quoted, rest = complaint.partition(" at ")
     what = what.partition("\n")[0][:200].strip()
     first = rest.partition("\n")[0]

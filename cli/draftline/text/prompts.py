@@ -1,4 +1,4 @@
-"""From a prompt or a conversation to the token ids that the model reads."""
+"""Turn a prompt or a conversation into the token ids that the model reads."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _HIDDEN = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
 class Template(NamedTuple):
     source: str
     subject: str
-    """What an error calls it."""
+    """How an error message refers to the template."""
 
 
 class Tokenizer(Protocol):
@@ -47,7 +47,7 @@ class PromptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, context_size: int, sandbox: Sandbox, *, is_largest: bool = False
     ) -> None:
-        """With `is_largest`, the context is all that the model was trained for."""
+        """`is_largest` says that the context already has the full length that the model was trained for."""
         self._is_largest = is_largest
         self._tokenizer = tokenizer
         self._context_size = context_size
@@ -82,7 +82,7 @@ class PromptEncoder:
         return self._checked(self._with_bos(tokens), must_fit=must_fit)
 
     def encode_completion(self, start: str | Sequence[int], suffix: str | None) -> list[int]:
-        """Token ids are taken as they are."""
+        """Encode a raw completion, or with `suffix` a fill-in-the-middle prompt. Given ids get no BOS."""
         tokenizer = self._tokenizer
         if isinstance(start, str):
             check_text(start + (suffix or ""))
@@ -104,7 +104,7 @@ class PromptEncoder:
         return self._checked(self._with_bos(tokens) if isinstance(start, str) else tokens)
 
     def template(self, given: Template | None) -> ChatTemplate | None:
-        """The one that is given, or else the model's own."""
+        """Returns the given template, or else the model's own, or None if there is neither."""
         tokenizer = self._tokenizer
         source, subject = given or (tokenizer.chat_template, "The model's chat template")
         if not source:
@@ -133,7 +133,7 @@ class PromptEncoder:
         return value
 
     def _refuse_hopeless(self, characters: int) -> None:
-        """No token covers more than the longest piece, so such input need not even be tokenized."""
+        """Refuse a text without tokenizing it, if it would not fit even in tokens of the greatest length."""
         if (at_least := characters // self._tokenizer.longest_piece) >= self._context_size:
             raise self._too_long(f"more than {at_least:,}")
 
@@ -173,12 +173,16 @@ class PromptEncoder:
 
 
 def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
-    """Templates that know `<think>` see to that themselves. Of the others, gpt-oss's even refuses it."""
+    """Remove the reasoning from an earlier assistant message.
+
+    Templates that use `<think>` do that themselves. The others do not, and gpt-oss's even refuses it.
+    """
     if message["role"] != "assistant" or (reasoning := template.reasoning) in (None, FORMATS["think"]):
         return message
     assert reasoning
     message = message | {"content": answer_in(message["content"], reasoning)}
-    # gpt-oss's reads the reasoning that led to a call under this name, and only if nothing else was said.
+    # gpt-oss's template takes the reasoning behind a tool call as `thinking`, and only if there is no
+    # content.
     is_thought = reasoning.next_message and "tool_calls" in message and not message["content"]
     return (
         message | {"thinking": message["reasoning_content"]}
@@ -197,10 +201,10 @@ def read_template(file: Path) -> Template:
 
 
 def _unescaped(source: str) -> str:
-    """A template that was copied out of tokenizer_config.json, with or without its quotes."""
+    """Undo the JSON escapes of a template copied out of tokenizer_config.json, with or without its quotes."""
     line = source.strip()
     is_quoted = line.startswith('"')
-    # Within Jinja's own strings, a backslash and an n are right as they are.
+    # A `\n` inside a Jinja tag is Jinja's own escape, so only one outside the tags is a sign of JSON.
     if is_quoted or "\\n" in re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", source):
         with suppress(ValueError):
             return str(json.loads(line.removesuffix(",") if is_quoted else f'"{line}"'))

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 class Format(NamedTuple):
     sign: str
-    """A chat template that has this is of the family."""
+    """A chat template that contains this text belongs to the family."""
     opens: str
     closes: str
     before_answer: str = ""
     """What the model writes between `closes` and its answer."""
     skip: str = ""
-    """For a family whose templates have no switch: a prompt that ends in this gets no reasoning."""
-    # Where a reply is a series of messages: what starts another, and what is around each one's header.
+    """If the family's templates cannot switch reasoning off, ending the prompt with this text does."""
+    # Some families reply in a series of messages. These start the next message, and enclose its header.
     next_message: str = ""
     header_opens: str = ""
     header_closes: str = ""
@@ -23,7 +23,7 @@ class Format(NamedTuple):
         return reply.lstrip().startswith(self.opens) and self.closes not in reply
 
     def before_a_call(self) -> "Format":
-        """A call that is a message of its own has its own header, and not the answer's."""
+        """Returns the format before a tool call. A call that is a message of its own has its own header."""
         return self._replace(before_answer=self.next_message or self.before_answer)
 
 
@@ -52,7 +52,7 @@ def format_of(template: str) -> Format | None:
 
 
 def mark_of(token: int) -> str:
-    """Stands for a control token in a reply's text.
+    """Returns the mark that stands for a control token in a reply's text.
 
     It is two lone surrogates, which no real text can have.
     """
@@ -60,7 +60,10 @@ def mark_of(token: int) -> str:
 
 
 class Marks:
-    """The control tokens that some texts name. They have no text of their own, so they are matched by id."""
+    """Replaces the names of the control tokens that occur in `texts` with their marks.
+
+    A control token has no text of its own in a reply, so it can only be matched by its id.
+    """
 
     def __init__(self, control_tokens: Mapping[str, int], texts: Iterable[str]) -> None:
         joined = "\0".join(texts)

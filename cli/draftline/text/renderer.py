@@ -21,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _CPU_SECONDS, _BYTES = 2, 2**29
 _OWN_TEXT = 2**20
-"""The characters that a template may add to those of its messages, and a few times as many."""
+"""A template's output must be shorter than this many characters plus four times its request."""
 
 
 class _GenerationTag(Extension):
@@ -69,7 +69,7 @@ def _answer(line: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    with suppress(ValueError, OSError):  # macOS has no such limit, which leaves the one on time.
+    with suppress(ValueError, OSError):  # macOS has no such limit, so only the CPU limit holds there.
         resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for request in sys.stdin:

@@ -1,4 +1,4 @@
-"""From token bytes to text that can be shown: whole characters, nothing of a stop string, thinking apart."""
+"""Turn token bytes into text to show: whole characters, no stop strings, and thinking set apart."""
 
 import codecs
 from collections import deque
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
 
     text: str
     source: str | None
-    """The drafter that foresaw it, if one did."""
+    """The drafter that proposed it, if one did."""
     thinking: bool = False
 
 
@@ -33,8 +33,9 @@ class _Share(NamedTuple):
 class TextStreamer:
     """Holds back an unfinished character, and any ending that may yet become a stop string or a marker.
 
-    The reply may start with reasoning in any of the `formats`. The prompt may have `opened` one, or `skipped`
-    its reasoning. Only the answer can meet a stop string.
+    The reply may start with reasoning in any of the `formats`. `opened` is the format whose reasoning the
+    prompt has already opened, and `skipped` the one whose reasoning it has skipped. Stop strings apply only
+    to the answer.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class TextStreamer:
         self._shares: deque[_Share] = deque()
 
     def push(self, piece: bytes | str, source: str | None = None) -> list[Piece]:
-        """The text that this token makes final. A `str` is a control token's mark, which is never shown."""
+        """Returns the text that this token makes final. A `str` is a control token's mark, never shown."""
         text = piece if isinstance(piece, str) else self._decoder.decode(piece)
         self._shares.append(_Share(len(text), source, isinstance(piece, str)))
         self._held += text
@@ -64,7 +65,7 @@ class TextStreamer:
         return self._place in ("opened", "thinking")
 
     def finish(self) -> list[Piece]:
-        """What was held back in vain. Half a character or half a header, cut off by a limit, is not text."""
+        """Returns the text still held back at the end. Half a character or half a header is dropped."""
         headers = tuple(one.header_opens for one in self._formats if one.header_opens)
         if self._place == "closed" or (self._place == "start" and self._held.lstrip().startswith(headers)):
             return []
@@ -75,7 +76,7 @@ class TextStreamer:
         return pieces if self.stopped else [*pieces, *self._release(rest)]
 
     def _parts(self) -> Iterator[_Part]:
-        """Each is taken off the held text before the next is looked for."""
+        """Yields the parts of the held text that are final. The caller must release each before the next."""
         before = None
         while before != (before := (self._place, self._held)) and not self.stopped:
             if self._place == "opened":
@@ -89,7 +90,7 @@ class TextStreamer:
                 yield from self._between()
 
     def _between(self) -> Iterator[_Part]:
-        """At the start, or after a message: markers say what comes next."""
+        """Read the markers at the start of the reply or after a message, which say what comes next."""
         formats = self._formats
         if self._place == "closed":
             yield self._space()
@@ -151,14 +152,14 @@ class TextStreamer:
 
 
 def answer_in(reply: str, written_in: Format) -> str:
-    """A whole reply, without its reasoning."""
+    """Returns a whole reply without its reasoning."""
     streamer = TextStreamer((), [written_in], skipped=written_in)
     pieces = [*streamer.push(reply.encode()), *streamer.finish()]
     return "".join(piece.text for piece in pieces if not piece.thinking)
 
 
 def _before(text: str, marks: Sequence[str]) -> int:
-    """Where the first mark starts, or may yet."""
+    """Returns where the first whole or unfinished mark starts, or the text's length if there is none."""
     starts = (
         at for at in range(len(text)) if any(mark.startswith(text[at : at + len(mark)]) for mark in marks)
     )

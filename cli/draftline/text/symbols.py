@@ -19,7 +19,7 @@ def of_bytes(data: bytes) -> str:
 
 
 def of_text(text: str, control_tokens: Mapping[str, int]) -> str:
-    """The names of control tokens stand for those tokens."""
+    """Returns the symbols of a text. The name of a control token becomes that token's symbol."""
     names = sorted((name for name in control_tokens if name and name in text), key=len, reverse=True)
     parts = re.split(f"({'|'.join(map(re.escape, names)) or '(?!)'})", text)
     return "".join(
@@ -29,7 +29,7 @@ def of_text(text: str, control_tokens: Mapping[str, int]) -> str:
 
 
 def to_bytes(symbols: str) -> bytes | None:
-    """None if there is a control token in them."""
+    """Returns the bytes that the symbols stand for, or None if one of them is a control token."""
     try:
         return symbols.encode("latin-1")
     except UnicodeEncodeError:

@@ -18,7 +18,7 @@ from draftline.text.tools import formats
 
 
 class Thinking(NamedTuple):
-    """None leaves it to the template."""
+    """Whether the model should think, and how hard. None leaves a choice to the template."""
 
     wanted: bool | None = None
     effort: str | None = None
@@ -34,7 +34,7 @@ class Sandbox:
         self._start()
 
     def render(self, source: str, variables: dict[str, object]) -> dict[str, str]:
-        """Either `text` or `error`."""
+        """Returns a dict with one key: `text` or `error`."""
         if self._process.poll() is not None:
             self.close()
             self._start()
@@ -46,7 +46,7 @@ class Sandbox:
                 print(json.dumps([source, variables]), file=process.stdin, flush=True)
                 answer = process.stdout.readline()
         finally:
-            if not answer.endswith("\n"):  # After Ctrl-C, its answer must not be taken for the next one's.
+            if not answer.endswith("\n"):  # After Ctrl-C, a late answer would go to the next request.
                 self.close()
         if not answer.endswith("\n") and process.returncode > 0:
             raise RunError(
@@ -75,7 +75,7 @@ def _end(process: subprocess.Popen[str]) -> None:
 class ChatTemplate:
     source: str
     subject: str
-    """What an error calls it."""
+    """How an error message refers to the template."""
     sandbox: Sandbox
     bos: str
     eos: str
@@ -95,7 +95,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], think: Thinking = _AS_IT_HAS_IT, tools: Sequence[Any] = ()
     ) -> str:
-        """The conversation, ending where the assistant is to speak. No system message is ever lost."""
+        """Render the conversation up to where the assistant is to speak. No system message is ever lost."""
         *tries, last_resort = _arrangements(messages)
         wanted = [message["content"].strip() for message in messages if message["role"] == "system"]
         for arrangement in tries:
@@ -124,15 +124,16 @@ class ChatTemplate:
         text, reasoning = answer["text"], self.reasoning
         if think.wanted is not False or not reasoning:
             return text
-        if text.rstrip().endswith(reasoning.opens):  # Some templates have no switch, and always open it.
+        if text.rstrip().endswith(reasoning.opens):  # Some templates always open the reasoning.
             return f"{text}\n{reasoning.closes}{reasoning.before_answer}"
         return text if "enable_thinking" in self.source else text + reasoning.skip
 
 
 def _arrangements(messages: Sequence[Message]) -> list[list[Message]]:
-    """Many templates drop or refuse a second system message, a late one, or any at all.
+    """Returns the ways to arrange the system messages, in the order to try them.
 
-    So those at the start are joined; failing that, all are; and failing that, they open the first user turn.
+    Many templates drop or refuse a second system message, a late one, or any at all. So the leading ones are
+    joined; failing that, all are; and failing that, they open the first user turn.
     """
     systems = [message for message in messages if message["role"] == "system"]
     if not systems:

@@ -1,4 +1,4 @@
-"""Between the tokens of two vocabularies, by the bytes that they stand for."""
+"""Translate between the tokens of two vocabularies, by the bytes that they stand for."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -27,7 +27,10 @@ class _Speller:
         self.names = {token: name for name, token in vocabulary.control_tokens.items()}
 
     def spell(self, data: bytes) -> list[int]:
-        """As its tokenizer would inside a text. SentencePiece puts a space before the start of one."""
+        """Tokenize bytes as if they stood in the middle of a text.
+
+        SentencePiece adds a space at the start of a text, so the second try puts a line break first.
+        """
         vocabulary = self.vocabulary
         with suppress(UnicodeDecodeError):
             for before in ("", "\n"):
@@ -38,7 +41,7 @@ class _Speller:
         return self._greedily(data)
 
     def _greedily(self, data: bytes) -> list[int]:
-        """For part of a character. A byte that has no token is left out."""
+        """Tokenize by longest match, as for part of a character. A byte that has no token is left out."""
         tokens, at = [], 0
         while at < len(data):
             ends = range(min(at + 16, len(data)), at, -1)
@@ -72,7 +75,10 @@ class Translation:
         return found or [0]
 
     def to_draft(self, token: int) -> Sequence[int]:
-        """A control token that the draft lacks is spelt out, as it still says something."""
+        """Returns the draft model's tokens for a main model's token.
+
+        A control token that the draft model lacks is spelt out as text, since its name still carries meaning.
+        """
         if token not in self._to_draft:
             name, controls = self._main.names.get(token), self._draft.vocabulary.control_tokens
             data = self._main.vocabulary.piece(token) if name is None else name.encode()

@@ -1,1 +1,1 @@
-"""Safetensors to GGUF, without torch."""
+"""Convert safetensors to GGUF, without torch."""

@@ -1,4 +1,4 @@
-"""A Llama model's `config.json`: its shape, and how GGUF spells it."""
+"""Read a Llama model's shape from its `config.json`, and write it as GGUF metadata."""
 
 import json
 from pathlib import Path
@@ -108,7 +108,10 @@ class LlamaConfig(BaseModel):
             writer.add_rope_scaling_factor(self.rope.factor)
 
     def rope_divisors(self) -> NDArray[np.float32] | None:
-        """Llama 3 slows each RoPE frequency by how seldom it turned within the original context."""
+        """Returns the divisor of each RoPE frequency under Llama 3's scaling, or None for any other scaling.
+
+        The fewer turns a frequency makes within the original context, the more it is slowed.
+        """
         rope = self.rope
         if rope.kind != "llama3":
             return None

@@ -1,4 +1,4 @@
-"""Safetensors as a source of a model, in a folder or a repo. Both implement `models.sources.Source`."""
+"""Models to convert from safetensors, in a folder or a repo. Both implement `models.sources.Source`."""
 
 import hashlib
 from collections.abc import Collection
@@ -94,6 +94,6 @@ def _foreseen(folder: Path, name: str, quant: str, target: Path) -> Header:
 
 
 def _weights(files: Collection[str]) -> list[str]:
-    """Transformers' own files, where a repo has the weights a second time under another name."""
+    """Returns the top-level safetensors files. If there is a second copy, Transformers' names win."""
     found = sorted(name for name in files if name.endswith(".safetensors") and "/" not in name)
     return [name for name in found if name == "model.safetensors" or name.startswith("model-")] or found

@@ -26,7 +26,7 @@ _MOST_TENSORS = 100_000
 
 @dataclass(frozen=True)
 class _Slot:
-    """A tensor that the architecture has, under its two names."""
+    """A tensor that Llama has, with its name in the safetensors (`source`) and in the GGUF (`target`)."""
 
     source: str
     target: str
@@ -36,13 +36,13 @@ class _Slot:
 
 
 def describe(folder: Path, name: str) -> tuple[LlamaConfig, Tokenizer]:
-    """All but the weights. Raises if the model cannot be converted."""
+    """Read everything but the weights. Raises if the model cannot be converted."""
     config = LlamaConfig.read(folder, name)
     return config, read_tokenizer(folder, config.vocab_size, name)
 
 
 def foresee(folder: Path, name: str, quant: str, target: Path) -> Header:
-    """The header that the conversion will have. Its sizes are a little low for a mix such as Q4_K_M."""
+    """Predict the converted model's header. Its sizes are a little low for a mix such as Q4_K_M."""
     config, tokenizer = describe(folder, name)
     with (
         tempfile.TemporaryDirectory() as scratch,

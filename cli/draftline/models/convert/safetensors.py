@@ -1,4 +1,4 @@
-"""Read safetensors files with NumPy alone. (The `safetensors` package cannot give it BF16.)"""
+"""Read safetensors files with NumPy alone, since the `safetensors` package cannot load BF16 into NumPy."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from draftline.errors import InputError, brief
 
-# NumPy has no BF16, so it travels as its bits: the upper half of a float32.
+# NumPy has no BF16, so it is read as raw 16-bit integers: the upper half of a float32.
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _MAX_HEADER_BYTES = 100 * 2**20
 
@@ -28,7 +28,7 @@ class Tensor:
         return np.dtype(_DTYPES[self.format])
 
     def read(self) -> NDArray[Any]:
-        """As stored."""
+        """Returns the values in their stored type."""
         return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset).reshape(
             self.shape
         )

@@ -17,21 +17,21 @@ _ORIGIN = "origin.txt"
 
 
 def location(origin: str, version: str, name: str, quant: str) -> Path:
-    """Users keep these files across releases, so the layout must not change."""
+    """Returns a converted model's path. Users keep these across releases, so the layout must not change."""
     if quant not in FORMATS:
         raise InputError(f"{name} cannot be converted to {quant}: name one of {', '.join(FORMATS)}.")
     return folders.cache("models") / origin / version / f"{Path(name).name}-{quant}.gguf"
 
 
 def origin_of(path: Path) -> str:
-    """The repo or the folder that a converted model was made from."""
+    """Returns the repo or the folder that a converted model was made from."""
     with suppress(OSError):
         return os.fsdecode((path.parent / _ORIGIN).read_bytes())
     return path.parts[-3].replace("--", "/", 1)
 
 
 def remove(path: Path) -> None:
-    """A converted model, or the work folder of an unfinished one."""
+    """Delete a converted model, or the work folder of an unfinished one."""
     from filelock import FileLock, Timeout  # Slow to import.
 
     try:
@@ -46,7 +46,7 @@ def remove(path: Path) -> None:
 
 
 def need(source_bytes: int, result: Header) -> Need:
-    """An unquantized copy stands beside the result until that is whole."""
+    """Returns the disk space for a conversion, which keeps an unquantized copy until the result is done."""
     return Need(folders.cache("models"), source_bytes + result.weight_bytes, "XDG_CACHE_HOME")
 
 

@@ -45,7 +45,7 @@ class Tokenizer:
 
 
 def read_tokenizer(folder: Path, size: int, name: str) -> Tokenizer:
-    """A vocabulary of exactly `size` entries. `name` is what errors call the model."""
+    """Read a vocabulary, padded to exactly `size` entries. `name` is what errors call the model."""
     full, options = (
         read_json(path) if path.exists() else {}
         for path in (folder / "tokenizer.json", folder / "tokenizer_config.json")
