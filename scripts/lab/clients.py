@@ -29,7 +29,7 @@ from lab.siege import text_in
 _CLIENTS = 8
 
 
-class _Said(NamedTuple):
+class _Answer(NamedTuple):
     text: str
     tokens: int
     seconds: float
@@ -63,7 +63,7 @@ def clients(
         run = partial(_run, command_line(["run", "--json", "--no-save"], profile, options))
 
         alone = [(run(prompt), ask["draftline"](prompt)) for prompt in prompts[-_CLIENTS:]]
-        together: dict[str, list[tuple[list[_Said], float]]] = {name: [] for name in servers}
+        together: dict[str, list[tuple[list[_Answer], float]]] = {name: [] for name in servers}
         for at in range(rounds):
             for name in [*servers][:: -1 if at % 2 else 1]:
                 together[name].append(_at_once(ask[name], prompts[at * _CLIENTS : (at + 1) * _CLIENTS]))
@@ -79,16 +79,16 @@ def clients(
     print(json.dumps({"one_client": one_client, "eight_clients": rates, "same_text_as_run": same}))
 
 
-def _rate(said: Sequence[_Said]) -> float:
+def _rate(said: Sequence[_Answer]) -> float:
     return sum(one.tokens - 1 for one in said) / sum(one.seconds for one in said)
 
 
-def _run(command: Sequence[str], prompt: str) -> _Said:
+def _run(command: Sequence[str], prompt: str) -> _Answer:
     reply = json.loads(subprocess.run([*command, prompt], input=b"", capture_output=True, check=True).stdout)
-    return _Said(reply["text"], reply["generated_tokens"], reply["decode_seconds"])
+    return _Answer(reply["text"], reply["generated_tokens"], reply["decode_seconds"])
 
 
-def _ask(client: httpx2.Client, settings: Settings, prompt: str) -> _Said:
+def _ask(client: httpx2.Client, settings: Settings, prompt: str) -> _Answer:
     names = ("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens")
     body = {name: getattr(settings, name) for name in names} | {
         "stream": True,
@@ -97,14 +97,14 @@ def _ask(client: httpx2.Client, settings: Settings, prompt: str) -> _Said:
     body["messages"] = [{"role": "user", "content": prompt}]
     text = client.post("/v1/chat/completions", json=body).raise_for_status().text
     last = next(json.loads(line[6:]) for line in reversed(text.split("\n")) if '"timings"' in line)["timings"]
-    return _Said(
+    return _Answer(
         text_in(text.replace('"content":null', '"content":""')),
         last["predicted_n"],
         last["predicted_ms"] / 1e3,
     )
 
 
-def _at_once(ask: Callable[[str], _Said], prompts: Sequence[str]) -> tuple[list[_Said], float]:
+def _at_once(ask: Callable[[str], _Answer], prompts: Sequence[str]) -> tuple[list[_Answer], float]:
     """Send all prompts at once. Returns the answers, and the seconds from first request to last token."""
     began = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:

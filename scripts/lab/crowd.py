@@ -74,7 +74,8 @@ def crowd(
             "written_per_second": work.written / seconds,
             "share_of_reading_rate": (work.read + work.written) / seconds / rate,
         }
-        answers.extend(filter(None, [work.tokens]))
+        if work.tokens:
+            answers.append(work.tokens)
 
     with closing(reading), reporter.progress("Measuring"):
         _reading_rate(reading)  # The first pass packs the weights.

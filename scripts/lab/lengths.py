@@ -62,10 +62,8 @@ def lengths(
                 while not answers[name].tally.passes and not answers[name].has_ended:
                     runtime.scheduler.step()
             while writing := [name for name in ways if not answers[name].has_ended]:
-                name, began = (
-                    min(writing, key=lambda name: len(answers[name].job.history)),
-                    time.perf_counter(),
-                )
+                name = min(writing, key=lambda name: len(answers[name].job.history))
+                began = time.perf_counter()
                 runtimes[name].scheduler.step()
                 seconds[name] += time.perf_counter() - began
             for name, runtime in runtimes.items():

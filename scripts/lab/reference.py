@@ -37,7 +37,8 @@ def page() -> str:
             if one.param_type_name == "argument"
         ]
         lines += [f"## {' '.join([name, *arguments])}\n", f"{about.strip()}\n"]
-        lines += [f"```sh{examples}\n```\n"] * bool(examples)
+        if examples:
+            lines.append(f"```sh{examples}\n```\n")
         lines += _table([one for one in command.params if not _is_shared(one)])
         lines += _which(shared, {one.name for one in command.params if _is_shared(one)})
     lines.append("## Shared options\n\nEach long name is also a [profile](profiles.md) key.\n")
@@ -77,9 +78,9 @@ def _which(shared: list[Any], taken: set[str]) -> list[str]:
     flags = {one.name: f"`{max(one.opts, key=len)}`" for one in shared}
     if len(taken) < len(flags) / 2:
         some = ", ".join(flag for name, flag in flags.items() if name in taken)
-        return [f"Of the [shared options](#shared-options), it takes {some}.\n"] * bool(some)
+        return [f"Of the [shared options](#shared-options), it takes {some}.\n"] if some else []
     missing = ", ".join(flag for name, flag in flags.items() if name not in taken)
-    return [f"It takes the [shared options](#shared-options){f', except {missing}' * bool(missing)}.\n"]
+    return [f"It takes the [shared options](#shared-options){f', except {missing}' if missing else ''}.\n"]
 
 
 def _table(parameters: list[Any]) -> list[str]:
@@ -91,4 +92,4 @@ def _table(parameters: list[Any]) -> list[str]:
             spelt = f"{flags} {one.metavar or ''}".strip().replace("|", "\\|")
             default = f" Default: {one.default}." if one.default else ""
             rows.append(f"| `{spelt}` | {one.help}{default} |")
-    return ["| | |", "|---|---|", *rows, ""] * bool(rows)
+    return ["| | |", "|---|---|", *rows, ""] if rows else []

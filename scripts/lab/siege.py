@@ -91,10 +91,8 @@ def besiege(models: dict[str, object], count: int) -> dict[str, Any]:
     with Engine(None, reporter=None, **models, ctx_size=CONTEXT, strategy="off") as engine:
         for at in range(_PROMPTS):
             # The last few fill the context.
-            prompt, limit = (
-                f"Question {at}. " * (1 + at % 5 if at < _PROMPTS - 3 else 15),
-                8 + at if at < _PROMPTS - 3 else 999,
-            )
+            copies, limit = (1 + at % 5, 8 + at) if at < _PROMPTS - 3 else (15, 999)
+            prompt = f"Question {at}. " * copies
             options = {"seed": at, "max_tokens": limit}
             cases.append((prompt, options, engine.generate(prompt, **options).text))
     outcomes: Counter[str] = Counter()
@@ -134,13 +132,10 @@ def _request(server: LoopbackServer, cases: list[_Case], seed: int) -> str:
         route = chance.choice([route, route, "completions"])
         body = {"prompt": prompt, "max_tokens": 4} if route == "completions" else body
         text = json.dumps(body | {chance.choice(_FIELDS): chance.choice(_JUNK)})
-        text = (
-            text[: chance.randrange(len(text))]
-            if fate < 0.23
-            else text.replace(prompt, prompt * 99)
-            if fate < 0.26
-            else text
-        )
+        if fate < 0.23:
+            text = text[: chance.randrange(len(text))]
+        elif fate < 0.26:
+            text = text.replace(prompt, prompt * 99)
         return f"odd body: {server.client.post(f'/v1/{route}', content=text).status_code}"
     response = server.client.post(f"/v1/{route}", json=body)
     return (

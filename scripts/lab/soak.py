@@ -61,7 +61,7 @@ def soak(
             )
             while kind == "full context" and not _fits(engine, text, _CONTEXT - 8):
                 text = text[: len(text) * 19 // 20]
-            messages = [*earlier * (kind == "next turn"), {"role": "user", "content": text}]
+            messages = [*(earlier if kind == "next turn" else []), {"role": "user", "content": text}]
             messages = messages if _fits(engine, messages, _CONTEXT - 1) else messages[-1:]
             asked: dict[str, Any] = {
                 "seed": done,

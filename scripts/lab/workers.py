@@ -53,7 +53,7 @@ def workers(
             with load() as earlier:  # What `auto` learns of these workers is kept for the next engine.
                 earlier.generate(_EARLIER_PROMPT, max_tokens=USUAL_TOKENS)
             engine = running.enter_context(load())
-            suffix = ", --kernels off" * (kernels == "off")
+            suffix = ", --kernels off" if kernels == "off" else ""
             ours += [Ours(PLAIN + suffix, engine, {"strategy": "off"}), Ours(AUTO + suffix, engine, {})]
         others = []
         for name, words in commands.items():

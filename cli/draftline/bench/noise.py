@@ -9,7 +9,7 @@ from draftline.bench.systems import Sample
 LEAST_RATIO = 1.03
 """A smaller ratio of speeds counts as no difference, even if it is statistically significant."""
 
-_STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
+_STUDENT_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04}
 """Student's t for a two-sided 95% interval, by degrees of freedom."""
 
 
@@ -19,7 +19,7 @@ def interval(ours: Sequence[Sample], theirs: Sequence[Sample]) -> tuple[float, f
     logs = [math.log(one / other) for one, other in rates if one and other]
     if len(logs) < 2:
         return 0.0, math.inf
-    student = _STUDENT[max(degrees for degrees in _STUDENT if degrees < len(logs))]
+    student = _STUDENT_T[max(degrees for degrees in _STUDENT_T if degrees < len(logs))]
     middle, margin = statistics.mean(logs), student * statistics.stdev(logs) / math.sqrt(len(logs))
     return math.exp(middle - margin), math.exp(middle + margin)
 

@@ -14,7 +14,7 @@ from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
 _ENOUGH_ANSWERS, _MOST_SECONDS = 10, 600
-"""Without --repeats, no round is added once each system has this many answers, or if it would end later."""
+"""Without --repeats, rounds are added only below this many answers each, and within this much time."""
 
 
 def measure(
@@ -30,10 +30,8 @@ def measure(
 
     Without `repeats`, rounds are added while the result is undecided, within the limits above.
     """
-    settings, cases = (
-        desk_of(engine).with_model_defaults(settings),
-        [*(own_cases or built_in())] * (repeats or 1),
-    )
+    settings = desk_of(engine).with_model_defaults(settings)
+    cases = [*(own_cases or built_in())] * (repeats or 1)
     for case in cases:
         engine.tokenize(case.prompt)  # This refuses a prompt that is too long now, not minutes later.
     ours = [Ours(name, engine, {**options, "seed": settings.seed}) for name, options in ways.items()]
@@ -49,7 +47,7 @@ def measure(
         )
         samples: list[list[Sample]] = [[] for _ in warm_ups]
         for rounds in count(1):
-            label = f"Measuring {len(cases) * len(warm_ups)} {'more ' * (rounds > 1)}answers"
+            label = f"Measuring {len(cases) * len(warm_ups)} {'more ' if rounds > 1 else ''}answers"
             with reporter.progress(label) as advance:
                 new = interleave([*ours, *peers], [case.prompt for case in cases], length, advance)
             samples = [[*before, *more] for before, more in zip(samples, new, strict=True)]

@@ -14,7 +14,7 @@ PLAIN, AUTO = "plain", "auto"
 
 Options = Mapping[str, object]
 
-_UNSHAPED: Options = {"draft_max": None, "draft_min": 0, "draft_p_min": 0.0}
+_NO_DRAFT_LIMITS: Options = {"draft_max": None, "draft_min": 0, "draft_p_min": 0.0}
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ class Ours:
 
 def line_up(settings: Settings, lengths: Sequence[int]) -> dict[str, Options]:
     """Returns the options of each drafting strategy to compare, by name. Plain decoding is the first."""
-    ways: dict[str, Options] = {PLAIN: {**_UNSHAPED, "strategy": "off"}}
+    ways: dict[str, Options] = {PLAIN: {**_NO_DRAFT_LIMITS, "strategy": "off"}}
     if settings.draft and "model" in (settings.drafters or DRAFTERS):
-        ways["article"] = {**_UNSHAPED, "strategy": "fixed", "draft_max": 16, "draft_p_min": 0.9}
+        ways["article"] = {**_NO_DRAFT_LIMITS, "strategy": "fixed", "draft_max": 16, "draft_p_min": 0.9}
     if {*settings.drafters} != {"phrases"}:  # The phrase pool alone makes no chain of a fixed length.
-        ways |= {f"fixed {n}": {**_UNSHAPED, "strategy": "fixed", "draft_max": n} for n in lengths}
-    ways[AUTO] = {**_UNSHAPED, "strategy": "auto"}
+        ways |= {f"fixed {n}": {**_NO_DRAFT_LIMITS, "strategy": "fixed", "draft_max": n} for n in lengths}
+    ways[AUTO] = {**_NO_DRAFT_LIMITS, "strategy": "auto"}
     given = {name: getattr(settings, name) for name in ways[AUTO]}
     return ways if given in ways.values() or settings.strategy == "off" else ways | {"as set": given}
 

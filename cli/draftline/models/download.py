@@ -113,47 +113,46 @@ class _Transfer:
 
     def finish(self, fetch: Fetch) -> bool:
         """Download what is missing. Returns whether the part then has the right size and checksum."""
-        waits, furthest = iter(_RETRY_SECONDS), self._have
-        while self._have < self._remote.size:
+        waits, furthest = iter(_RETRY_SECONDS), self._received
+        while self._received < self._remote.size:
             try:
-                before = self._have
+                before = self._received
                 self._receive(fetch)
-                if self._have <= before:
+                if self._received <= before:
                     raise InterruptionError("the server sent less than the whole file")
             except InterruptionError:
-                if self._have > furthest:
-                    waits, furthest = iter(_RETRY_SECONDS), self._have
+                if self._received > furthest:
+                    waits, furthest = iter(_RETRY_SECONDS), self._received
                 if (wait := next(waits, None)) is None:
                     raise
                 time.sleep(wait)
         # The Hub's ETag is the SHA-256 of a large file, and Git's own hash of a small one.
-        is_checksum = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self._remote.etag)
-        return self._have == self._remote.size and (
-            not is_checksum or self._hash.hexdigest() == is_checksum[0]
-        )
+        etag = self._remote.etag
+        is_checksum = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", etag)
+        return self._received == self._remote.size and (not is_checksum or self._hash.hexdigest() == etag)
 
     def _receive(self, fetch: Fetch) -> None:
-        with fetch(self._have) as (start, chunks), self._part.open("r+b", buffering=0) as file:
-            if start != self._have:  # The server ignores ranges.
+        with fetch(self._received) as (start, chunks), self._part.open("r+b", buffering=0) as file:
+            if start != self._received:  # The server ignores ranges.
                 self._start_over()
-            file.truncate(file.seek(self._have))
+            file.truncate(file.seek(self._received))
             for chunk in chunks:
                 rest = memoryview(chunk)
                 while rest:
                     rest = rest[file.write(rest) :]
                 self._count(chunk)
-                if self._have > self._remote.size:
+                if self._received > self._remote.size:
                     return
             os.fsync(file.fileno())
 
     def _start_over(self) -> None:
-        self._have, is_small = 0, len(self._remote.etag) == 40
+        self._received, is_small = 0, len(self._remote.etag) == 40
         self._hash = hashlib.sha1(b"blob %d\0" % self._remote.size) if is_small else hashlib.sha256()
 
     def _count(self, chunk: bytes) -> None:
         self._hash.update(chunk)
-        self._have += len(chunk)
-        self._advance(self._have, self._remote.size)
+        self._received += len(chunk)
+        self._advance(self._received, self._remote.size)
 
 
 def _link(pointer: Path, blob: Path) -> None:

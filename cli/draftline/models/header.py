@@ -24,7 +24,7 @@ _STRING, _ARRAY = 8, 9
 _MANY_STRINGS = 10_000
 _MAX_COUNT = 2**24
 _LENGTH = struct.Struct("<Q")
-_AGAIN = "delete it and download it again"
+_REDOWNLOAD = "delete it and download it again"
 
 
 class Matrix(NamedTuple):
@@ -156,16 +156,16 @@ def parse_header(
     try:
         return _Parser(path, start, {} if ends is None else ends).parse(file_size)
     except struct.error:
-        raise CutShortError(f"{path} is cut short or damaged inside its header: {_AGAIN}.") from None
+        raise CutShortError(f"{path} is cut short or damaged inside its header: {_REDOWNLOAD}.") from None
     except (ValueError, KeyError, OverflowError):
-        raise InputError(f"{path} has a damaged header: {_AGAIN}.") from None
+        raise InputError(f"{path} has a damaged header: {_REDOWNLOAD}.") from None
 
 
 def _check_magic(path: Path, start: bytes) -> None:
     if start.startswith(b"GGUF"):
         return
     if not start:
-        problem = f"is empty: {_AGAIN}"
+        problem = f"is empty: {_REDOWNLOAD}"
     elif start.startswith(b"version https://git-lfs"):
         problem = "is a Git LFS pointer, not the model: run `git lfs pull` in its repo"
     elif start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
@@ -221,7 +221,9 @@ class _Parser:
             raise ValueError("alignment")
         needed = self._at + -self._at % alignment + data_end
         if data_end and file_size is not None and file_size < needed:
-            raise InputError(f"{self._path} is cut short, at {file_size:,} of {needed:,} bytes: {_AGAIN}.")
+            raise InputError(
+                f"{self._path} is cut short, at {file_size:,} of {needed:,} bytes: {_REDOWNLOAD}."
+            )
         return header
 
     def _value(self, type_id: int) -> Any:

@@ -79,7 +79,8 @@ def _misfit(main: Header, head: Header, kind: Kind) -> str | None:
         return None if main.architecture in _WITH_MTP else f"draftline cannot run MTP for {main.architecture}"
     if main.architecture not in _WITH_LAYER_INPUTS:
         return f"llama.cpp cannot give out the hidden states of {main.architecture} models"
-    last = _trunk_layers(main) - (kind != "EAGLE-3" or main.architecture not in _WITH_LAST_STATE)
+    can_read_last_state = kind == "EAGLE-3" and main.architecture in _WITH_LAST_STATE
+    last = _trunk_layers(main) if can_read_last_state else _trunk_layers(main) - 1
     if not layers or not all(0 <= layer <= last for layer in layers):
         return f"it reads the layers {layers}, and that model has only 0 to {last}"
     borrows = not {"token_embd.weight", "output.weight"} <= head.matrices.keys()

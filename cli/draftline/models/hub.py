@@ -22,7 +22,7 @@ from draftline.reporting import Reporter
 if TYPE_CHECKING:
     from draftline.models.hub_client import Client
 
-_FIRST_RANGE, _MOST_HEADER = 2**18, 2**28
+_FIRST_RANGE, _MAX_HEADER_BYTES = 2**18, 2**28
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Repo:
             try:
                 return parse_header(Path(self.name, name), data, size)
             except CutShortError:
-                if len(more) < asked or len(data) == size or len(data) >= _MOST_HEADER:
+                if len(more) < asked or len(data) == size or len(data) >= _MAX_HEADER_BYTES:
                     raise
 
     def download(self, names: Sequence[str], reporter: Reporter) -> list[Path]:

@@ -20,7 +20,7 @@ from draftline.reporting import Advance
 _TIMEOUT = 30
 _LONGEST_RANGE = 2**32
 """The Hub does not serve a file of over 50 GB in one piece."""
-_PASSING_FAILURES = (500, 502, 503, 504)
+_TRANSIENT_STATUSES = (500, 502, 503, 504)
 
 
 class Client:
@@ -89,17 +89,15 @@ class Client:
             with hf.get_session().stream(
                 "GET", url, headers=headers, follow_redirects=True, timeout=timeout
             ) as response:
-                if response.status_code in _PASSING_FAILURES:
+                if response.status_code in _TRANSIENT_STATUSES:
                     raise InterruptionError(f"HTTP {response.status_code}")
                 hf_raise_for_status(response)
                 is_part = response.status_code == 206
                 if is_part and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                     raise InterruptionError("the server sent another part than was asked for")
-                if not is_part and response.headers.get("Content-Length", str(remote.size)) != str(
-                    remote.size
-                ):
+                if not is_part and response.headers.get("Content-Length") not in (None, str(remote.size)):
                     raise InterruptionError("the server sent something else than the file")
-                yield start * is_part, response.iter_bytes()
+                yield start if is_part else 0, response.iter_bytes()
         except httpx2.TransportError as error:
             raise InterruptionError(brief(error)) from error
 

@@ -44,7 +44,10 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """List the GGUFs in Hugging Face's cache, our conversions and their safetensors, and our caches."""
+    """List the GGUFs in Hugging Face's cache, our conversions and their safetensors, and our caches.
+
+    Unfinished downloads and conversions are listed too.
+    """
     found = [*_converted(), *_unfinished(), *_downloaded(), *_partial(), *_caches()]
     counts = Counter(entry.spec for entry in found)
     return sorted(

@@ -85,9 +85,9 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
 def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     width, head = shape.width, shape.head_size or shape.width // shape.heads
     stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
-    yield from dict.fromkeys(
-        ["token_embd"] + ["output"] * (not shape.tied), (shape.vocabulary, width)
-    ).items()
+    yield "token_embd", (shape.vocabulary, width)
+    if not shape.tied:
+        yield "output", (shape.vocabulary, width)
     yield "output_norm", (width,)
     layer = {
         **dict.fromkeys(("attn_norm", "ffn_norm"), (width,)),

@@ -54,8 +54,9 @@ def deliver(
         if keep and ((said := "".join(piece.text for piece in seen if not piece.thinking)) or finished):
             keep(said)
     reply = stream.reply
-    for call in () if settings.json else reply.tool_calls:
-        print(json.dumps(call), flush=True)
+    if not settings.json:
+        for call in reply.tool_calls:
+            print(json.dumps(call), flush=True)
     if settings.show_drafts:  # Where the answer went to a pipe, a marked copy goes to standard error.
         drafts.write_marked(() if in_place else seen, reporter.console)
         coloured = drafts.has_colour(Console() if in_place else reporter.console)
@@ -126,12 +127,15 @@ def shortfall(reply: Reply, settings: Settings) -> str | None:
 def summary(reply: Reply) -> str:
     speed = f"{reply.tokens_per_second:.1f}" if reply.decode_seconds else "n/a"
     rate = f"{reply.accepted / reply.drafted:.0%}" if reply.drafted else "n/a"
-    return (
-        f"{reply.generated_tokens} token{'s' * (reply.generated_tokens != 1)}, {speed} tokens/s, "
+    line = (
+        f"{reply.generated_tokens} {'token' if reply.generated_tokens == 1 else 'tokens'}, {speed} tokens/s, "
         f"drafted {reply.drafted}, accepted {reply.accepted} ({rate}), seed {reply.seed}"
-        + f", prompt read in {reply.prompt_seconds:.1f} s" * (reply.prompt_seconds >= _NOTICEABLE_SECONDS)
-        + ", text changed by --accept lenient" * reply.changed
     )
+    if reply.prompt_seconds >= _NOTICEABLE_SECONDS:
+        line += f", prompt read in {reply.prompt_seconds:.1f} s"
+    if reply.changed:
+        line += ", text changed by --accept lenient"
+    return line
 
 
 def details(replies: Sequence[Reply], context_size: int) -> str:

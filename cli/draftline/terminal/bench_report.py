@@ -53,7 +53,7 @@ def show(report: Report) -> None:
 def _cells(row: Row, report: Report) -> list[str]:
     if row is report.systems[0]:
         return [row.name, _number(row.tokens_per_second), "", _number(row.tokens_per_pass, 2), ""]
-    same = f"{row.same_text} of {report.answers}" + " (changed)" * report.changed
+    same = f"{row.same_text} of {report.answers}" + (" (changed)" if report.changed else "")
     return [
         row.name,
         _number(row.tokens_per_second),

@@ -43,7 +43,7 @@ def marked(pieces: Iterable[Piece], *, coloured: bool) -> Iterator[Text]:
         if look and not coloured:
             yield Text(look.brackets[0])
         for text, _, thinking in run:
-            style = f"{look.colour if look and coloured else ''} {'dim' * thinking}".strip()
+            style = f"{look.colour if look and coloured else ''} {'dim' if thinking else ''}".strip()
             yield Text(inert(text.replace("\r", "")), style=style)
         if look and not coloured:
             yield Text(look.brackets[1])

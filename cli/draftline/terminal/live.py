@@ -12,7 +12,7 @@ from draftline.terminal.screen import Screen
 from draftline.text.streaming import Piece
 
 _DRAWING_SHARE = 0.015
-"""The most of the time that may go to redrawing unfinished lines. Finished lines are always drawn."""
+"""At most this share of the time goes to redrawing unfinished lines. Finished lines are always drawn."""
 
 
 def write_markdown(pieces: Iterable[Piece], console: Console) -> None:
@@ -32,7 +32,8 @@ def write_markdown(pieces: Iterable[Piece], console: Console) -> None:
                 line, markdown.width = "", max(console.width - 1, 8)
             line, thinking = line + rest, piece.thinking
             # A round's tokens come all at once, so wait for its last, which is the main model's own.
-            if (final or piece.source is None) and (began := time.perf_counter()) >= due * (not final):
+            if final or (piece.source is None and time.perf_counter() >= due):
+                began = time.perf_counter()
                 draw(markdown.peek(line, thinking=thinking))
                 due = began + (time.perf_counter() - began) / _DRAWING_SHARE
     finally:

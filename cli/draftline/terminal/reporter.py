@@ -103,7 +103,7 @@ class TerminalReporter(Reporter):
                 and (spent := time.monotonic() - began) > _QUIET_SECONDS
             ):
                 began, left = None, spent * (total - done) / done if total else 0
-                self.aside(label + f" (about {_duration(left)} left)" * (left >= 1))
+                self.aside(f"{label} (about {_duration(left)} left)" if left >= 1 else label)
 
         return advance
 

@@ -39,9 +39,11 @@ class Screen:
         differing = (at for at, (old, new) in enumerate(zip(self._shown, rows, strict=False)) if old != new)
         same = next((at for at in differing if at >= out_of_reach), min(len(self._shown), len(rows)))
         up = len(self._shown) - same
-        text = f"\x1b[{up}A" * bool(up)
+        text = f"\x1b[{up}A" if up else ""
         # Rows must be narrower than the window: erasing after a full row would remove its last character.
-        text += "".join(f"{row}\x1b[K\n" for row in rows[same:]) + "\x1b[J" * (len(rows) < len(self._shown))
+        text += "".join(f"{row}\x1b[K\n" for row in rows[same:])
+        if len(rows) < len(self._shown):
+            text += "\x1b[J"  # Erase the old rows below.
         self._shown = rows[len(final) :]
         self._console.file.write(text)
         self._console.file.flush()

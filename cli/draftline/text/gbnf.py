@@ -42,4 +42,5 @@ def flaw(gbnf: str, complaint: str) -> str:
     what = what.replace("--", "_")
     if (at := next(used, None)) is None:
         return what
-    return f"line {gbnf.count(chr(10), 0, at) + 1}: {what}" + f" at {first[:40]}" * bool(first.strip())
+    line = gbnf.count("\n", 0, at) + 1
+    return f"line {line}: {what} at {first[:40]}" if first.strip() else f"line {line}: {what}"

@@ -68,7 +68,7 @@ class PromptEncoder:
     ) -> list[int]:
         """With `must_fit`, the tokens leave room for at least one more in the context."""
         if must_fit:
-            self._refuse_hopeless(sum(len(message["content"]) for message in messages))
+            self._refuse_if_surely_too_long(sum(len(message["content"]) for message in messages))
         if tools or any("tool_calls" in message for message in messages):
             if template and (form := template.calls):
                 messages = history.as_trained(messages, form)
@@ -86,7 +86,7 @@ class PromptEncoder:
         tokenizer = self._tokenizer
         if isinstance(start, str):
             check_text(start + (suffix or ""))
-            self._refuse_hopeless(len(start) + len(suffix or ""))
+            self._refuse_if_surely_too_long(len(start) + len(suffix or ""))
             tokens = tokenizer.tokenize(start, parse_control=suffix is None)
         elif not all(0 <= token < tokenizer.size for token in start):
             raise InputError(
@@ -132,7 +132,7 @@ class PromptEncoder:
             return self._control.sub(lambda hit: _OPEN + hit[0].encode().hex() + _CLOSE, value)
         return value
 
-    def _refuse_hopeless(self, characters: int) -> None:
+    def _refuse_if_surely_too_long(self, characters: int) -> None:
         """Refuse a text without tokenizing it, if it would not fit even in tokens of the greatest length."""
         if (at_least := characters // self._tokenizer.longest_piece) >= self._context_size:
             raise self._too_long(f"more than {at_least:,}")
@@ -181,14 +181,11 @@ def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
         return message
     assert reasoning
     message = message | {"content": answer_in(message["content"], reasoning)}
-    # gpt-oss's template takes the reasoning behind a tool call as `thinking`, and only if there is no
-    # content.
+    # gpt-oss's template takes the reasoning behind a tool call as `thinking`, but only without content.
     is_thought = reasoning.next_message and "tool_calls" in message and not message["content"]
-    return (
-        message | {"thinking": message["reasoning_content"]}
-        if is_thought and "reasoning_content" in message
-        else message
-    )
+    if is_thought and "reasoning_content" in message:
+        return message | {"thinking": message["reasoning_content"]}
+    return message
 
 
 def read_template(file: Path) -> Template:

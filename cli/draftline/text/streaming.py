@@ -78,7 +78,8 @@ class TextStreamer:
     def _parts(self) -> Iterator[_Part]:
         """Yields the parts of the held text that are final. The caller must release each before the next."""
         before = None
-        while before != (before := (self._place, self._held)) and not self.stopped:
+        while not self.stopped and before != (self._place, self._held):  # Until a step changes nothing.
+            before = self._place, self._held
             if self._place == "opened":
                 yield self._space()
                 self._place = "thinking" if self._held else "opened"
@@ -116,7 +117,7 @@ class TextStreamer:
     def _thinking(self) -> Iterator[_Part]:
         assert self._format
         closes = self._format.closes
-        yield self._held[: _before(self._held, [closes])].rstrip(), "thinking"
+        yield self._held[: _first_mark_at(self._held, [closes])].rstrip(), "thinking"
         if closes in self._held:
             yield self._through(closes)
             self._place = "closed"
@@ -125,7 +126,7 @@ class TextStreamer:
         ends = [self._format.closes] if self._format and self._format.next_message else []
         marks = [*self._stops, *ends]
         hits = [(at, mark) for mark in marks if (at := self._held.find(mark)) >= 0]
-        at, mark = min(hits) if hits else (_before(self._held, marks), None)
+        at, mark = min(hits) if hits else (_first_mark_at(self._held, marks), None)
         yield self._held[:at], "answer"
         if mark and mark in self._stops:
             self.stopped = mark
@@ -158,7 +159,7 @@ def answer_in(reply: str, written_in: Format) -> str:
     return "".join(piece.text for piece in pieces if not piece.thinking)
 
 
-def _before(text: str, marks: Sequence[str]) -> int:
+def _first_mark_at(text: str, marks: Sequence[str]) -> int:
     """Returns where the first whole or unfinished mark starts, or the text's length if there is none."""
     starts = (
         at for at in range(len(text)) if any(mark.startswith(text[at : at + len(mark)]) for mark in marks)

@@ -24,7 +24,7 @@ class Thinking(NamedTuple):
     effort: str | None = None
 
 
-_AS_IT_HAS_IT = Thinking()
+_TEMPLATE_DEFAULT = Thinking()
 
 
 class Sandbox:
@@ -93,7 +93,7 @@ class ChatTemplate:
         return formats.format_of(self.source)
 
     def render(
-        self, messages: Sequence[Message], think: Thinking = _AS_IT_HAS_IT, tools: Sequence[Any] = ()
+        self, messages: Sequence[Message], think: Thinking = _TEMPLATE_DEFAULT, tools: Sequence[Any] = ()
     ) -> str:
         """Render the conversation up to where the assistant is to speak. No system message is ever lost."""
         *tries, last_resort = _arrangements(messages)
@@ -142,8 +142,11 @@ def _arrangements(messages: Sequence[Message]) -> list[list[Message]]:
     first, *rest = (message for message in messages if message["role"] != "system")
 
     def joined(some: Sequence[Message], role: str = "system") -> list[Message]:
-        return [{"role": role, "content": "\n\n".join(one["content"] for one in some)}] * bool(some)
+        return [{"role": role, "content": "\n\n".join(one["content"] for one in some)}] if some else []
 
     found = [[*joined(leading), *messages[len(leading) :]]]
-    found += [[*joined(systems), first, *rest]] * (leading != systems)
-    return found + [[*joined([*systems, first], "user"), *rest]] * (first["role"] == "user")
+    if leading != systems:
+        found.append([*joined(systems), first, *rest])
+    if first["role"] == "user":
+        found.append([*joined([*systems, first], "user"), *rest])
+    return found

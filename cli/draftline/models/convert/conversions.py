@@ -12,7 +12,7 @@ from draftline.models.header import Header, read_model
 from draftline.models.hub import Repo, fetched_mark
 from draftline.reporting import Reporter
 
-_DESCRIPTION = (
+_METADATA_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
     *("chat_template.jinja", "chat_template.json"),
 )
@@ -26,7 +26,7 @@ class FolderConversion:
     def __init__(self, folder: Path, files: Collection[str], quant: str) -> None:
         self._folder, self._weights, self._quant = folder.resolve(), _weights(files), quant
         # Any change to a file that the conversion reads makes a new version.
-        paths = [self._folder / name for name in (*_DESCRIPTION, *self._weights)]
+        paths = [self._folder / name for name in (*_METADATA_FILES, *self._weights)]
         state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
         version = hashlib.sha256(ascii((str(self._folder), state)).encode()).hexdigest()[:16]
         self._target = store.location(f"local--{self._folder.name}", version, str(self._folder), quant)
@@ -37,7 +37,7 @@ class FolderConversion:
     def header(self, reporter: Reporter) -> Header:
         if self._target.exists():
             return read_model(self._target)
-        return _foreseen(self._folder, str(self._folder), self._quant, self._target)
+        return _predicted_header(self._folder, str(self._folder), self._quant, self._target)
 
     def needs(self, reporter: Reporter) -> list[Need]:
         if self._target.exists():
@@ -56,17 +56,17 @@ class RepoConversion:
         if "config.json" not in repo.files:
             raise InputError(f"{repo.name} has no config.json, so it cannot be converted: use a GGUF repo.")
         self._repo, self._weights, self._quant = repo, _weights(repo.files), quant
-        self._description = [name for name in _DESCRIPTION if name in repo.files]
+        self._metadata = [name for name in _METADATA_FILES if name in repo.files]
         self._target = store.location(repo.name.replace("/", "--"), repo.commit, repo.name, quant)
 
     def is_ready(self) -> bool:
-        return self._target.exists() or all(map(self._repo.cached, [*self._description, *self._weights]))
+        return self._target.exists() or all(map(self._repo.cached, [*self._metadata, *self._weights]))
 
     def header(self, reporter: Reporter) -> Header:
         if self._target.exists():
             return read_model(self._target)
-        folder = self._repo.download(self._description, reporter)[0].parent
-        return _foreseen(folder, self._repo.name, self._quant, self._target)
+        folder = self._repo.download(self._metadata, reporter)[0].parent
+        return _predicted_header(folder, self._repo.name, self._quant, self._target)
 
     def needs(self, reporter: Reporter) -> list[Need]:
         if self._target.exists():
@@ -78,16 +78,15 @@ class RepoConversion:
         if not self._target.exists():
             if not all(map(self._repo.cached, self._weights)):
                 with suppress(OSError):
-                    (mark := fetched_mark(self._repo.name, self._repo.commit)).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
+                    mark = fetched_mark(self._repo.name, self._repo.commit)
+                    mark.parent.mkdir(parents=True, exist_ok=True)
                     mark.touch()
-            folder = self._repo.download([*self._description, *self._weights], reporter)[0].parent
+            folder = self._repo.download([*self._metadata, *self._weights], reporter)[0].parent
             store.convert(folder, self._weights, self._repo.name, self._quant, self._target, reporter)
         return self._target
 
 
-def _foreseen(folder: Path, name: str, quant: str, target: Path) -> Header:
+def _predicted_header(folder: Path, name: str, quant: str, target: Path) -> Header:
     from draftline.models.convert import llama  # Slow to import, and of no use once a model is converted.
 
     return llama.foresee(folder, name, quant, target)

@@ -36,7 +36,10 @@ def remove(path: Path) -> None:
 
     try:
         with FileLock(path.with_suffix(".lock")).acquire(blocking=False):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
     except Timeout:
         raise RunError(f"{path.stem} is being converted now: stop that first.") from None
     if not any(path.parent.glob("*.gguf")) and not any(path.parent.glob("*.partial")):
