@@ -111,9 +111,7 @@ class ReplyReader:
             prefill = "" if is_open else prefill_of(request.messages) or ""
             begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill
             if not (text := request.grammar.start().after(symbols.of_bytes(begun.lstrip().encode()))):
-                raise InputError(
-                    "The assistant's last message is no start of what the schema allows: correct it."
-                )
+                raise InputError("The assistant's last message does not fit the schema: correct it.")
             ways.append(after_reasoning(Spelt(self.alphabet, text), markers))
         if plan:
             from draftline.text.tools.checking import Checked

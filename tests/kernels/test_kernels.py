@@ -69,6 +69,7 @@ def test_clang_compiles_them_for_arm(tmp_path, name):
         *SETS[name].flags,
         *instruction_sets.WARNINGS,
         *instruction_sets.QUICKLY,
+        "-Wno-pass-failed",  # Without inlining, some loops have no known length to be unrolled to.
     ]
     instruction_sets.compile_all(["clang", *flags], tmp_path)
     assert (tmp_path / "attention.o").exists()

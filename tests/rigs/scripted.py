@@ -180,7 +180,7 @@ class Rig:
 
     def answer(self, prompt=PROMPT, *, n=40, sampler=None, rule=None, **options):
         options = {"strategy": "fixed" if self.draft else "off", **asdict(sampler or Sampler()), **options}
-        del options["constraint"]
+        del options["constraint"], options["biases"]
         facts = ModelFacts(
             self.main.context_size, {END}, lambda token: bytes([token % 256]), (), False, lambda: True
         )

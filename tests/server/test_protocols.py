@@ -255,7 +255,10 @@ def test_a_request_cannot_name_a_file(clients, tmp_path):
     assert clients.openai.chat.completions.create(**CHAT | {"model": "owner/repo:Q8_0"}).model == "main"
 
 
-CUT_CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"city": "Li'}}
+CUT_CALL = [
+    {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": '{"a": "Li'}}]},
+    {"role": "tool", "content": None},
+]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def take_error() -> str:
     """Returns the first error logged since the last call. Only the log says why a native call failed."""
     first = _log.errors[0] if _log.errors else "it gave no reason"
     _log.errors.clear()
-    function, _, rest = in_plain_words(first).partition(": ")
+    first = in_plain_words(first)
+    function, _, rest = first.partition(": ")
     return (rest if rest and function.isidentifier() else first).strip().partition("\n")[0].rstrip(".")
 
 

@@ -50,10 +50,12 @@ class ThreadTuner:
         settled = min(self._best, self._limit)
         if settled != self._usual_count:
             self._usual, self._usual_count, self._trial = {}, settled, None
+        if self._trial and self._trial.count > self._limit:
+            self._trial = None
         if not self._trial and self._wait <= 0:
             self._trial = self._next_trial(settled)
         self._used = self._trial.count if self._trial and width in self._usual else settled
-        return min(self._used, self._limit)
+        return self._used
 
     def record(self, width: int, seconds: float, cpu_seconds: float) -> None:
         """Records the time of the pass after the last `choose`. `cpu_seconds` is summed over its threads."""

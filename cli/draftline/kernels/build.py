@@ -71,7 +71,11 @@ def run_step(command: Sequence[str], failure: str, fix: str) -> None:
 
 
 def _compiler() -> list[str]:
-    for words in (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]):
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError:
+        raise UnavailableError("CC has a quote that is not closed", "correct it") from None
+    for words in (chosen, ["cc"], ["gcc"], ["clang"]):
         if words and shutil.which(words[0]):
             return words
     raise UnavailableError(

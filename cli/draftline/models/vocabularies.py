@@ -15,9 +15,10 @@ def compare(main: Header, draft: Header) -> str | None:
     differing = _differing(ours, theirs)
     kinds = [(_kind(main, token), _kind(draft, token)) for token in differing]
     if (_NORMAL, _NORMAL) in kinds:
+        first = differing[kinds.index((_NORMAL, _NORMAL))]
         raise InputError(
-            f"{draft.path.name} cannot draft for {main.path.name}, because token {differing[0]} is "
-            f"{_shown(theirs[differing[0]])} in one and {_shown(ours[differing[0]])} in the other: "
+            f"{draft.path.name} cannot draft for {main.path.name}, because token {first} is "
+            f"{_shown(theirs[first])} in one and {_shown(ours[first])} in the other: "
             "choose a draft from the main model's family, or --draft none."
         )
     renamed = sum(_UNUSED not in pair for pair in kinds)
