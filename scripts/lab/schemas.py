@@ -41,6 +41,8 @@ def schemas(
         outcomes[outcome] += 1
         if verbose and outcome != "valid":
             print(f"{file.name}: {outcome}: {detail}")
+    if not seconds:
+        raise InputError(f"{folder} has no .json schema that compiles: name a folder of schemas.")
     seconds.sort()
     times = {"median_seconds": round(seconds[len(seconds) // 2], 3), "most_seconds": round(seconds[-1], 3)}
     print(json.dumps({"compiled": len(seconds), **outcomes, **times}))

@@ -101,10 +101,14 @@ def test_timings_that_no_longer_hold_are_unlearnt():
 
 
 def test_what_one_process_learnt_speeds_up_the_start_of_the_next():
-    first, second, unaware = (rig_of(right(lambda _: 0.9), COSTS["knee"]) for _ in range(3))
+    """The start is five or six rounds, so one length alone would show mostly where the last round is cut."""
+    first, gains = rig_of(right(lambda _: 0.9), COSTS["knee"]), []
     run(first, 300)
-    second.planner.start_from(first.planner.experience.knowledge())
-    assert run(second, 30)() > 1.1 * run(unaware, 30)()
+    for length in range(24, 37):
+        second, unaware = (rig_of(right(lambda _: 0.9), COSTS["knee"]) for _ in range(2))
+        second.planner.start_from(first.planner.experience.knowledge())
+        gains.append(run(second, length)() / run(unaware, length)())
+    assert np.mean(gains) > 1.1
 
 
 def test_a_tree_beats_any_chain_where_a_second_guess_is_often_right():

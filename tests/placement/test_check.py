@@ -86,6 +86,9 @@ def test_a_containers_limit_counts(tmp_path):
     (tmp_path / "sys/fs/cgroup/a/b/memory.max").write_text("max\n")
     (tmp_path / "sys/fs/cgroup/a/memory.max").write_text("12345\n")
     assert memory.total(tmp_path) == 12345
+    (tmp_path / "proc/meminfo").write_text("MemTotal:  200 kB\nMemAvailable:  100 kB\n")
+    (tmp_path / "sys/fs/cgroup/a/memory.stat").write_text("anon_thp 7\nanon 2345\nfile 9000\n")
+    assert memory.available(tmp_path) == 10000
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,9 @@ def test_the_text_ends_before_the_first_stop_however_it_is_cut(text, stops, size
     for end in range(size, len(data) + size, size):
         shown += joined(streamer.push(data[end - size : end]))
         seen = data[:end].decode(errors="ignore")
-        assert streamer.stopped == any(stop in seen for stop in stops)
+        assert bool(streamer.stopped) == any(stop in seen for stop in stops)
         if streamer.stopped:
+            assert streamer.stopped in stops
             text = seen[: min(seen.index(stop) for stop in stops if stop in seen)]
             break
     assert shown + joined(streamer.finish()) == text
