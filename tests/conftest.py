@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -20,9 +21,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_user_state(tmp_path_factory):
+def _own_user_state(request, tmp_path_factory):
     """Only Hugging Face's cache is shared with the user, so that real models are downloaded once."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     with pytest.MonkeyPatch.context() as patch:
@@ -31,6 +35,9 @@ def _own_user_state(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("DRAFTLINE_PROFILE", raising=False)
+        # A build is named after its sources, so it can be kept between runs.
+        folders.cache("").mkdir(exist_ok=True)
+        folders.cache("kernels").symlink_to(request.config.cache.mkdir("kernels"))
         yield
 
 

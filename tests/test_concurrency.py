@@ -56,7 +56,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(kernels, tmp_path, main,
         # The steps are taken here, not by the engine's thread, so that a seed gives one schedule.
         runtime.passes.close()
         for prompt, options in asked:
-            answers.append(runtime.prepare(engine._request(prompt, options | DRAFTING[rng.integers(4)])))
+            answers.append(runtime.prepare(engine._desk.request(prompt, options | DRAFTING[rng.integers(4)])))
             answers[-1].waits_for_reader = False
             runtime.scheduler.submit(answers[-1].job)
             for _ in range(rng.integers(3)):

@@ -159,20 +159,23 @@ def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
 ):
     expected = engine.generate("Hi", strategy="fixed", **SAMPLED)
     engine.reset()
-    decode, calls = llama_cpp.llama_process, []
+    decode, add_token, calls = llama_cpp.llama_process, llama_cpp.llama_batch_ext_add_token, []
 
-    def failing(context, batch):
+    def wrong_in_the_failing_pass(batch, sequence, token):
+        return add_token(batch, sequence, 5 if len(calls) + 1 == failing_call else token)
+
+    def failing(context, kind, batch):
         calls.append(context)
         if len(calls) < failing_call:
-            return decode(context, batch)
+            return decode(context, kind, batch)
         if code != 1:  # These leave the cache changed.
-            batch.token[0] = 5
-            decode(context, batch)
+            decode(context, kind, batch)
         patch.setattr(llama_cpp, "llama_get_logits", lambda _: pytest.fail("read logits after a failure"))
         return code
 
     with monkeypatch.context() as patch:
         patch.setattr(llama_cpp, "llama_process", failing)
+        patch.setattr(llama_cpp, "llama_batch_ext_add_token", wrong_in_the_failing_pass)
         with pytest.raises(RunError, match=rf"could not run .*\(code {code}\)"):
             engine.generate("Hi", **SAMPLED)
     reply = engine.generate("Hi", strategy="fixed", **SAMPLED)

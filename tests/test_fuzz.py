@@ -7,8 +7,6 @@ import json
 from contextlib import suppress
 
 import pytest
-from draftline.text.schema.combining import KEYWORDS
-from draftline.text.schema.convert import to_grammar
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +16,8 @@ from draftline.models.convert.safetensors import read_index
 from draftline.models.spec import HubSpec, LocalFolder, parse
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, key
+from draftline.text.schema.document import KEYWORDS
+from draftline.text.schema.language import language_of
 
 MANY = settings(max_examples=300)
 
@@ -102,9 +102,9 @@ def test_saved_chats(tmp_path, data):
         [*KEYWORDS, "#", "^a*$"],
     )
 )
-def test_json_schemas(engine, schema):
+def test_json_schemas(schema):
     with suppress(InputError):
-        assert engine._runtime._grammars.start(to_grammar(json.dumps(schema), "It"), "It")
+        assert not language_of(json.dumps(schema), "It").start().is_complete
 
 
 @pytest.mark.parametrize("depth", [100, 100_000])

@@ -46,5 +46,5 @@ def test_a_batch_keeps_its_answers_and_goes_on(flags):
     before = Path("results.jsonl").read_text().splitlines()
     Path("prompts.jsonl").write_text('"one"\n"corrected"\n"three"\n"added"\n')
     counts = json_of("batch", "prompts.jsonl", "-o", "results.jsonl", "-P", "mine", *flags)
-    assert counts == {"rows": 4, "kept": 2, "answered": 2, "failed": 0}
+    assert counts == {"rows": 4, "kept": 2, "answered": 2, "failed": 0, "cut": 4}
     assert Path("results.jsonl").read_text().splitlines()[::2] == before[::2]

@@ -128,6 +128,12 @@ class ReplyReader:
         return start
 
     def _text_of(self, token: int) -> bytes:
+        """Returns the bytes by which a token is matched against the markers of reasoning.
+
+        Every mark starts with the byte 0xED, and no marker's plain text has it. That byte is replaced in
+        other tokens, or single bytes could spell out a mark in place of the control token.
+        """
         if token in self._marks.tokens:
             return encoded(mark_of(token))
-        return self._vocabulary.piece(token) if token < self._vocabulary.size else b""
+        piece = self._vocabulary.piece(token) if token < self._vocabulary.size else b""
+        return piece.replace(b"\xed", b"\xff")

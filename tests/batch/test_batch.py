@@ -56,7 +56,7 @@ def test_a_bad_row_is_recorded_and_tried_again_in_its_place(batch):
         (4, ""),
     ]
     write("a", "b", "c", "d", "e")
-    assert json_of(*batch) == {"rows": 5, "kept": 2, "answered": 3, "failed": 0}
+    assert json_of(*batch) == {"rows": 5, "kept": 2, "answered": 3, "failed": 0, "cut": 5}
     assert [result["id"] for result in results() if "text" in result] == [1, 2, 3, 4, 5]
     assert results()[::3] == first[::3]
     assert sorted(path.name for path in Path().iterdir()) == [INPUT.name, OUTPUT.name]
@@ -106,7 +106,7 @@ def test_a_run_that_is_stopped_while_it_tries_rows_again_keeps_their_answers(bat
 def test_a_larger_context_redoes_only_what_the_old_one_cut_short(batch):
     write("a", "b" * 15, "c" * 50)
     assert draftline(*batch, "-c", 40).returncode == 1
-    assert json_of(*batch, "-c", 100) == {"rows": 3, "kept": 1, "answered": 2, "failed": 0}
+    assert json_of(*batch, "-c", 100) == {"rows": 3, "kept": 1, "answered": 2, "failed": 0, "cut": 3}
 
 
 def test_an_answer_is_redone_only_where_there_is_more_room_and_never_replaced_by_less(batch):

@@ -84,7 +84,7 @@ def test_a_bad_row_names_its_line(tmp_path, name, text, words):
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2 .it is cut short"),
         ("a.json", '[{"prompt": "a"},\n{"prompt" "b"}]', "line 2 .Expecting ':'"),
         ("a.xlsx", "PK\x03\x04", "not text"),
-        ("a.txt", "a\nb\né", "not UTF-8 text .line 3"),
+        ("a.txt", "\xff\xfea\0\n\0b", "not UTF-16 text .line"),
     ],
 )
 def test_a_flaw_in_the_whole_file_is_refused(tmp_path, name, text, words):

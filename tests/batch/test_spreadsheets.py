@@ -171,7 +171,8 @@ def test_cut_answers_are_counted_and_a_larger_limit_redoes_only_those(batch, tmp
         (0, 0),
     ]
     assert [row["text"] for row in results(tmp_path / "out.jsonl")] == ["short", "rather longer", "x" * 40]
-    assert_refused(draftline(*command, "-n", 4), "other settings")
+    refused = draftline(*command, "-n", 4)
+    assert (refused.returncode, "other settings" in refused.stderr.splitlines()[-1]) == (2, True)
 
 
 @pytest.mark.parametrize(

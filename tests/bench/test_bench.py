@@ -52,7 +52,13 @@ def test_systems_are_interleaved_and_figures_match_a_count_by_hand():
     assert auto.acceptance_by_position == pytest.approx([2 / 3, 1 / 2, 0])
     assert (peer.auto_speed_up.overall, peer.same_text, peer.prompt_tokens_per_second) == (5, 1, 25)
     assert report.seconds_by_width == {1: 0.1, 2: 0.2, 5: 0.4}
-    assert report.verdict == (
+    assert report.verdict.startswith("Cannot tell from 2 answers each")
+
+
+def test_a_steady_lead_wins():
+    seconds = {"plain": {"a": 5, "b": 10}, "auto": {"a": 2, "b": 4}, "peer": {"a": 10, "b": 20}}
+    plain, auto, peer = (Scripted(name, own) for name, own in seconds.items())
+    assert report_of([plain, auto], [peer]).verdict == (
         "auto wins: 2.50 times the speed of plain decoding, with the same text, "
         "and 5.00 times the speed of the fastest peer, peer."
     )

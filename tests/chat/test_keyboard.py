@@ -21,7 +21,8 @@ def said(chat):
 
 def test_a_turn_an_error_history_and_leaving(chat, saved, data):
     with Terminal(*chat) as terminal:
-        assert re.fullmatch(r"Hi\n[a-z]{12}\n12 tokens, [\d.]+ tokens/s, drafted .*", terminal.enter("Hi\r"))
+        turn = r"Hi\n[a-z]{12}\nNote: The answer was cut short.*\n12 tokens, [\d.]+ tokens/s, drafted .*"
+        assert re.fullmatch(turn, terminal.enter("Hi\r"))
         assert "[bold] is not a known key" in terminal.enter("/set [bold] 1\r")
         assert "Ctrl-D" in terminal.enter(f"dropped{CTRL_C}")
         terminal.type(CTRL_D)

@@ -88,7 +88,7 @@ def test_save_and_load(chat, data):
     (_, expected), _ = replies(*chat, "-s", "Be kind", lines=["a", "/save mine", "/save mine", "b"])
     before = (data / "saved" / "mine.json").read_text()
     (reply,), said = replies(*chat, "--seed", 8, lines=["/load", "/load mine", "b"])
-    assert (reply["text"], "Saved chats: mine." in said) == (expected["text"], True)
+    assert (reply["text"], "[mine] a" in said) == (expected["text"], True)
     assert_refused(draftline(*chat, stdin=b"/save mine"), "something other than this chat")
     assert (data / "saved" / "mine.json").read_text() == before
 

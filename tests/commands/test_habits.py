@@ -267,7 +267,7 @@ def test_a_profile_at_a_path_works_for_a_colleague(tmp_path, monkeypatch):
     done = draftline(
         "profiles", "new", "project/share.toml", "-P", "mine", "--chat-template", "project/t.jinja"
     )
-    assert ("./t.jinja" in done.stderr, str(tmp_path) in (project / "share.toml").read_text()) == (
+    assert ("beside it: t.jinja" in done.stderr, str(tmp_path) in (project / "share.toml").read_text()) == (
         True,
         False,
     )

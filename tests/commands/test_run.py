@@ -14,7 +14,7 @@ from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, js
 FIELDS = (
     *("text", "tokens", "finish_reason", "seed", "strategy", "accept", "kernels", "prompt_tokens"),
     *("cached_tokens", "generated_tokens", "repeatable", "rounds", "drafted", "accepted", "prompt_seconds"),
-    *("decode_seconds", "tokens_per_second", "drafters", "changed", "thinking"),
+    *("decode_seconds", "tokens_per_second", "drafters", "changed", "thinking", "tool_calls"),
 )
 
 
@@ -164,7 +164,7 @@ def test_lenient_output_is_labelled(run):
         ("Hi --tempreature 1", ["--tempreature", "--temperature"]),
         ("Hi -n", ["-n", "--help"]),
         ("Hi -p Hi", ["twice"]),
-        ("-f a.txt -f b.txt", ["--file", "twice"]),
+        ("-f a.txt -f b.txt", ["a.txt", "cannot be read"]),
         ("Hi -seed 5", ["-seed", "did you mean --seed"]),
         ("'- a list item'", ["put -- before"]),
         ("Hi -P ~nobody-here/x.toml", ["cannot be read"]),

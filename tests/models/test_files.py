@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from draftline import Engine, InputError, pull
 from draftline.models.header import read_model
+from draftline.models.vocabularies import compare
 from tests.rigs import tiny
 
 
@@ -63,11 +64,17 @@ def test_any_damage_to_a_header_is_read_or_clearly_refused(tmp_path, main_gguf, 
     assert header.matrices
 
 
-def test_an_unrelated_vocabulary_names_the_first_difference(tmp_path, main_gguf):
+def test_an_unrelated_vocabulary_gets_a_note_and_its_first_difference_is_found(tmp_path, main_gguf, notes):
     tokens = tiny.tokens()
     tokens[65], tokens[66] = tokens[66], tokens[65]
+    pull(
+        model=main_gguf,
+        draft=(draft := tiny.write_gguf(tmp_path / "d.gguf", vocabulary=tokens)),
+        reporter=notes,
+    )
+    assert ["another vocabulary" in note for note in notes.all] == [True]
     with pytest.raises(InputError, match="token 65 is 'B' in one and 'A' in the other"):
-        pull(model=main_gguf, draft=tiny.write_gguf(tmp_path / "d.gguf", vocabulary=tokens))
+        compare(read_model(main_gguf), read_model(draft))
 
 
 def test_other_bos_and_eos_ids_get_a_note(tmp_path, main_gguf, engine, notes):

@@ -112,9 +112,11 @@ def test_a_fetched_name_stays_at_its_commit_when_the_repo_moves_on(hub, main_ggu
     assert (json_of("pull", "-m", "o/m:Q8_0"), hub.requests) == (first, [])
 
 
-def test_a_head_that_does_not_match_is_refused_from_its_header(hub, tmp_path):
-    hub.add("o/m", {"m.gguf": tiny.write_gguf(tmp_path / "m.gguf", vocabulary=["zz", *tiny.tokens()[1:]])})
+def test_a_head_that_does_not_match_is_refused_from_its_header(hub, tmp_path, monkeypatch):
     hub.add("o/d", {"d.gguf": heads.write(tmp_path / "d.gguf", "EAGLE-3")})
+    renamed = ["zz", *tiny.tokens()[1:]]
+    monkeypatch.setattr(tiny, "tokens", lambda: renamed)
+    hub.add("o/m", {"m.gguf": heads.write(tmp_path / "m.gguf", "llama")})
     assert_refused(draftline("pull", "-m", "o/m", "-md", "o/d"), "token 0 is")
     assert hub.downloads() == []
 

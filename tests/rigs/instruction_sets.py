@@ -1,5 +1,6 @@
 """Builds of the kernels for each instruction set, native or emulated, and with sanitizers."""
 
+import hashlib
 import os
 import platform
 import shutil
@@ -11,10 +12,11 @@ import numpy as np
 import pytest
 
 from draftline.kernels import build
-from draftline.kernels.instruction_sets import SETS, available, flags_for
+from draftline.kernels.instruction_sets import SETS, available, cpu, flags_for
 from draftline.kernels.reference import PLAIN
 
 HARNESS = Path(__file__).parents[1] / "kernels" / "harness"
+KEPT = Path(__file__).parents[2] / ".pytest_cache" / "d"
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # Instrumented or emulated, the kernels take many minutes to compile if everything is inlined.
 QUICKLY = ["-O1", "-Dalways_inline=unused", "-fno-inline"]
@@ -55,11 +57,22 @@ def recipe(name):
 
 
 def compile_all(compiler, folder):
+    """These builds take minutes, so each is kept until its compiler, flags or sources change."""
+    command = [compiler[0], *build.FLAGS, *compiler[1:], f"-I{build.SOURCES}", "-c"]
+    inputs = hashlib.sha256(subprocess.check_output([compiler[0], "--version"]) + repr(cpu()).encode())
+    for path in sorted([*build.SOURCES.glob("*.[ch]"), *HARNESS.rglob("*.[ch]")]):
+        inputs.update(path.read_bytes())
+    of_command = KEPT / "harness" / hashlib.sha256(repr(command).encode()).hexdigest()[:16]
+    if (kept := of_command / inputs.hexdigest()[:16]).is_dir():
+        shutil.copytree(kept, folder, dirs_exist_ok=True)
+        return
+
     sources = [path for path in build.SOURCES.glob("*.c") if path.name not in ("hook.c", "nodes.c")]
     sources.append(HARNESS / "main.c")
-    command = [compiler[0], *build.FLAGS, *compiler[1:], f"-I{build.SOURCES}", "-c"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: subprocess.run([*command, source], cwd=folder, check=True), sources))
+    shutil.rmtree(of_command, ignore_errors=True)
+    shutil.copytree(folder, of_command / "partial").rename(kept)
 
 
 def _in_ggml(kind):

@@ -33,7 +33,7 @@ def assert_refused(done, *words, status=2):
     assert line.startswith("Error: ")
     assert line.endswith((".", "?"))
     for word in words:
-        assert word in line
+        assert word in line, line
 
 
 def on_terminal(*arguments):

@@ -185,7 +185,13 @@ def test_a_batch_keeps_its_results_and_goes_on_without_the_worker(kernels, main_
     assert_lost(draftline(*batch, "--rpc", proxy.address), proxy.address)
     kept = [json.loads(line) for line in results.read_text().splitlines()]
     assert (0 < len(kept) < 12, [row for row in kept if "error" in row]) == (True, [])
-    assert json_of(*batch) == {"rows": 12, "kept": len(kept), "answered": 12 - len(kept), "failed": 0}
+    assert json_of(*batch) == {
+        "rows": 12,
+        "kept": len(kept),
+        "answered": 12 - len(kept),
+        "failed": 0,
+        "cut": 12,
+    }
 
 
 def test_a_chat_ends_saved_and_can_go_on_without_the_worker(kernels, main_gguf, proxy, tmp_path, monkeypatch):

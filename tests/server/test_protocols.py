@@ -267,13 +267,7 @@ CUT_CALL = [
         {"seed": -5},
         {"seed": 2**63},
         {"keep_alive": "5m", "plugins": [], "logit_bias": [], "reasoning": {"effort": "low"}},
-        {
-            "messages": [
-                *HI,
-                {"role": "assistant", "tool_calls": [CUT_CALL]},
-                {"role": "tool", "content": None},
-            ]
-        },
+        {"messages": [*HI, *CUT_CALL]},
     ],
 )
 def test_what_real_clients_send_is_accepted(clients, fields):

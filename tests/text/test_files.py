@@ -20,11 +20,11 @@ def test_however_it_was_saved(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"ok\nna\xefve", "line 2.*save it as UTF-8"),
+        ("ok\nna".encode("utf-16") + b"v", "not UTF-16.*save it as UTF-8"),
         (b"ab\0\0\0\0cd", "binary"),
         (b"x" * (2**20 + 1), "1 MiB"),
     ],
-    ids=["latin-1", "binary", "large"],
+    ids=["broken", "binary", "large"],
 )
 def test_what_cannot_be_read_is_explained(tmp_path, data, message):
     (tmp_path / "a").write_bytes(data)

@@ -273,7 +273,7 @@ def test_batch_rows_and_run_take_tools(main_gguf, tmp_path):
     choice = {"type": "function", "function": {"name": "weather_now"}}
     rows = [
         {"prompt": "Hi", "tools": TOOLS[1:], "tool_choice": choice},
-        {"prompt": "Hi", "tools": "tools.json"},
+        {"prompt": "Hi", "tools": {"file": "tools.json"}},
     ]
     (source := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     draftline("batch", source, "-o", output := tmp_path / "out.jsonl", "-m", main_gguf, "-n", 200)

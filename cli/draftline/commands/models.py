@@ -37,8 +37,7 @@ def remove_models(
     """Delete a model from the caches, after asking.
 
     \b
-    draftline models rm owner/repo:Q8_0
-    draftline models rm owner/repo:safetensors --yes
+    draftline models rm owner/repo:Q8_0 --yes
     draftline models rm prompt-cache
     """
     from draftline.models.inventory import matching, remove

@@ -99,11 +99,12 @@ bool is_repeatable_in_ggml(const tensor *node) {
     switch (node->op) {
     case GGML_OP_NONE: case GGML_OP_VIEW: case GGML_OP_RESHAPE: case GGML_OP_PERMUTE: case GGML_OP_TRANSPOSE:
     case GGML_OP_DUP: case GGML_OP_CPY: case GGML_OP_CONT: case GGML_OP_CONCAT: case GGML_OP_REPEAT:
-    case GGML_OP_GET_ROWS: case GGML_OP_SET_ROWS: case GGML_OP_FILL: case GGML_OP_PAD:
+    case GGML_OP_GET_ROWS: case GGML_OP_SET_ROWS: case GGML_OP_FILL: case GGML_OP_PAD: case GGML_OP_ARANGE:
     case GGML_OP_ADD: case GGML_OP_ADD_ID: case GGML_OP_SUB: case GGML_OP_MUL: case GGML_OP_DIV: case GGML_OP_SCALE:
     case GGML_OP_SQR: case GGML_OP_SQRT: case GGML_OP_LOG: case GGML_OP_CLAMP: case GGML_OP_UNARY: case GGML_OP_GLU:
     case GGML_OP_NORM: case GGML_OP_RMS_NORM: case GGML_OP_L2_NORM: case GGML_OP_SUM_ROWS: case GGML_OP_ROPE:
     case GGML_OP_ARGSORT: case GGML_OP_TOP_K: case GGML_OP_SSM_CONV: case GGML_OP_SSM_SCAN:
+    case GGML_OP_GATED_DELTA_NET:
         return true;
     case GGML_OP_SOFT_MAX:
         return !node->src[1]; // With a mask it is attention's, over however many cells the pass has.

@@ -63,11 +63,11 @@ def matching(name: str) -> list[Entry]:
     every = entries()
     if found := [entry for entry in every if _is_named(entry, name)]:
         return found
-    hint = (
-        suggestion(name, (entry.spec for entry in every), "see `draftline models list`")
-        if every
-        else "there are none."
-    )
+    hint = suggestion(name, (entry.spec for entry in every), "see `draftline models list`")
+    if of_repo := [entry.spec for entry in every if _is_named(entry, name.partition(":")[0])]:
+        hint = f"did you mean {' or '.join(of_repo)}?"
+    elif not every:
+        hint = "there are none."
     raise InputError(f"{name} is not among the models that draftline keeps: {hint}")
 
 

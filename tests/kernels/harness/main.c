@@ -17,6 +17,7 @@ static product the_product;
 static attention the_attention;
 static team *the_team;
 static int threads;
+static team *between_turns; // only its barrier is used
 
 static void *take(size_t bytes) {
     void *data = malloc(bytes);
@@ -28,11 +29,18 @@ static by_head take_heads(long rows, long heads, size_t head_bytes) {
     return (by_head){take(rows * heads * head_bytes), heads * head_bytes, head_bytes};
 }
 
-static void *work(void *thread) {
+static void run(int thread) {
+    team_barrier(between_turns, threads);
     if (the_product.format)
-        product_run(&the_product, the_team, (intptr_t)thread, threads);
+        product_run(&the_product, the_team, thread, threads);
     else
-        attention_run(&the_attention, the_team, (intptr_t)thread, threads);
+        attention_run(&the_attention, the_team, thread, threads);
+    team_barrier(between_turns, threads);
+}
+
+// Like ggml's threads, these are started once and last as long as the process.
+static void *help(void *thread) {
+    for (;;) run((intptr_t)thread);
     return NULL;
 }
 
@@ -67,12 +75,15 @@ int main(int count, char **words) {
     }
     if (threads > MAX_THREADS || !team_reserve(the_team, scratch)) return 4;
 
+    pthread_t helpers[MAX_THREADS];
+    between_turns = team_new(threads);
+    for (intptr_t i = 1; i < threads; i++)
+        if (pthread_create(&helpers[i], NULL, help, (void *)i)) return 5;
+
     // Twice, because a team must be ready for its next kernel.
     for (int turn = 0; turn < 2; turn++) {
-        pthread_t running[MAX_THREADS];
         memset(out, 0xFF, out_bytes);
-        for (intptr_t i = 0; i < threads; i++) pthread_create(&running[i], NULL, work, (void *)i);
-        for (int i = 0; i < threads; i++) pthread_join(running[i], NULL);
+        run(0);
     }
     fwrite(out, 1, out_bytes, stdout);
     team_free(the_team);
