@@ -56,7 +56,7 @@ class Task:
 
 
 def in_order(desk: Desk, tasks: Iterable[Task]) -> Iterator[Task]:
-    """Each task once it is done. They come out as they went in."""
+    """Answers the tasks, and yields each when it is done, in the order in which they came."""
     queued: deque[Task] = deque()
 
     def first() -> Task:

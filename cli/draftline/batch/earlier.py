@@ -16,7 +16,7 @@ from draftline.settings.schema import MODEL_DEFAULTS, Settings
 
 
 class Earlier:
-    """`results` is None if they are to be dropped."""
+    """The results of an earlier run of this batch. `results` is None if they are to be dropped."""
 
     def __init__(self, results: Results | None, given: Settings, reporter: Reporter) -> None:
         self._results, self._reporter = results, reporter
@@ -34,7 +34,7 @@ class Earlier:
         self.made_with = fingerprint.of_settings(self.settings)
 
     def check(self, rows: Rows) -> tuple[int, int]:
-        """How many results there are, and how many can stay. It raises if they are another batch's."""
+        """Returns how many results there are, and how many can stay. Raises if they are another batch's."""
         results, waiting = self._results, iter(rows)
         count = kept = 0
         for count, result in enumerate(results.read() if results else (), 1):

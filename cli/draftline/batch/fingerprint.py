@@ -34,9 +34,10 @@ class Fingerprint(NamedTuple):
 
 
 def of_settings(settings: Settings) -> str:
-    """Only settings that differ from their defaults count, so that a new option changes nothing.
+    """Returns the digest of the settings that decide the answers.
 
-    Files count by what they hold, and may move.
+    Only those that differ from their defaults count, so that a new option changes nothing. A file counts by
+    its contents, so it may be moved.
     """
     plain = standalone(replace(settings, chosen=frozenset()))
     values = {name: value for name, value in plain.items() if name not in _OF_THE_MACHINE}
@@ -56,7 +57,11 @@ def of_row(row: Row, settings: str) -> Fingerprint:
 
 
 def is_of_row(result: Result, row: Row) -> bool:
-    """The first release, whose results have no `tool_calls`, read less of a row. They stay valid."""
+    """Whether a stored result belongs to this row.
+
+    The first release, whose results have no `tool_calls`, read fewer of a row's fields. Its results stay
+    valid.
+    """
     found = result["fingerprint"].split(":", 2)[2:]
     return found in ([of_row(row, "").input], *[[_digest(row.plain)]] * ("tool_calls" not in result))
 

@@ -73,7 +73,7 @@ def read_records(
 
 
 def listed(names: Sequence[str]) -> str:
-    """Keys or columns, for an error."""
+    """Lists keys or columns for an error message."""
     return ", ".join(name.strip()[:40] for name in names[:20]) + " and more" * (len(names) > 20)
 
 
@@ -103,7 +103,7 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
 
 
 def _json_values(chunks: Iterator[str], subject: str, *, in_array: bool) -> Iterator[Record]:
-    """The items of an array, or objects that follow each other over several lines each."""
+    """Yields the items of an array, or a series of objects that may each span several lines."""
     decoder, held, at, line = json.JSONDecoder(strict=False), "", 0, 1
     brackets = "[]" * in_array
     while True:
@@ -183,5 +183,5 @@ def _table(
 
 
 def _trimmed(cell: str) -> str:
-    """Several lines may be code, whose indent counts."""
+    """Strips surrounding space, but keeps the indent of text with several lines, which may be code."""
     return cell.strip("\n") if "\n" in cell.strip() else cell.strip()

@@ -18,7 +18,7 @@ _OPENING = b'{"id": '
 
 
 class Results:
-    """Open, and locked against another run."""
+    """The file of results, open and locked against another run."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,7 +55,7 @@ class Results:
                 self.path.unlink()
 
     def read(self) -> Iterator[Result]:
-        """All but a last line that a killed run left half written."""
+        """Yields the stored results, except for a last line that a killed run left half written."""
         self._file.seek(0)
         self._whole = 0
         for number, line in enumerate(self._file, 1):
@@ -77,7 +77,10 @@ class Results:
         )
 
     def replace(self, results: Iterable[Result]) -> None:
-        """New results for the first rows. They gather beside the file, which takes them however this ends."""
+        """Replaces the results of the first rows.
+
+        The new ones are collected in a second file, and merged in at the end, even after an error.
+        """
         try:
             with self._partial.open("wb") as file:
                 for result in results:
@@ -101,7 +104,7 @@ class Results:
         self._file = file
 
     def tidy(self, *, keep: bool) -> None:
-        """Drop a last line that is half written, or without `keep` all of them."""
+        """Drops a last line that is half written. Without `keep`, it drops every line."""
         self._whole = 0
         for _ in self.read() if keep else ():
             pass

@@ -35,7 +35,7 @@ class Outcome:
 def run_batch(
     rows: Rows, results: Results, settings: Settings, reporter: Reporter, *, overwrite: bool
 ) -> Outcome:
-    """Rows that failed before are tried again, as they may have been corrected."""
+    """Answers the rows that have no result yet. Failed rows are retried, as they may have been mended."""
     outcome = Outcome(_survey(rows, settings, reporter))
     earlier = Earlier(None if overwrite else results, settings, reporter)
     present, outcome.kept = earlier.check(rows)
@@ -48,7 +48,7 @@ def run_batch(
 def _answer(
     rows: Rows, results: Results, earlier: Earlier, present: int, outcome: Outcome, reporter: Reporter
 ) -> None:
-    """`present` results are in the file already."""
+    """Answers and stores the rows that are due. `present` is how many results the file has already."""
     left, settings = outcome.rows - outcome.kept, with_draft_on_disk(earlier.settings, reporter)
     with (
         engine_with(settings, reporter, crowd=min(left, _USUAL_CROWD)) as engine,
@@ -89,7 +89,7 @@ def _result(task: Task, made_with: str, reporter: Reporter) -> Result:
 
 
 def _survey(rows: Rows, settings: Settings, reporter: Reporter) -> int:
-    """Counts the rows. A flaw in the file as a whole shows now, and not hours in."""
+    """Counts the rows. Reading them all first reports a flaw in the file now, and not hours later."""
     total, options, guesses, usable, first_error = 0, set(), set(), False, ""
     for row in rows:
         total += 1

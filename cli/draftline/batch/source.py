@@ -44,7 +44,7 @@ class _Copy(io.RawIOBase):
 
 @contextmanager
 def opened_copy(path: Path, role: str) -> Iterator[IO[bytes]]:
-    """A copy, as the file may be a pipe (`-`), or be edited during a run of hours."""
+    """Opens a copy of the file, since it may be a pipe (`-`), or be edited during a run of hours."""
     subject = f"The {role} {path}"
     with tempfile.TemporaryFile() as copy, ExitStack() as opened:
         with readable(path, role):

@@ -21,7 +21,7 @@ class Conversation:
 
     @property
     def turns(self) -> list[int]:
-        """Where each starts."""
+        """The index of the message that starts each turn."""
         return [at for at, message in enumerate(self.messages) if message["role"] == "user"]
 
     def saying(self, role: str, content: str) -> Self:
@@ -33,9 +33,10 @@ class Conversation:
         )
 
     def fitted(self, count_tokens: Callable[[list[Message]], int], room: int) -> Self:
-        """With as many turns forgotten as it takes for a prompt of `room` tokens, but never the last.
+        """Returns the conversation with enough old turns forgotten to fit a prompt of `room` tokens.
 
-        Forgetting makes both models read everything again, so it frees enough for several more turns.
+        The last turn is never forgotten. Forgetting makes both models read everything again, so it frees
+        enough for several more turns.
         """
 
         def fits(forgotten: int, limit: int) -> bool:

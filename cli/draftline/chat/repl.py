@@ -10,7 +10,7 @@ from draftline.text.files import read_lines
 
 
 def from_keyboard(session: Session) -> None:
-    """Ctrl-C does not end it, nor does any error but the loss of a worker."""
+    """Runs a chat at a terminal. Neither Ctrl-C nor an error ends it, except for the loss of a worker."""
     from draftline.terminal.keyboard import Keyboard
 
     keyboard = Keyboard(slash.completions, folders.data("history") if session.autosave else None)
@@ -35,7 +35,7 @@ def from_keyboard(session: Session) -> None:
 
 
 def from_pipe(session: Session) -> None:
-    """An error ends it, as the lines after one may rely on it."""
+    """Runs a chat from piped lines. An error ends it, since later lines may rely on the one that failed."""
     try:
         for line in read_lines(sys.stdin.buffer, "Standard input") if sys.stdin else ():
             slash.take(session, line.removesuffix("\n"))

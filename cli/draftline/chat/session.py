@@ -37,7 +37,7 @@ class Session:
     replies: list[Reply] = field(default_factory=list)
 
     def say(self, text: str, in_place_of: int | None = None) -> None:
-        """`in_place_of` is where a turn starts that this one replaces, with all after it."""
+        """Sends a message. With `in_place_of`, it replaces the turn that starts there, and all later ones."""
         before, self.unanswered = self.conversation, text
         kept = before if in_place_of is None else before.before(in_place_of)
         try:
@@ -70,7 +70,7 @@ class Session:
         self.replies.append(reply)
 
     def attach(self, text: str) -> int:
-        """Put it before the next message. Returns the tokens of all that is attached, which must fit."""
+        """Puts a file before the next message. Returns the tokens of all attached files, which must fit."""
         tokens = self.engine.tokenize("\n\n".join([*self.attached, text]))
         self.attached.append(text)
         return len(tokens)
@@ -87,14 +87,14 @@ class Session:
             self.reporter.note(str(error))
 
     def start(self, conversation: Conversation) -> None:
-        """Another conversation, which leaves the file of the last one as it is."""
+        """Starts another conversation, and leaves the file of the last one as it is."""
         self.conversation, self.attached, self.unanswered, self.saved_as = conversation, [], "", {}
         self.autosave = self.autosave and Autosave()
         if conversation.messages:
             self.keep(conversation)
 
     def change(self, values: Mapping[str, object], loaded: Conversation | None = None) -> None:
-        """Settings, and perhaps the conversation. If the engine would refuse them, nothing changes."""
+        """Changes settings, and perhaps the conversation. Nothing changes if the engine refuses them."""
         settings = request_settings(self.settings, values)
         check_for_chat(settings)
         self.engine.stream("Hi", **as_options(settings, "request")).close()

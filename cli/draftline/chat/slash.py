@@ -186,7 +186,7 @@ _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
 
 
 def take(session: Session, line: str, *, literal: bool = False) -> None:
-    """A message or a command. A path such as /etc/hosts is not taken for a command."""
+    """Handles a line as a message or a command. A path such as /etc/hosts is not taken for a command."""
     found = None if literal else re.fullmatch(r"(/[a-zA-Z?]*)(?:\s+(.*?))?\s*", line, re.DOTALL)
     if not found:
         if line.strip():

@@ -40,7 +40,7 @@ def names() -> list[str]:
 
 
 def path_of(name: str) -> Path:
-    """A name, or the path of a file."""
+    """Returns the file of a chat, given its name or its path."""
     if re.fullmatch(r"\w[\w -]{0,99}", name):
         return folders.data("saved") / f"{name}.json"
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user.)
@@ -51,7 +51,7 @@ def latest() -> Path | None:
 
 
 def every_chat() -> list[Path]:
-    """Those saved by name and automatically, the latest first."""
+    """Returns all chats, whether saved by name or automatically, the latest first."""
     paths = (path for folder in ("saved", "chats") for path in folders.data(folder).glob("*.json"))
     return sorted(paths, key=lambda path: (version(path), path), reverse=True)
 
@@ -150,7 +150,7 @@ def resume(
 
 
 def version(path: Path) -> tuple[int, ...]:
-    """Changes when the file does. Empty if there is none."""
+    """Returns a value that changes when the file does. It is empty if there is no file."""
     with suppress(OSError):
         found = path.stat()
         return found.st_mtime_ns, found.st_ino, found.st_size

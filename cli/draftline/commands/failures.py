@@ -57,7 +57,7 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
 
 
 def _with_help(arguments: Sequence[str]) -> Sequence[str]:
-    """A group of commands, named alone, lists them."""
+    """Adds `--help` to a group of commands that is named alone, so that it lists them."""
     return [*arguments, "--help"] if [*arguments] in ([], ["profiles"], ["models"]) else arguments
 
 
@@ -75,13 +75,13 @@ def _explain(error: Exception, name: str) -> tuple[str, int]:
 
 
 def _quieten_libraries() -> None:
-    """They log what our own errors say better."""
+    """Silences the logs of libraries, since our own errors say the same more clearly."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("gguf").setLevel(logging.ERROR)
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try again as it exits, and complain in its own words."""
+    """Discards output that cannot be written, which Python would retry and complain of as it exits."""
     try:
         sys.stdout.flush()
     except OSError:

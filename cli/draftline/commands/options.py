@@ -19,7 +19,7 @@ def files_option(text: str) -> Any:
 
 
 def profile_names(incomplete: str) -> list[str]:
-    """For the shell to complete."""
+    """Returns the names of the profiles, for completion in the shell."""
     from draftline.settings import profiles
 
     return [name for name in sorted(profiles.available()) if name.startswith(incomplete)]
@@ -66,12 +66,12 @@ def with_options(
 
 
 def for_engine(flags: dict[str, object]) -> dict[str, object]:
-    """Without the flags that the command itself acts on."""
+    """Returns the flags without those that the command itself acts on."""
     return {name: value for name, value in flags.items() if name not in COMMAND_ONLY}
 
 
 def for_one_request(settings: Settings, flags: dict[str, object], *, no_save: bool) -> Settings:
-    """For the engine of `run` or `chat`, which needs no room for a profile's `parallel`."""
+    """Returns the settings for `run` or `chat`, whose engine needs no room for a profile's `parallel`."""
     cached = settings.prompt_cache and (not no_save or "prompt_cache" in flags)
     return replace(settings, parallel=None, prompt_cache=cached)
 
@@ -82,7 +82,7 @@ def check_logprobs(settings: Settings, flags: dict[str, object]) -> None:
 
 
 def whole_numbers(text: str, flag: str, highest: int) -> list[int]:
-    """From a list with commas, in order and each once."""
+    """Parses numbers that are separated by commas. Returns them in order, each once."""
     words = [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() and len(word) < 10 and 1 <= int(word) <= highest for word in words):
         raise InputError(f"{flag} must be whole numbers from 1 to {highest}, such as 1,8, not {text!r}.")

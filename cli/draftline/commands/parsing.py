@@ -15,7 +15,7 @@ _COMMON = ("profile", "model", "draft", "files", "system", "max_tokens", "temper
 
 
 class CarefulCommand(TyperCommand):
-    """`-seed 5` would parse as `-s eed 5`, and one dash is an easy slip beside `-md` and `-ngl`."""
+    """Catches a long option with one dash, an easy slip beside `-md`: `-seed 5` would parse as `-s eed 5`."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Common options": []}

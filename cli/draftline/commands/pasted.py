@@ -26,7 +26,7 @@ class Pasted:
         self._has_escapes = False
 
     def translated(self, word: str, rest: deque[str]) -> list[str] | None:
-        """Our words for it, or None if it is no flag of llama.cpp's. Its value is taken from `rest`."""
+        """Returns our words for a flag of llama.cpp's, or None if it is not one. `rest` has its value."""
         name, equals, value = word.partition("=")
         name = name.replace("_", "-") if name.startswith("--") else name  # llama.cpp takes both.
         if name in self._ours:

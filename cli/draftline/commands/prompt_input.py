@@ -16,14 +16,17 @@ _PATIENCE_SECONDS = 1.0
 
 
 def gather(text: str | None, files: Sequence[Path], settings: Settings, reporter: Reporter) -> str:
-    """`files` take the place of the profile's."""
+    """Collects the prompt from its sources. `files` take the place of the profile's."""
     from_files = read_files(files or filter(None, [settings.file]), raw=settings.raw)
     parts = [_trimmed(_piped(reporter), settings.raw), *from_files, text or ""]
     return "\n\n".join(part for part in parts if part.strip())
 
 
 def read_files(files: Iterable[Path], *, raw: bool = False) -> list[str]:
-    """Of several, each gets its name, so that a question can refer to it. `-` is left to the caller."""
+    """Reads the files, and labels each if there are several, so that a question can name one.
+
+    Standard input (`-`) is left to the caller.
+    """
     texts = []
     for file in (paths := [file for file in files if str(file) != "-"]):
         text = _trimmed(read_text(file, "prompt file", MAX_PROMPT_BYTES), raw)
@@ -34,12 +37,12 @@ def read_files(files: Iterable[Path], *, raw: bool = False) -> list[str]:
 
 
 def _trimmed(text: str, raw: bool) -> str:
-    """An editor or `echo` ends the last line without meaning to. A raw prompt may mean the ones before it."""
+    """Drops the last line break, which an editor or `echo` adds. A raw prompt keeps those before it."""
     return text.removesuffix("\n") if raw else text.strip("\n")
 
 
 def note_unused(settings: Settings, reporter: Reporter) -> None:
-    """For the commands that get their prompts elsewhere."""
+    """Notes that a profile's prompt is unused, in a command that gets its prompts elsewhere."""
     if settings.prompt or settings.file:
         reporter.note(
             "The profile's prompt and file are only for run: use prompt-template to wrap each prompt."

@@ -24,7 +24,7 @@ def is_loopback(host: str) -> bool:
 
 
 def host_in(header: str) -> str | None:
-    """Without its port."""
+    """Returns the host that a header names, without its port."""
     found = _HOST.fullmatch(header.strip().lower())
     return found and (found[1] or found[2].removesuffix("."))
 
@@ -68,7 +68,7 @@ class Access:
 def checked_access(
     host: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str], *, no_key: bool
 ) -> Access:
-    """From the options of `serve`. `host` is where it listens."""
+    """Returns the rules of access that the options of `serve` ask for. `host` is where it listens."""
     if keys and no_key:
         raise InputError("--api-key and --no-api-key contradict each other: drop one of the two.")
     if not all(re.fullmatch(r"[!-~]+", key) for key in keys):

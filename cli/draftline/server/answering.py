@@ -21,12 +21,12 @@ _STREAM_HEADERS = [
 
 
 def json_response(value: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, as an error may quote half of a surrogate pair."""
+    """Returns a JSON response in ASCII, since an error may quote half of a surrogate pair."""
     return Response(json.dumps(value), status, headers, "application/json")
 
 
 class Answering(Response):
-    """An error before the first byte is raised, so that it gets its own status."""
+    """Sends the answer to one request. An error before the first byte is raised, to get its own status."""
 
     def __init__(self, exchange: Exchange, order: Order, on_failure: Callable[[Exception], None]) -> None:
         self._exchange, self._order, self._on_failure = exchange, order, on_failure

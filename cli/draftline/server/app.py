@@ -150,7 +150,7 @@ class App:
             raise RefusedError(400, "The body is nested too deeply: flatten it.") from None
 
     async def _models(self, _request: Request) -> Response:
-        """In a shape that is both OpenAI's and Anthropic's."""
+        """Lists the model in a shape that both OpenAI's and Anthropic's clients accept."""
         name = self.service.model
         paging = {"has_more": False, "first_id": name, "last_id": name}
         return json_response({"object": "list", "data": [self._about_model()], **paging})

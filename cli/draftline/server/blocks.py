@@ -75,7 +75,7 @@ class WithBlocks(Exchange):
 
 
 def assistant_turn(messages: list[Message]) -> Message:
-    """The last message if it is the assistant's, or else a new one. Its blocks are gathered into it."""
+    """Returns the message for an assistant's blocks: the last if it is the assistant's, or a new one."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]

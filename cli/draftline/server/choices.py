@@ -47,7 +47,7 @@ class WithChoices(Exchange):
         return found
 
     def totals(self, replies: Sequence[Reply]) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Adds up the tokens of all choices. A prompt counts once, however many choices it has."""
         firsts = replies[:: self.choices]
         read, written = sum(one.prompt_tokens for one in firsts), sum(one.generated_tokens for one in replies)
         accepted = sum(one.accepted for one in replies)

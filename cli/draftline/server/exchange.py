@@ -92,7 +92,7 @@ class Exchange:
 
 
 def read_sampling(fields: Fields) -> None:
-    """OpenAI's fields, and those that llama-server and vLLM add."""
+    """Reads OpenAI's sampling fields, and those that llama-server and vLLM add."""
     fields.option("temperature", "top_p", "min_p")
     if (bias := fields.any("logit_bias", [])) != []:
         fields.set("logit_bias", bias, "logit_bias")
@@ -129,7 +129,7 @@ def read_effort(fields: Fields, name: str) -> None:
 
 
 def read_format(fields: Fields) -> None:
-    """`response_format`, or its like in another protocol."""
+    """Reads `response_format`, or the field that has its job in another protocol."""
     kind = fields.choice("type", {name: name for name in ("text", "json_object", "json_schema")}, "text")
     inner = fields.inner("json_schema") if "json_schema" in fields else fields
     if kind == "json_schema" or (kind == "json_object" and "schema" in inner):
@@ -172,7 +172,7 @@ def _name_in(tool: Fields) -> str:
 
 
 def read_extras(fields: Fields) -> None:
-    """What chat completions and completions both have."""
+    """Reads the fields that chat completions and completions have in common."""
     read_sampling(fields)
     read_stops(fields, "stop")
     fields.option("n_predict", "max_tokens", "max_completion_tokens", setting="max_tokens")
@@ -224,7 +224,7 @@ def timings(replies: Sequence[Reply]) -> Json:
 
 
 def openai_logprobs(answer: Answer, start: int) -> list[Json]:
-    """Returns them from the token at `start` on. The token that ends the turn is no text, and is left out."""
+    """Returns the log probabilities from token `start` on, without the token that ends the turn."""
 
     def entry(found: Json) -> Json:
         return {"token": found["token"], "logprob": found["logprob"], "bytes": [*answer.piece(found["id"])]}

@@ -19,7 +19,10 @@ _LAST_WORDS_SECONDS = 2
 
 
 def bound(host: str, port: int) -> socket.socket:
-    """Taken before the models load, so that a port in use shows at once. Clients wait until it is served."""
+    """Binds the port before the models load, so that a port in use is reported at once.
+
+    Clients that connect meanwhile wait until the server is ready.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=1024)
@@ -37,7 +40,7 @@ def bound(host: str, port: int) -> socket.socket:
 
 
 class _Connection(H11Protocol):
-    """uvicorn would wait for ever for a request's headers, or for a client to read."""
+    """A connection with time limits. uvicorn's own waits for ever for headers, or for a client to read."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

@@ -24,7 +24,7 @@ class Metrics:
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
 
     def record(self, answer: Answer) -> None:
-        """One that has ended, in whatever way."""
+        """Counts an answer that has ended, for whatever reason."""
         job, tally = answer.job, answer.tally
         has_begun = bool(tally.passes)
         amounts = {

@@ -114,7 +114,7 @@ class OpenAiResponse(WithBlocks):
         yield self._event(response["status"], response=response)
 
     def ping(self) -> Json:
-        """Codex counts only real events as signs of life."""
+        """Returns a real event, since Codex does not count a comment as a sign of life."""
         return self._event("in_progress", response=self._response("in_progress"))
 
     def failure(self, refusal: RefusedError) -> Json:

@@ -85,7 +85,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._preparing, count)
 
     def _requests(self, exchange: Exchange) -> list[Request]:
-        """A prompt's choices have the seeds that follow the first one's."""
+        """Makes a request for each choice. The seeds of a prompt's choices count up from the first."""
         options = exchange.options
         if not self.desk.runtime.can_reason:  # Clients send these to any model.
             options = {
@@ -151,7 +151,7 @@ class Order:
                         await self._changed.wait()
 
     def cancel(self) -> None:
-        """Whatever has not ended gives up its place."""
+        """Stops the answers that have not ended, which frees their places."""
         for answer in self.answers:
             if not answer.has_ended:
                 self._service.desk.cancel(answer)

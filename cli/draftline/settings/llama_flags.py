@@ -21,7 +21,7 @@ class Flag(NamedTuple):
 
     @property
     def setting(self) -> str | None:
-        """The key of ours that it is simply another name for."""
+        """The key of our own setting, if this flag is only another name for it."""
         is_plain = self.kind == "alias" and isinstance(self.meaning, str) and self.meaning.endswith(" {}")
         return str(self.meaning).split()[0][2:] if is_plain else None
 
@@ -32,7 +32,7 @@ class Flag(NamedTuple):
 
 @cache
 def llama_flags() -> dict[str, Flag]:
-    """By each spelling."""
+    """Returns llama.cpp's flags, with an entry for each spelling."""
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     found: list[Flag] = []
     for kind in ("alias", "computed"):

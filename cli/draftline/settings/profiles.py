@@ -27,7 +27,7 @@ def available() -> dict[str, Path]:
 
 
 def load(name: str) -> list[Profile]:
-    """The profile and all that it extends, the most basic first."""
+    """Returns the profile and all that it extends, the most basic first."""
     loaded: list[Profile] = []
     parent: str | None = name
     while parent is not None:

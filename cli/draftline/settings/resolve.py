@@ -57,7 +57,7 @@ def origins(profile: str) -> tuple[Settings, dict[str, Path]]:
 
 
 def as_options(settings: Settings, *scopes: Scope) -> dict[str, Any]:
-    """A setting that is left to the model's own default is None."""
+    """Returns settings as options. One that is left to the model's own default is None."""
     return {
         name: None if settings.is_left_to_model(name) else getattr(settings, name)
         for name, option in OPTIONS.items()
@@ -66,7 +66,7 @@ def as_options(settings: Settings, *scopes: Scope) -> dict[str, Any]:
 
 
 def engine_settings(profile: str | os.PathLike[str] | None, options: Mapping[str, object]) -> Settings:
-    """`resolve`, refusing options that an engine would ignore."""
+    """Like `resolve`, but refuses options that an engine would ignore."""
     _refuse_command_options(check_flags(options))
     return resolve(profile, options)
 

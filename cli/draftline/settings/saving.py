@@ -15,7 +15,7 @@ from draftline.settings.values import Layer
 
 
 def new_path(name: str) -> Path:
-    """Where the profile `name` is to go. That is checked before the work that leads to it."""
+    """Returns the path for a new profile, so that a bad `name` is refused before any long work."""
     if profiles.is_path(name):
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user.)
     elif re.fullmatch(r"\w[\w.-]{0,99}", name):
@@ -46,7 +46,7 @@ def standalone(settings: Settings) -> dict[str, object]:
 
 
 def written(layer: Layer) -> dict[str, object]:
-    """As keys and values that TOML and JSON can hold."""
+    """Returns settings as keys and values that TOML and JSON can hold."""
     return {key(name): _plain(name, layer[name]) for name in OPTIONS if name in layer}
 
 
@@ -78,7 +78,7 @@ def _plain(name: str, value: Any) -> object:
 
 
 def _anchored(spec: str) -> str:
-    """A local model was named from the working folder, and a profile would look beside itself."""
+    """Makes a local model's path absolute, since a profile's paths are relative to its own folder."""
     spec = spec.strip()
     is_local = os.path.exists(spec) or os.path.exists(re.sub(r":\w+$", "", spec))  # noqa: PTH110 (It never raises.)
     is_local = (
@@ -90,5 +90,5 @@ def _anchored(spec: str) -> str:
 
 
 def toml(value: object) -> str:
-    """JSON writes these values as TOML does, but for one control character."""
+    """Returns a value as TOML. JSON spells these values the same way, except for one control character."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -279,7 +279,7 @@ def key(name: str) -> str:
 
 
 def parse_bias(text: str) -> tuple[int, float]:
-    """From `15043+2`, as llama.cpp writes it. Raises `ValueError`."""
+    """Parses a logit bias in llama.cpp's notation, such as `15043+2`. Raises `ValueError`."""
     if not (found := re.fullmatch(r"(\d{1,9})([-+](?:inf|[\d.]+(?:e[-+]?\d+)?))", text.strip())):
         raise ValueError
     return int(found[1]), max(min(float(found[2]), _MOST_BIAS), -_MOST_BIAS)

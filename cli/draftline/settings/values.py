@@ -147,14 +147,14 @@ def _adapter(name: str) -> TypeAdapter[Any]:
 
 
 def _signed(bias: object) -> str:
-    """llama-server takes false for a ban."""
+    """Writes a bias with its sign. As in llama-server, false bans the token."""
     if bias is True or not isinstance(bias, int | float):
         raise ValueError
     return "-inf" if bias is False else f"{bias:+}"
 
 
 def _source(name: str, value: Any) -> Path | Text | None:
-    """A path, or the text itself. From Python, a schema may also be a dict or a Pydantic class."""
+    """Checks a path, or text given in its place. From Python, a schema may be a dict or a Pydantic class."""
     if value is None or (isinstance(value, Text) and Text in get_args(TYPES[name])):
         return value
     if _INLINE.get(name) is _JSON and not isinstance(value, str | os.PathLike):
@@ -174,7 +174,7 @@ def _source(name: str, value: Any) -> Path | Text | None:
 
 
 def _listed(name: str, value: object) -> list[object]:
-    """One value or several. Text may hold several too, and `none` is none at all."""
+    """Returns a list from one value or several. A string may hold several, and `none` is an empty list."""
     items = [*value] if isinstance(value, list | tuple) else [] if value is None else [value]
     if any(isinstance(item, bool) for item in items):
         raise ValueError

@@ -6,7 +6,7 @@ _OPENING = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,}).*")
 
 
 def first_code_block(text: str) -> str | None:
-    """Without its fences. One that the text's end has cut short counts too."""
+    """Returns the first code block without its fences, even if the end of the text cuts it short."""
     lines = iter(text.split("\n"))
     if not (opening := next(filter(None, map(_OPENING.fullmatch, lines)), None)):
         return None
@@ -21,6 +21,6 @@ def first_code_block(text: str) -> str | None:
 
 
 def labelled(name: str, content: str) -> str:
-    """A file under its name, in a fence that nothing in it can close."""
+    """Returns a file's text under its name, inside a fence that nothing in the text can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
     return f"{name}:\n{fence}\n{content}\n{fence}"

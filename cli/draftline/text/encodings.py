@@ -40,7 +40,7 @@ codecs.register_error("draftline-1252", _as_windows_1252)
 
 
 class Decoder:
-    """For one file. `start` is its first bytes, and `subject` is what a note or an error calls it."""
+    """Decodes one file. `start` is its first bytes, and `subject` is what a note or an error calls it."""
 
     def __init__(self, start: bytes, subject: str) -> None:
         self._name, self._subject = _unicode_encoding(start), subject
@@ -48,7 +48,7 @@ class Decoder:
         self._line, self._is_ascii = 1, True
 
     def decode(self, data: bytes) -> str:
-        """Empty `data` is the end."""
+        """Returns the text of the next bytes. Empty `data` marks the end of the file."""
         held = self._decoder.getstate()[0]
         try:
             text = self._decoder.decode(data, not data)
@@ -95,7 +95,10 @@ def _unicode_encoding(data: bytes) -> str:
 
 
 def _legacy_encoding(data: bytes) -> str:
-    """In a Western language, bytes beyond ASCII stand alone. In other scripts, they make up whole words."""
+    """Guesses the encoding of text that is not UTF-8.
+
+    In a Western language, bytes beyond ASCII stand alone. In other scripts, they make up whole words.
+    """
     beyond = len(data) - len(data.decode("ascii", "ignore"))
     if sum(map(len, _IN_A_RUN.findall(data))) < beyond / 2:
         return "cp1252"

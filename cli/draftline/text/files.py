@@ -21,12 +21,12 @@ _PACKINGS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", rb"\xfd7zXZ\0": "lzma
 
 
 class Text(str):
-    """What a setting's file would hold, given in place of its path."""
+    """The contents of a setting's file, given in place of its path."""
 
 
 @contextmanager
 def readable(path: Path, role: str) -> Iterator[None]:
-    """Around the opening of a file. `role` is what errors call it."""
+    """Turns a failure to open or read a file into a clear error, which calls the file by its `role`."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -34,13 +34,16 @@ def readable(path: Path, role: str) -> Iterator[None]:
 
 
 def read_text(path: Path, role: str, limit: int) -> str:
-    """More than `limit` bytes are refused."""
+    """Returns a file's text. A file of more than `limit` bytes is refused."""
     with readable(path, role), path.open("rb") as stream:
         return read_stream(stream, f"The {role} {path}", limit)
 
 
 def read_setting(path: Path | Text, role: str) -> str:
-    """A file that each request needs. It is read again only if it has changed, as a pipe can be read once."""
+    """Returns the text of a file that every request needs.
+
+    It is read again only if it has changed, since a pipe can be read just once.
+    """
     if isinstance(path, Text):
         return _checked(path, role)
     with readable(path, role):
@@ -76,7 +79,7 @@ def read_stream(stream: IO[bytes], subject: str, limit: int) -> str:
 
 
 def read_chunks(stream: IO[bytes], subject: str) -> Iterator[str]:
-    """Text as it arrives, with every line ending made a line feed."""
+    """Yields text as it arrives, with every line ending turned into a line feed."""
     read = getattr(stream, "read1", stream.read)
     data = read(_CHUNK)
     decoder, endings, started = Decoder(data, subject), io.IncrementalNewlineDecoder(None, True), False
@@ -89,7 +92,7 @@ def read_chunks(stream: IO[bytes], subject: str) -> Iterator[str]:
 
 
 def unpacked(stream: IO[bytes], subject: str) -> IO[bytes]:
-    """What a gzip, bzip2 or xz stream holds. Any other stream is returned as it is."""
+    """Decompresses a gzip, bzip2 or xz stream. Any other stream is returned as it is."""
     start = getattr(stream, "peek", lambda size: b"")(16)
     packing = next((name for magic, name in _PACKINGS.items() if re.match(magic, start)), None)
     if packing is None:
@@ -115,7 +118,7 @@ class _Unpacking(io.RawIOBase):
 
 
 def read_lines(stream: IO[bytes], subject: str) -> Iterator[str]:
-    """Each with its line feed, if it has one. Memory does not grow with their number."""
+    """Yields each line with its line feed, if it has one. Memory does not grow with the number of lines."""
     held, number = "", 1
     for chunk in read_chunks(stream, subject):
         first, *others = chunk.split("\n")

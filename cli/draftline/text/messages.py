@@ -17,7 +17,10 @@ _MOST_LEVELS = 200
 
 
 def to_messages(prompt: Prompt, system: str | None = None, wrapping: str | None = None) -> list[Message]:
-    """A system message in the prompt beats `system`. The user's words go into `wrapping`, at `{input}`."""
+    """Returns a prompt as a list of messages.
+
+    A system message in the prompt wins over `system`. The user's words go into `wrapping`, at `{input}`.
+    """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(given, Sequence):
         raise _malformed()
@@ -53,7 +56,7 @@ def prefill_of(messages: Sequence[Message]) -> str | None:
 
 
 def text_of(content: object, where: str) -> str:
-    """Content is text, or a list of parts that are. `where` is what an error calls it."""
+    """Returns the text of a content, which is a string or a list of parts. `where` names it in errors."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

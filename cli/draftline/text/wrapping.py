@@ -14,5 +14,5 @@ def names_in(template: str) -> list[str]:
 
 
 def filled(template: str, values: Mapping[str, str]) -> str:
-    """Braces in the values stay as they are, as do those around any other name."""
+    """Fills in a template. Braces in the values stay as they are, as do those around an unknown name."""
     return _PLACE.sub(lambda place: values.get(place[1].lower(), place[0]), template)

@@ -34,7 +34,7 @@ class Language:
         return JsonText(Matcher(self.fresh), self.guard, b"", Partial())
 
     def types_of_property(self, name: str) -> frozenset[str]:
-        """The JSON types that it may have in the outermost object. Integers count as numbers."""
+        """Returns the JSON types of a property of the outermost object. Integers count as numbers."""
         found = [
             one["properties"].get(name, one["additionalProperties"] or True)
             for one in self._options(self.narrowed)

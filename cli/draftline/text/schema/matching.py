@@ -53,7 +53,7 @@ def _cause(message: Any) -> str:
 
 
 def is_possible(schema: Schema) -> bool:
-    """Whether any value satisfies it. Raises `UnsupportedError` if llguidance cannot enforce it."""
+    """Whether any value satisfies the schema. Raises `UnsupportedError` if llguidance cannot enforce it."""
     return len(schema) == 1 or _is_possible(json.dumps(schema))
 
 

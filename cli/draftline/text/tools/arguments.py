@@ -17,7 +17,7 @@ class Arguments(Protocol):
     def is_done(self) -> bool: ...
 
     def step(self, symbol: str) -> "tuple[Arguments, str] | None":
-        """The next place, and the JSON that is now certain. None if the syntax does not allow it."""
+        """Returns the next place and the JSON that is now certain, or None if the syntax forbids it."""
         ...
 
     def outlooks(self) -> list[str]:
@@ -30,7 +30,7 @@ class Arguments(Protocol):
 
 
 class Json(NamedTuple):
-    """It only has to find the end."""
+    """Arguments that are JSON already, so that only their end has to be found."""
 
     depth: int = 0
     in_string: bool = False

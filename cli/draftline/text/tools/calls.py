@@ -68,7 +68,7 @@ class Plan:
 
 
 class Prose(NamedTuple):
-    """Before any call. A marker within the reasoning is only text."""
+    """The part of a reply before any call. A marker within the reasoning is only text."""
 
     plan: Plan
     tail: str
@@ -113,7 +113,7 @@ class Step(NamedTuple):
 
 
 class Calls(NamedTuple):
-    """From the first marker to the end of the reply."""
+    """The part of a reply from the first call's marker to the end."""
 
     plan: Plan
     ways: list[_Way]

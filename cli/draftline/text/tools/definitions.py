@@ -18,7 +18,7 @@ class Tool(NamedTuple):
     """A JSON Schema."""
 
     def for_template(self) -> dict[str, Any]:
-        """In OpenAI's shape, with every key that some template takes for granted."""
+        """Returns the tools in OpenAI's shape, with every key that some template takes for granted."""
         parameters = {"type": "object", "properties": {}} | json.loads(self.parameters)
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
@@ -52,7 +52,7 @@ def offer_of(tools: tuple[Tool, ...], choice: str, *, parallel: bool) -> Offer |
 
 @lru_cache(maxsize=4)
 def read_tools(text: str, subject: str) -> tuple[Tool, ...]:
-    """From JSON in the shapes of OpenAI, Anthropic or MCP. `subject` is what an error calls it."""
+    """Reads tools from JSON in OpenAI's, Anthropic's or MCP's shape. `subject` names it in errors."""
     try:
         given = json.loads(text)
         json.dumps(given, ensure_ascii=False, allow_nan=False).encode()

@@ -21,7 +21,7 @@ To call a tool, write this, and then wait for the result:
 
 
 def as_trained(messages: Sequence[Message], form: CallFormat) -> list[Message]:
-    """For a template that knows tools. A result gets its tool's name, which some of them print."""
+    """Prepares messages for a template that knows tools. A result gets its tool's name, which some print."""
     found: list[Message] = []
     names: dict[str, str] = {}
     for message in messages:
@@ -42,7 +42,7 @@ def _id(given: str, form: CallFormat) -> str:
 
 
 def _one_at_a_time(messages: list[Message]) -> list[Message]:
-    """Such a template refuses or drops a second call. So each becomes a turn, followed by its result."""
+    """Makes each call a turn with its result after it, for a template that refuses or drops a second call."""
     found, rest = [], messages[::-1]
     while rest:
         message = rest.pop()
@@ -62,7 +62,10 @@ def _one_at_a_time(messages: list[Message]) -> list[Message]:
 
 
 def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """For a template that knows no tools, or has a format that we do not. The system prompt teaches one."""
+    """Writes calls and results as text, for a template with no tools or with a format that we lack.
+
+    The system prompt then teaches the model a format.
+    """
     lines = "\n".join(json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools)
     found: list[Message] = []
     for is_result, run in groupby(messages, key=lambda message: bool(message["role"] == "tool")):

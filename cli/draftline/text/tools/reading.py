@@ -21,7 +21,7 @@ class CallPiece(NamedTuple):
 
 
 class CallReader:
-    """The ids of the calls follow from `identity`, so that a repeatable reply has the same ones."""
+    """Separates tool calls from text. Their ids follow from `identity`, so a repeatable reply keeps them."""
 
     def __init__(self, place: Prose, streamer: TextStreamer, identity: object) -> None:
         self._place: Prose | Calls = place
@@ -51,13 +51,13 @@ class CallReader:
         return _joined(found)
 
     def finish(self) -> list[Piece]:
-        """What was held back in vain. Half of a call's opening, cut off by a limit, is not text."""
+        """Returns the text that was held back but began no call. An opening cut off by a limit is dropped."""
         held = self._held if isinstance(self._place, Prose) and not self._streamer.stopped else ()
         return [one for piece, source in held for one in self._streamer.push(piece, source)]
 
     @property
     def calls(self) -> list[dict[str, Any]]:
-        """In OpenAI's shape."""
+        """The calls, in OpenAI's shape."""
         return [
             {
                 "id": pieces[0].id,
@@ -83,7 +83,7 @@ class CallReader:
         return found
 
     def _release(self, doubtful: int) -> list[Piece]:
-        """All but the last few symbols. White space before them goes with a call, if one comes."""
+        """Releases all but the last few symbols. White space before them stays, as a call may follow."""
         count = len(self._spelt[: max(len(self._spelt) - doubtful, 0)].rstrip(SPACE))
         self._spelt, found = self._spelt[count:], []
         while count and not self._streamer.stopped:
@@ -97,7 +97,7 @@ class CallReader:
 
 
 def _joined(pieces: list[Piece | CallPiece]) -> list[Piece | CallPiece]:
-    """One token's share of a call's arguments is one piece."""
+    """Joins the parts of a call's arguments that came from one token into one piece."""
     joined: list[Piece | CallPiece] = []
     for piece in pieces:
         last = joined[-1] if joined else None
