@@ -63,9 +63,14 @@ class Earlier:
         is_raised = "max_tokens" not in row.options and _digest_of(result) != self.made_with
         return is_raised and result.get("finish_reason") == "length"
 
-    def stamped(self, result: Result) -> Result:
-        """Adds the `max_tokens` that a result was made with, so that a rerun with more can recognise it."""
-        limit = None if "error" in result else self._limits.get(_digest_of(result))
+    def stamped(self, result: Result, *, is_new: bool) -> Result:
+        """Adds the `max_tokens` that a result was made with, so that a rerun with more can recognise it.
+
+        A kept result stays exactly as it is unless the limit has been raised.
+        """
+        if "error" in result or (not is_new and _digest_of(result) == self.made_with):
+            return result
+        limit = self._limits.get(_digest_of(result))
         return result if limit is None else result | {"max_tokens": limit}
 
     @cached_property

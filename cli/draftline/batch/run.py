@@ -62,7 +62,7 @@ def _answer(
                     outcome.failed += "error" in task.new
                     outcome.answered += "error" not in task.new
                     advance(outcome.answered + outcome.failed, left)
-                yield earlier.stamped(_result(task, earlier.made_with, reporter))
+                yield earlier.stamped(_result(task, earlier.made_with, reporter), is_new=bool(task.new))
 
         advance(0, left)
         if present > outcome.kept:
