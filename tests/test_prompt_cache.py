@@ -175,3 +175,5 @@ def test_commands_use_it_unless_told_not_to_and_models_shows_and_clears_it(ask, 
     (row,) = (row for row in json_of("models", "list") if row["kind"] == "cache")
     assert (row["spec"], row["bytes"]) == ("prompt-cache", sum(path.stat().st_size for path in files()))
     assert (draftline("models", "rm", "prompt-cache", "--yes").returncode, files()) == (0, [])
+    again = draftline("models", "rm", "prompt-cache")
+    assert (again.returncode, again.stderr) == (0, "prompt-cache is empty already.\n")

@@ -45,6 +45,9 @@ def remove_models(
     from draftline.text.sizes import size
 
     reporter, found = TerminalReporter(), matching(spec)
+    if not found:
+        reporter.aside(f"{spec} is empty already.")
+        return
     total = size(sum(entry.size for entry in found))
     if not yes:
         for entry in found:

@@ -18,6 +18,9 @@ from draftline.models import choose, hub, hub_cache
 from draftline.models.convert import store
 from draftline.models.spec import HubSpec, parse
 
+_CACHES = {"prompt-cache": "prompts", "worker-cache": "worker"}
+"""The folder of each cache, by the name that `models list` gives it."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -58,10 +61,10 @@ def entries() -> list[Entry]:
 def matching(name: str) -> list[Entry]:
     """Find entries by a name from `models list`, or one that `--model` takes.
 
-    A bare repo name matches everything that is kept from that repo.
+    A bare repo name matches everything that is kept from that repo. An empty cache has no entries.
     """
     every = entries()
-    if found := [entry for entry in every if _is_named(entry, name)]:
+    if (found := [entry for entry in every if _is_named(entry, name)]) or name in _CACHES:
         return found
     hint = suggestion(name, (entry.spec for entry in every), "see `draftline models list`")
     if of_repo := [entry.spec for entry in every if _is_named(entry, name.partition(":")[0])]:
@@ -109,11 +112,8 @@ def _partial() -> Iterator[Entry]:
 
 
 def _caches() -> Iterator[Entry]:
-    for name, folder in (
-        ("prompt-cache", folders.cache("prompts")),
-        ("worker-cache", folders.cache("worker")),
-    ):
-        if any(folder.glob("*")):
+    for name, folder_name in _CACHES.items():
+        if any((folder := folders.cache(folder_name)).glob("*")):
             yield Entry(name, "", "cache", "", (folder,))
 
 
