@@ -23,6 +23,10 @@ def no_compiler(tmp_path):
 
 @pytest.fixture
 def empty_cache(kernels, tmp_path, monkeypatch):
+    """Builds into it are not optimised, which takes a fifth of the time."""
+    (compiler := tmp_path / "unoptimised").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", shlex.quote(str(compiler)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "draftline" / "kernels"
 
@@ -69,7 +73,9 @@ def test_a_bad_build_is_never_used_or_kept(
     empty_cache, tmp_path, monkeypatch, main_gguf, notes, sabotage, cause
 ):
     (tmp_path / "sabotage.h").write_text(sabotage + "\n")
-    monkeypatch.setenv("CC", shlex.join(["cc", "-w", "-include", str(tmp_path / "sabotage.h")]))
+    monkeypatch.setenv(
+        "CC", shlex.join([*shlex.split(os.environ["CC"]), "-w", "-include", str(tmp_path / "sabotage.h")])
+    )
     with Engine(model=main_gguf, strategy="off", reporter=notes) as engine:
         assert engine.generate("Hi", max_tokens=2).kernels is False
     (note,) = notes.all

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 
 import gguf
 import numpy as np
@@ -10,7 +11,7 @@ from gguf import GGMLQuantizationType
 
 from draftline.kernels import build, probe, reference
 from draftline.kernels.build import FORMATS
-from draftline.kernels.instruction_sets import SETS
+from draftline.kernels.instruction_sets import SETS, flags_for
 from draftline.kernels.reference import Variant
 from draftline.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
 from tests.rigs import instruction_sets
@@ -39,7 +40,7 @@ def runner(request, kernels, tmp_path_factory):
     return instruction_sets.Harness(request.param, tmp_path_factory.mktemp(request.param))
 
 
-def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, tmp_path, monkeypatch, main_gguf):
+def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, request, monkeypatch, main_gguf):
     instruction_sets.need(shutil.which("clang"), "clang")
     asked = (
         "run",
@@ -55,9 +56,9 @@ def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, tmp_
     )
     expected = json_of(*asked, "--kernels", "on")["logprobs"]
     monkeypatch.setenv("CC", f"clang {' '.join(instruction_sets.WARNINGS)}")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(kept := request.config.cache.mkdir("clang")))
     assert json_of(*asked, "--kernels", "on")["logprobs"] == expected
-    assert b"clang version" in next(tmp_path.rglob("*.so")).read_bytes()
+    assert b"clang version" in next(kept.rglob(f"{build.fingerprint()}.so")).read_bytes()
 
 
 @pytest.mark.parametrize("name", ["neon", "neon-i8mm"])
@@ -75,9 +76,12 @@ def test_clang_compiles_them_for_arm(tmp_path, name):
     assert (tmp_path / "attention.o").exists()
 
 
-def test_the_sources_compile_without_a_warning(kernels, tmp_path):
-    build.compile_to(tmp_path / "k.so", "auto", instruction_sets.WARNINGS)
-    assert (tmp_path / "k.so").exists()
+@pytest.mark.parametrize("source", instruction_sets.USERS_OF_GGML)
+def test_the_sources_that_use_ggml_compile_without_a_warning(tmp_path, source):
+    """The other sources get the same check from each set's harness."""
+    flags = [*build.FLAGS, *flags_for("auto"), *instruction_sets.WARNINGS, f"-I{build._headers()}"]
+    subprocess.run(["cc", *flags, "-c", build.SOURCES / source], cwd=tmp_path, check=True)
+    assert (tmp_path / source).with_suffix(".o").exists()
 
 
 @pytest.mark.parametrize(

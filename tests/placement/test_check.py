@@ -71,7 +71,7 @@ def test_weights_larger_than_memory_run_with_a_note_and_caches_are_refused(
     main_gguf, engine, monkeypatch, notes
 ):
     expected = engine.generate("Hi", seed=1, max_tokens=9).tokens
-    monkeypatch.setattr(memory, "total", lambda: memory.RESERVE + 10**6)
+    monkeypatch.setattr(memory, "total", lambda *_: memory.RESERVE + 10**6)
     with Engine(model=main_gguf, ctx_size=512, reporter=notes) as squeezed:
         assert squeezed.generate("Hi", seed=1, max_tokens=9).tokens == expected
     assert ["read from disk" in note for note in notes.all] == [True]

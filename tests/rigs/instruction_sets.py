@@ -17,6 +17,7 @@ from draftline.kernels.reference import PLAIN
 
 HARNESS = Path(__file__).parents[1] / "kernels" / "harness"
 KEPT = Path(__file__).parents[2] / ".pytest_cache" / "d"
+USERS_OF_GGML = ("hook.c", "nodes.c")
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # Instrumented or emulated, the kernels take many minutes to compile if everything is inlined.
 QUICKLY = ["-O1", "-Dalways_inline=unused", "-fno-inline"]
@@ -67,7 +68,7 @@ def compile_all(compiler, folder):
         shutil.copytree(kept, folder, dirs_exist_ok=True)
         return
 
-    sources = [path for path in build.SOURCES.glob("*.c") if path.name not in ("hook.c", "nodes.c")]
+    sources = [path for path in build.SOURCES.glob("*.c") if path.name not in USERS_OF_GGML]
     sources.append(HARNESS / "main.c")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: subprocess.run([*command, source], cwd=folder, check=True), sources))

@@ -35,9 +35,9 @@ def fingerprint(instruction_set: str = "auto") -> str:
     return digest.hexdigest()[:20]
 
 
-def compile_to(target: Path, instruction_set: str = "auto", extra_flags: Sequence[str] = ()) -> None:
+def compile_to(target: Path, instruction_set: str = "auto") -> None:
     """Compiles the kernels into the shared library `target`, and leaves the object files beside it."""
-    compiler = [*_compiler(), *FLAGS, *flags_for(instruction_set), *extra_flags, f"-I{_headers()}"]
+    compiler = [*_compiler(), *FLAGS, *flags_for(instruction_set), f"-I{_headers()}"]
 
     def step(*arguments: Path | str) -> None:
         run_step([*compiler, *map(str, arguments)], "they did not compile", "set CC to a recent gcc or clang")
