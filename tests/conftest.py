@@ -35,10 +35,11 @@ def _own_user_state(request, tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("DRAFTLINE_PROFILE", raising=False)
-        # A build is named after its sources, so it can be kept between runs.
-        folders.cache("").mkdir(exist_ok=True)
-        folders.cache("kernels").symlink_to(request.config.cache.mkdir("kernels"))
+        # A build is named after its sources, so it can be kept between runs. Timings must not be.
+        kept, own = request.config.cache.mkdir("kernels"), folders.cache("kernels")
+        shutil.copytree(kept, own, ignore=shutil.ignore_patterns("*.json"))
         yield
+        shutil.copytree(own, kept, ignore=shutil.ignore_patterns("*.json"), dirs_exist_ok=True)
 
 
 @pytest.fixture(autouse=True)
