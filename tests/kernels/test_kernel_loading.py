@@ -23,7 +23,7 @@ def no_compiler(tmp_path):
 
 @pytest.fixture
 def empty_cache(kernels, tmp_path, monkeypatch):
-    """Builds into it are not optimised, which takes a fifth of the time."""
+    """Builds into it are not optimised, because the optimiser takes most of their time."""
     (compiler := tmp_path / "unoptimised").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", shlex.quote(str(compiler)))
@@ -73,9 +73,7 @@ def test_a_bad_build_is_never_used_or_kept(
     empty_cache, tmp_path, monkeypatch, main_gguf, notes, sabotage, cause
 ):
     (tmp_path / "sabotage.h").write_text(sabotage + "\n")
-    monkeypatch.setenv(
-        "CC", shlex.join([*shlex.split(os.environ["CC"]), "-w", "-include", str(tmp_path / "sabotage.h")])
-    )
+    monkeypatch.setenv("CC", f"{os.environ['CC']} -w -include {shlex.quote(str(tmp_path / 'sabotage.h'))}")
     with Engine(model=main_gguf, strategy="off", reporter=notes) as engine:
         assert engine.generate("Hi", max_tokens=2).kernels is False
     (note,) = notes.all
