@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from draftline import InputError, RunError
 from draftline.text.schema.language import language_of
+from tests.rigs.clocks import counted_clock
 from tests.rigs.process import assert_refused, draftline
 from tests.rigs.tiny import IM_END, IM_START
 
@@ -102,6 +103,7 @@ def test_a_draft_that_ignores_the_grammar_cannot_break_it(engine, saved, monkeyp
     options = {"json_schema": saved(PERSON), "seed": 1}
     expected = engine.generate("Hi", strategy="off", **options)
     monkeypatch.setattr("draftline.decoding.constraint.Constraint.allows", _only_when_committed())
+    counted_clock(engine, lambda width: 1 + width / 10)
     reply = engine.generate("Hi", strategy=strategy, **options)
     assert (reply.tokens, reply.drafted > reply.accepted) == (expected.tokens, True)
 
@@ -255,6 +257,7 @@ def test_an_inline_schema_works_on_the_command_line_and_in_a_saved_profile(main_
     ids=["schema", "grammar"],
 )
 def test_forced_text_is_drafted_and_changes_nothing(engine, rule):
+    counted_clock(engine, lambda width: 1 + width / 10)
     reply = engine.generate("Hi", drafters="grammar", seed=1, **rule)
     assert reply.tokens == engine.generate("Hi", strategy="off", seed=1, **rule).tokens
     assert reply.drafters["grammar"]["accepted"] > len(reply.tokens) / 3

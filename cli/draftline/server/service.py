@@ -42,12 +42,13 @@ class Service:
     @property
     def counts(self) -> tuple[int, int]:
         """The number of answers that are running, and the number that wait."""
+        orders = [*self._orders]  # With a copy, another thread may ask too.
         running = sum(
             not answer.has_ended and answer.tally.unread is not None
-            for order in self._orders
+            for order in orders
             for answer in order.answers
         )
-        return running, sum(order.unfinished for order in self._orders) - running
+        return running, sum(order.unfinished for order in orders) - running
 
     def admit(self, exchange: Exchange) -> "Order":
         order = Order(self, exchange)
