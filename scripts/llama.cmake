@@ -7,3 +7,8 @@ set(LLAMA_BUILD_COMMON OFF)
 # These two are defaults, which CMAKE_ARGS can change.
 set(LLAVA_BUILD OFF CACHE BOOL "The vision library, which draftline does not use")
 set(GGML_RPC ON CACHE BOOL "The backend behind --rpc and `draftline worker`")
+
+# ggml's CPU backend is built with tile_config.h, which says why.
+if(PROJECT_NAME STREQUAL "ggml" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    add_compile_options("$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>:-include${CMAKE_CURRENT_LIST_DIR}/tile_config.h>")
+endif()

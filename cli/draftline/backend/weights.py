@@ -12,7 +12,7 @@ from typing import Any
 import llama_cpp
 
 from draftline import records
-from draftline.backend import devices, library
+from draftline.backend import amx, devices, library
 from draftline.backend.devices import Offload
 from draftline.backend.hook import Kernels, PackedWeights, Streaming
 from draftline.backend.vocabulary import Vocabulary
@@ -46,11 +46,12 @@ class Weights:
         library.start()
         self.path, self.offload, self._links = path, offload, offload.links
         self.uses_kernels, self.with_head = kernels is not None, with_head
+        stock_repacks = repack and not kernels and not amx.is_broken()
         self.arithmetic = (
             library.VERSION,
             kernels and kernels.fingerprint,
             offload.identity,
-            repack and not kernels,
+            stock_repacks,
             [records.file_identity(adapter.resolve()) for adapter in adapters],
         )
         """Two loads of one file compute identical results if they agree in this."""
@@ -61,7 +62,7 @@ class Weights:
         try:
             self._file = self._open()
             self._version = self._file_version()
-            self.handle = self._load(repack and not kernels)
+            self.handle = self._load(stock_repacks)
             self.adapters = [self._load_adapter(adapter) for adapter in adapters]
             if kernels:
                 # The packed copy is larger than the weights, for padding. Unused pages cost no memory.
