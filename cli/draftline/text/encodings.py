@@ -5,6 +5,7 @@ import re
 
 from draftline.errors import InputError
 from draftline.reporting import Reporter
+from draftline.text.latin_pages import latin_page
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -13,8 +14,13 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_LEGACY = {
+_LATIN = {
     "cp1252": "Windows-1252",
+    "cp1250": "Windows-1250",
+    "cp1254": "Windows-1254",
+    "cp1257": "Windows-1257",
+}
+_OTHER_SCRIPTS = {
     "cp1251": "Windows-1251",
     "koi8_r": "KOI8-R",
     "cp1253": "Windows-1253",
@@ -26,6 +32,7 @@ _LEGACY = {
     "cp950": "Big5",
     "cp949": "EUC-KR",
 }
+_LEGACY = _LATIN | _OTHER_SCRIPTS
 _CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _IN_A_RUN = re.compile(rb"[\x80-\xff]{4,}|(?:[\x81-\xff][\x40-\xff]){3,}")
 
@@ -97,13 +104,14 @@ def _unicode_encoding(data: bytes) -> str:
 def _legacy_encoding(data: bytes) -> str:
     """Guesses the encoding of text that is not UTF-8.
 
-    In a Western language, bytes beyond ASCII stand alone. In other scripts, they make up whole words.
+    In Latin script, bytes beyond ASCII stand alone. In other scripts, they make up whole words.
     """
     beyond = len(data) - len(data.decode("ascii", "ignore"))
     if sum(map(len, _IN_A_RUN.findall(data))) < beyond / 2:
-        return "cp1252"
+        return latin_page(data)
     from charset_normalizer import from_bytes  # Slow to import.
 
     whole_lines = data[: data.rfind(b"\n") + 1] if len(data) > 2**15 else data
-    best = from_bytes(whole_lines or data, cp_isolation=[*_LEGACY], preemptive_behaviour=False).best()
-    return best.encoding if best and best.encoding in _LEGACY else "cp1252"
+    pages = ["cp1252", *_OTHER_SCRIPTS]
+    best = from_bytes(whole_lines or data, cp_isolation=pages, preemptive_behaviour=False).best()
+    return best.encoding if best and best.encoding in _OTHER_SCRIPTS else latin_page(data)
