@@ -107,16 +107,8 @@ class Answer:
 
     @property
     def stop_string(self) -> str | None:
-        """The stop string that ended the answer, if one did.
-
-        If a control token ended it, this is the first stop string that looks like a control token's name.
-        """
-        found, stops = self._streamer.stopped, self.job.settings.stop
-        if not found:
-            return None
-        if found in stops:
-            return found
-        return next((one for one in stops if one[0] in "<["), stops[0])
+        """The stop string that ended the answer, if one did."""
+        return self._streamer.stopped or None
 
     def _add(self, pieces: "Sequence[Piece | CallPiece]") -> None:
         self._pieces += (piece for piece in pieces if isinstance(piece, Piece))

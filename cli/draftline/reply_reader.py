@@ -78,9 +78,10 @@ class ReplyReader:
 
         # A stop string that names a control token stops at that token, and at the same text.
         in_stops = Marks(self._vocabulary.control_tokens if settings.stop else {}, settings.stop)
-        stops = [*dict.fromkeys([*settings.stop, *map(in_stops.in_text, settings.stop)])]
+        names = {in_stops.in_text(stop): stop for stop in settings.stop}
+        stops = [*dict.fromkeys([*settings.stop, *names])]
         marked = in_stops.tokens | (self._marks.tokens if formats else frozenset())
-        streamer = TextStreamer(stops, formats, opened, skipped)
+        streamer = TextStreamer(stops, formats, opened, skipped, names)
 
         plan, calls = None, None
         if request.offer and prompt.calls:

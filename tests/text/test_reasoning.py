@@ -133,6 +133,15 @@ def test_a_stop_string_can_name_a_control_token(model, stop, text, by_id):
     assert model.says("One.\n[INST]Two.", "Go on", raw=True, stop="[INST]Three")[0].text == "One.\nTwo."
 
 
+@of("Mistral")
+def test_the_stop_string_that_is_reported_is_the_one_whose_control_token_came(model):
+    model, _ = model
+    options = {"raw": True, "stop": ["[TOOL_CALLS]", "[INST]"], "temperature": 0}
+    model.says("One.[INST]Two.", "Go on", **options)
+    answer = model.engine._desk.submit("Go on", options)
+    assert (answer.result().text, answer.stop_string) == ("One.", "[INST]")
+
+
 @of("gpt-oss")
 def test_the_effort_goes_to_the_template(model):
     model, _ = model

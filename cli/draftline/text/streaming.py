@@ -2,7 +2,7 @@
 
 import codecs
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from draftline.text.reasoning import Format
@@ -35,7 +35,7 @@ class TextStreamer:
 
     The reply may start with reasoning in any of the `formats`. `opened` is the format whose reasoning the
     prompt has already opened, and `skipped` the one whose reasoning it has skipped. Stop strings apply only
-    to the answer.
+    to the answer. `names` gives the user's spelling of each stop string that has a control token's mark.
     """
 
     def __init__(
@@ -44,10 +44,12 @@ class TextStreamer:
         formats: Sequence[Format] = (),
         opened: Format | None = None,
         skipped: Format | None = None,
+        names: Mapping[str, str] | None = None,
     ) -> None:
         self.stopped = ""
         """The stop string that has ended the answer."""
         self._stops, self._formats, self._format = stops, formats, opened or skipped
+        self._names = names or {}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._place: _Place = "opened" if opened else "start" if formats else "answer"
         self._held = ""
@@ -129,7 +131,7 @@ class TextStreamer:
         at, mark = min(hits) if hits else (_first_mark_at(self._held, marks), None)
         yield self._held[:at], "answer"
         if mark and mark in self._stops:
-            self.stopped = mark
+            self.stopped = self._names.get(mark, mark)
         elif mark:
             yield self._through(mark)
             self._place = "closed"
