@@ -77,6 +77,10 @@ def test_a_pasted_command_means_what_it_meant(command, theirs, ours):
     assert parsed(command, theirs) == parsed(command, ours) != {}
 
 
+def test_the_name_of_one_of_llama_cpps_templates_is_refused_with_advice(main_gguf):
+    assert_refused(draftline("run", "Hi", "-m", main_gguf, "--chat-template", "chatml"), "model's own")
+
+
 def test_every_alias_leads_to_a_flag_that_exists():
     ours = {
         flag

@@ -1,6 +1,7 @@
 """Turn a prompt or a conversation into the token ids that the model reads."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -189,6 +190,11 @@ def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
 
 
 def read_template(file: Path) -> Template:
+    if not file.suffix and not os.path.lexists(file):  # Such as chatml, which llama.cpp knows by name.
+        raise InputError(
+            f"The chat template {file} does not exist, and none is built in: "
+            "give a .jinja file, or leave the option out to use the model's own."
+        )
     source = read_setting(file, "chat template")
     if "\n" not in source.strip():
         source = _unescaped(source)
