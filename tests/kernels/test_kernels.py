@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -36,8 +37,10 @@ class InsideGgml:
 @pytest.fixture(scope="module", params=["ggml", *SETS, "sanitized"])
 def runner(request, kernels, tmp_path_factory):
     if request.param == "ggml":
-        return InsideGgml(kernels)
-    return instruction_sets.Harness(request.param, tmp_path_factory.mktemp(request.param))
+        yield InsideGgml(kernels)
+        return
+    with closing(instruction_sets.Harness(request.param, tmp_path_factory.mktemp(request.param))) as harness:
+        yield harness
 
 
 def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, request, monkeypatch, main_gguf):

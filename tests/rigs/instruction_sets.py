@@ -87,7 +87,7 @@ class Harness:
         compiler, runner = recipe(name)
         compile_all(compiler, folder)
         subprocess.run([*compiler, *folder.glob("*.o"), "-pthread", "-lm", "-o", folder / "main"], check=True)
-        self._command = [*runner, folder / "main"]
+        self._command, self._process = [*runner, folder / "main"], None
 
     def product(self, kind, weights, x, threads):
         numbers = (len(weights), x.shape[1], weights.shape[1], len(x))
@@ -106,11 +106,24 @@ class Harness:
         words = [threads, "attention", *sizes, variant.soft_cap, variant.max_bias, len(sinks)]
         return self._run(words, [queries, *cache, mask, *sinks]).reshape(*queries.shape[:2], -1)
 
+    def close(self):
+        if self._process:
+            process, self._process = self._process, None
+            _, errors = process.communicate()
+            assert process.returncode == 0, errors.decode()
+
     def _run(self, words, arrays):
-        data = b"".join(array.tobytes() for array in arrays)
-        environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-        done = subprocess.run(
-            [*self._command, *map(str, words)], input=data, capture_output=True, env=environment, timeout=120
+        """One process takes all calls, because an emulator translates the code again in each new one."""
+        self._process = self._process or subprocess.Popen(
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
         )
-        assert done.returncode == 0, done.stderr.decode()
-        return np.frombuffer(done.stdout, np.float32)
+        line = f"{' '.join(map(str, words))}\n".encode()
+        self._process.stdin.write(b"".join([line, *(array.tobytes() for array in arrays)]))
+        self._process.stdin.flush()
+        if not (size := self._process.stdout.readline()):
+            self.close()
+        return np.frombuffer(self._process.stdout.read(int(size)), np.float32)

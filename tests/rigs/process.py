@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from tests.rigs import fork_server
+
 DRAFTLINE = str(Path(sys.executable).with_name("draftline"))
 BENCH = ("env", f"PYTHONPATH={Path(__file__).parents[2] / 'scripts'}", sys.executable, "-P", "-m", "lab")
 SECONDS = 300
@@ -15,7 +17,14 @@ SECONDS = 300
 
 def draftline(*arguments, stdin=b"", program=(DRAFTLINE,), **options):
     command = [*program, *map(str, arguments)]
-    done = subprocess.run(command, input=stdin, capture_output=True, timeout=SECONDS, **options)
+    if (
+        program == (DRAFTLINE,)
+        and options.keys() <= {"cwd"}
+        and (server := fork_server.for_this_environment())
+    ):
+        done = server.run(command, stdin, options.get("cwd"), SECONDS)
+    else:
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=SECONDS, **options)
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
 

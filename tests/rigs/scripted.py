@@ -1,7 +1,9 @@
 """Scripted models. Their logits depend on all that is in their cache, so a bad rollback shows."""
 
 import zlib
+from array import array
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from itertools import count
 
 import numpy as np
@@ -30,9 +32,15 @@ class _Slot:
     parents: list = field(default_factory=list)
     settled: int = 0
 
-    def hold(self, source, kept):
-        self.tokens, self.cells = [source.tokens[at] for at in kept], [source.cells[at] for at in kept]
-        self.settled, self.parents = len(kept), list(range(-1, len(kept) - 1))
+    def hold(self, source, length, path=()):
+        """Keeps the first `length` cells of `source` and then those of `path`, which must form a chain."""
+        assert length <= len(source.tokens)
+        unsettled = [*range(min(source.settled, length), length), *path]
+        above = [min(source.settled, length) - 1, *unsettled]
+        assert [source.parents[cell] for cell in unsettled] == above[:-1], "not a chain"
+        self.tokens = source.tokens[:length] + [source.tokens[at] for at in path]
+        self.cells = source.cells[:length] + [source.cells[at] for at in path]
+        self.settled, self.parents = len(self.tokens), list(range(-1, len(self.tokens) - 1))
 
     def down_to(self, cell):
         below = []
@@ -55,7 +63,7 @@ class ScriptedModel:
         self.cost, self.cells = cost, cells or context_size
         self.widths, self.crowds, self.seconds = [], [], 0
         self._slots, self._latest, self._numbers = {}, _Slot(), count()
-        self._buffer = np.empty((256, vocab_size), np.float32)
+        self._buffer, self._rows_used = np.empty((256, vocab_size), np.float32), 0
 
     @property
     def cache(self):
@@ -73,8 +81,7 @@ class ScriptedModel:
         return length
 
     def share(self, source, target, length):
-        assert self._slots[source].parents[:length] == list(range(-1, length - 1)), "not a chain"
-        self._slots[target].hold(self._slots[source], range(length))
+        self._slots[target].hold(self._slots[source], length)
 
     def extend(self, reads):
         assert sum(read.outputs for read in reads) <= 256
@@ -82,7 +89,7 @@ class ScriptedModel:
         self.widths.append(sum(len(read.tokens) for read in reads))
         self.crowds.append(len(reads))
         self.seconds += self.cost(self.widths[-1])
-        self._buffer.fill(np.nan)
+        self._buffer[: self._rows_used].fill(np.nan)
         rows = count()
         for number, tokens, start, outputs, parents, *_ in reads:
             slot = self._latest = self._slots[number]
@@ -95,25 +102,28 @@ class ScriptedModel:
             slot.cells += [next(self._numbers) for _ in tokens]
             for cell in range(len(slot.tokens) - outputs, len(slot.tokens)):
                 self._buffer[next(rows)] = self.script(slot.down_to(cell))
-        assert len(set().union(*(slot.cells for slot in self._slots.values()))) <= self.cells, "a full cache"
-        return self._buffer[: next(rows)]
+        held = [slot.cells for slot in self._slots.values()]
+        assert sum(map(len, held)) <= self.cells or len(set().union(*held)) <= self.cells, "a full cache"
+        self._rows_used = next(rows)
+        return self._buffer[: self._rows_used]
 
     def truncate(self, number, length, path=()):
-        slot, kept = self._slots[number], [*range(length), *path]
-        assert [slot.parents[cell] for cell in kept] == [-1, *kept][: len(kept)], "not a chain"
-        slot.hold(slot, kept)
+        slot = self._slots[number]
+        slot.hold(slot, length, path)
         return slot.settled
 
 
 def chaotic(salt=0, size=VOCAB):
     """Any change to the history changes every logit. It never ends its turn."""
+    return lambda history: _noise(salt, digest(history), size).copy()
 
-    def script(history):
-        logits = 3 * np.random.default_rng([salt, digest(history)]).standard_normal(size)
-        logits[END : END + 1] = -50
-        return logits
 
-    return script
+@lru_cache(maxsize=8192)
+def _noise(salt, seed, size):
+    """Tests answer one prompt in many ways, and drawing these numbers would take most of their time."""
+    logits = 3 * np.random.default_rng([salt, seed]).standard_normal(size)
+    logits[END : END + 1] = -50
+    return logits
 
 
 def reciting(tokens):
@@ -143,7 +153,7 @@ def nearly(script):
 
 
 def digest(history):
-    return zlib.crc32(np.array(history, np.int32).tobytes())
+    return zlib.crc32(array("i", history))
 
 
 class Rig:

@@ -47,7 +47,8 @@ def weights(noise=0.0, vocab=VOCAB):
         shapes += [(f"blk.{layer}.{a}", f"model.layers.{layer}.{b}", s) for a, (b, s) in _PARTS.items()]
     for index, (ours, theirs, shape) in enumerate(shapes):
         values = np.random.default_rng(index).standard_normal(shape)
-        values += noise * np.random.default_rng(1000 + index).standard_normal(shape)
+        if noise:
+            values += noise * np.random.default_rng(1000 + index).standard_normal(shape)
         values = 1 + values / 10 if len(shape) == 1 else 1.5 * values / np.sqrt(shape[1])
         if ours == "output":
             values *= 2

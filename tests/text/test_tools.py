@@ -8,6 +8,7 @@ from jsonschema import Draft202012Validator
 
 from draftline import Engine, InputError
 from tests.rigs import puppet, tiny
+from tests.rigs.clocks import counted_clock
 from tests.rigs.process import draftline
 from tests.rigs.puppet import Puppet
 
@@ -238,6 +239,7 @@ def test_a_random_model_makes_valid_calls_and_drafting_changes_none(
     }
     file = llama_source / f"models/templates/{template}.jinja"
     with Engine(model=main_gguf, draft=draft_gguf, ctx_size=4096, chat_template=file, **options) as engine:
+        counted_clock(engine, lambda width: 1 + width / 10)
         for seed in range(6):
             reply = engine.generate("Hi", seed=seed)
             assert reply.tool_calls == engine.generate("Hi", seed=seed, strategy="off").tool_calls

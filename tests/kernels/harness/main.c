@@ -1,26 +1,32 @@
-// Runs one kernel without ggml, so that it can be built for another CPU or with sanitizers.
-// Arrays come on standard input, and the result goes to standard output. Every buffer has its exact size.
+// Runs the kernels without ggml, so that they can be built for another CPU or with sanitizers.
+// Each call on standard input is one of these lines, followed by its arrays. Every buffer has its exact size.
 //
-//   main THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS [EXPERTS CHOICES INPUTS_PER_TOKEN]
-//   main THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS KEY_SIZE VALUE_SIZE SOFT_CAP MAX_BIAS HAS_SINKS
+//   THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS [EXPERTS CHOICES INPUTS_PER_TOKEN]
+//   THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS KEY_SIZE VALUE_SIZE SOFT_CAP MAX_BIAS HAS_SINKS
+//
+// The answer on standard output is a line with the result's size in bytes, followed by the result.
 #include <math.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "kernels.h"
 
-enum { MAX_THREADS = 64 };
+enum { MAX_THREADS = 64, MAX_ARRAYS = 5, SECONDS_FOR_A_CALL = 120 };
 
 static product the_product;
 static attention the_attention;
 static team *the_team;
-static int threads;
-static team *between_turns; // only its barrier is used
+static int threads, started = 1;
+static sem_t go[MAX_THREADS], done;
+static void *arrays[MAX_ARRAYS];
+static int array_count;
 
 static void *take(size_t bytes) {
-    void *data = malloc(bytes);
+    void *data = arrays[array_count++] = malloc(bytes);
     if (!data || fread(data, 1, bytes, stdin) != bytes) exit(3);
     return data;
 }
@@ -30,30 +36,36 @@ static by_head take_heads(long rows, long heads, size_t head_bytes) {
 }
 
 static void run(int thread) {
-    team_barrier(between_turns, threads);
     if (the_product.format)
         product_run(&the_product, the_team, thread, threads);
     else
         attention_run(&the_attention, the_team, thread, threads);
-    team_barrier(between_turns, threads);
 }
 
 // Like ggml's threads, these are started once and last as long as the process.
 static void *help(void *thread) {
-    for (;;) run((intptr_t)thread);
-    return NULL;
+    while (!sem_wait(&go[(intptr_t)thread])) {
+        run((intptr_t)thread);
+        sem_post(&done);
+    }
+    exit(6);
 }
 
-int main(int count, char **words) {
-    long n[9] = {0};
-    for (int i = 3; i < count && i < 12; i++) n[i - 3] = atol(words[i]);
-    threads = atoi(words[1]);
-    the_team = team_new(threads);
+static void run_on_all_threads(void) {
+    for (pthread_t helper; started < threads; started++)
+        if (sem_init(&go[started], 0, 0) || pthread_create(&helper, NULL, help, (void *)(intptr_t)started)) exit(5);
+    for (int i = 1; i < threads; i++) sem_post(&go[i]);
+    run(0);
+    for (int i = 1; i < threads; i++) sem_wait(&done);
+}
+
+static void answer(const char *name, const long *n) {
     size_t out_bytes, scratch;
     float *out;
-    if (strcmp(words[2], "attention")) {
+    the_product.format = NULL;
+    if (strcmp(name, "attention")) {
         product *p = &the_product;
-        *p = (product){find_format(words[2]), .rows = n[0], .columns = n[1], .row_bytes = n[2], .tokens = n[3]};
+        *p = (product){find_format(name), .rows = n[0], .columns = n[1], .row_bytes = n[2], .tokens = n[3]};
         const long inputs = n[4] ? n[6] : 1, input_bytes = p->columns * sizeof(float);
         p->experts = n[4] ? n[4] : 1, p->choices = n[4] ? n[5] : 1;
         p->weights = take(p->experts * (p->expert_bytes = p->rows * p->row_bytes));
@@ -73,19 +85,31 @@ int main(int count, char **words) {
         out = a->out = malloc(out_bytes = a->tokens * a->query_heads * a->value_size * sizeof(float));
         scratch = attention_scratch(a, threads);
     }
-    if (threads > MAX_THREADS || !team_reserve(the_team, scratch)) return 4;
-
-    pthread_t helpers[MAX_THREADS];
-    between_turns = team_new(threads);
-    for (intptr_t i = 1; i < threads; i++)
-        if (pthread_create(&helpers[i], NULL, help, (void *)i)) return 5;
+    the_team = team_new(threads);
+    if (threads > MAX_THREADS || !team_reserve(the_team, scratch)) exit(4);
 
     // Twice, because a team must be ready for its next kernel.
     for (int turn = 0; turn < 2; turn++) {
         memset(out, 0xFF, out_bytes);
-        run(0);
+        run_on_all_threads();
     }
+    printf("%zu\n", out_bytes);
     fwrite(out, 1, out_bytes, stdout);
+    fflush(stdout);
     team_free(the_team);
+    free(out);
+    while (array_count) free(arrays[--array_count]);
+}
+
+int main(void) {
+    if (sem_init(&done, 0, 0)) return 5;
+    for (char line[256], name[16]; fgets(line, sizeof line, stdin);) {
+        long n[9] = {0};
+        sscanf(line, "%d %15s %ld %ld %ld %ld %ld %ld %ld %ld %ld", &threads, name, n, n + 1, n + 2, n + 3, n + 4,
+               n + 5, n + 6, n + 7, n + 8);
+        alarm(SECONDS_FOR_A_CALL);
+        answer(name, n);
+        alarm(0);
+    }
     return 0;
 }
