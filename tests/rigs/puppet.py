@@ -1,16 +1,36 @@
 """A model with a real vocabulary and a real template, which writes what it is told to."""
 
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
 import gguf
 import numpy as np
 
 from draftline.models.header import read_header
 
+_WRITTEN = Path(__file__).parents[2] / ".pytest_cache" / "d" / "puppets"
 _WIDTH = 32
 _KEPT = ("model", "pre", "bos_token_id", "eos_token_id", "add_bos_token", "add_space_prefix")
 
 
 def write(path, vocabulary, template, controls=()):
-    """`vocabulary` is a GGUF that has only that. Its weights are all zeros."""
+    """`vocabulary` is a GGUF that has only that. Its weights are all zeros.
+
+    Writing a real vocabulary takes seconds, so each model is kept between runs.
+    """
+    inputs = hashlib.sha256(repr(list(controls)).encode())
+    for file in (Path(__file__), vocabulary, template):
+        inputs.update(file.read_bytes())
+    if not (kept := _WRITTEN / f"{inputs.hexdigest()[:16]}.gguf").exists():
+        _WRITTEN.mkdir(parents=True, exist_ok=True)
+        _write(partial := kept.with_suffix(f".{os.getpid()}"), vocabulary, template, controls)
+        partial.rename(kept)
+    return shutil.copyfile(kept, path)
+
+
+def _write(path, vocabulary, template, controls):
     source, writer = read_header(vocabulary).metadata, gguf.GGUFWriter(path, "llama")
     for key, value in {"block_count": 1, "context_length": 4096, "attention.head_count": 1}.items():
         writer.add_uint32(f"llama.{key}", value)
@@ -36,7 +56,6 @@ def write(path, vocabulary, template, controls=()):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 class Puppet:
