@@ -9,10 +9,11 @@ import gguf
 import numpy as np
 
 from draftline.models.header import read_header
+from tests.rigs.instruction_sets import KEPT
 
-_WRITTEN = Path(__file__).parents[2] / ".pytest_cache" / "d" / "puppets"
+_WRITTEN = KEPT / "puppets"
 _WIDTH = 32
-_KEPT = ("model", "pre", "bos_token_id", "eos_token_id", "add_bos_token", "add_space_prefix")
+_COPIED_KEYS = ("model", "pre", "bos_token_id", "eos_token_id", "add_bos_token", "add_space_prefix")
 
 
 def write(path, vocabulary, template, controls=()):
@@ -38,7 +39,7 @@ def _write(path, vocabulary, template, controls):
     writer.add_feed_forward_length(_WIDTH)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_chat_template(template.read_text())
-    for key in {f"tokenizer.ggml.{name}" for name in _KEPT} & source.keys():
+    for key in {f"tokenizer.ggml.{name}" for name in _COPIED_KEYS} & source.keys():
         add = {bytes: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}[type(source[key])]
         add(key, source[key].decode() if isinstance(source[key], bytes) else source[key])
     tokens = [*source["tokenizer.ggml.tokens"], *(name.encode() for name in controls)]
