@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from draftline import Engine, Reporter, folders
+from draftline import Engine, Reporter
+from draftline.storage import folders
 from lab.loopback_hub import LoopbackHub
 from lab.loopback_workers import LoopbackWorker
 from tests.rigs import tiny
@@ -64,7 +65,7 @@ def draft_gguf(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kernels():
-    from draftline.kernels import instruction_sets, loader
+    from draftline.backend.kernels import instruction_sets, loader
 
     if not instruction_sets.available():
         pytest.skip("this CPU cannot run the kernels")

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftline import InputError
-from draftline.chat import store
+from draftline.commands.chat import store
 from draftline.models.convert.safetensors import read_index
 from draftline.models.spec import HubSpec, LocalFolder, parse
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, key
-from draftline.text.schema.document import KEYWORDS
-from draftline.text.schema.language import language_of
+from draftline.structured.schema.document import KEYWORDS
+from draftline.structured.schema.language import language_of
 
 MANY = settings(max_examples=300)
 

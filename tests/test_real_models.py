@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from draftline import Engine, Reporter, folders
+from draftline import Engine, Reporter
 from draftline.backend.library import VERSION
 from draftline.models import convert
 from draftline.settings.resolve import resolve
+from draftline.storage import folders
 from lab.accuracy import divergences
 from tests.rigs.clocks import counted_clock
 from tests.rigs.process import draftline, json_of

@@ -7,10 +7,11 @@ from dataclasses import replace
 import gguf
 import pytest
 
-from draftline import Engine, folders
-from draftline.drafting.costs import roofline
+from draftline import Engine
+from draftline.drafting.cost_model import roofline
 from draftline.models import formats
 from draftline.models.header import read_model
+from draftline.storage import folders
 from tests.rigs import tiny
 from tests.rigs.process import draftline
 
@@ -50,7 +51,7 @@ def known(main, draft, **options):
     with Engine(model=main, draft=draft, **options) as engine:
         start = engine._runtime.planner.known
         engine.generate("Hi", max_tokens=40)
-        return start, engine._runtime.planner.experience.knowledge()
+        return start, engine._runtime.planner.state.saved()
 
 
 def test_the_planner_goes_on_from_the_last_process_with_the_same_pair(own_cache, main_gguf, draft_gguf):

@@ -1,15 +1,15 @@
 """Speculative decoding for local models. Everything outside `__all__` is private."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from draftline.engine.reply import Reply
 from draftline.errors import DraftlineError, InputError, RunError
-from draftline.platforms import refuse_windows
-from draftline.reply import Reply
 from draftline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from draftline.engine import AsyncStream, Engine, Piece, Stream, pull
+    from draftline.engine.engine import AsyncStream, Engine, Piece, Stream, pull
 
 __all__ = [
     "AsyncStream",
@@ -25,9 +25,15 @@ __all__ = [
 ]
 
 
+def refuse_windows() -> None:
+    """Raises on Windows. Call it before importing any module that only POSIX systems have."""
+    if sys.platform == "win32":
+        raise RunError("draftline does not run on Windows itself: install it inside WSL (`wsl --install`).")
+
+
 def __getattr__(name: str) -> object:
     # The engine loads NumPy and llama.cpp's native libraries, which `--help` must not wait for.
     if name in __all__:
         refuse_windows()
-        return getattr(import_module("draftline.engine"), name)
+        return getattr(import_module("draftline.engine.engine"), name)
     raise AttributeError(f"module 'draftline' has no attribute {name!r}")

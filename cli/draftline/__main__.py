@@ -6,8 +6,8 @@ import sys
 from types import ModuleType
 from typing import NoReturn
 
+from draftline import refuse_windows
 from draftline.errors import RunError, Terminated, terminate
-from draftline.platforms import refuse_windows
 
 
 def main() -> NoReturn:

@@ -7,9 +7,9 @@ import typer
 from draftline.commands.failures import exit_status
 from lab.accuracy import accuracy
 from lab.article import article
+from lab.batching import batching
 from lab.clients import clients
 from lab.cost import cost
-from lab.crowd import crowd
 from lab.disk import disk
 from lab.draft_step import draft_step
 from lab.edit import edit
@@ -17,13 +17,13 @@ from lab.fit import fit
 from lab.flat import flat
 from lab.fresh import fresh
 from lab.lengths import lengths
+from lab.load_test import load_test
 from lab.overhead import overhead
 from lab.picture import picture
 from lab.random_model import random_model
 from lab.reference import reference
 from lab.rows import rows
 from lab.schemas import schemas
-from lab.siege import siege
 from lab.soak import soak
 from lab.start import start
 from lab.workers import workers
@@ -33,7 +33,7 @@ _MEASURING = (
     cost,
     fresh,
     lengths,
-    crowd,
+    batching,
     clients,
     workers,
     disk,
@@ -47,7 +47,7 @@ _MEASURING = (
     fit,
     schemas,
 )
-for command in (*_MEASURING, random_model, article, soak, siege, picture, reference):
+for command in (*_MEASURING, random_model, article, soak, load_test, picture, reference):
     app.command()(command)
 
 if __name__ == "__main__":

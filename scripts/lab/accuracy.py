@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from draftline.backend.solo import Solo
 from draftline.bench.prompts import read_prompts
 from draftline.commands.options import with_options
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.decoding.model import Logits
-from draftline.engine import Engine
+from draftline.engine.engine import Engine
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.reporting import Reporter
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
-from draftline.terminal.reporter import TerminalReporter
 
 _ANSWER_TOKENS = 96
 

@@ -16,8 +16,8 @@ from typing import Annotated, Any
 
 import typer
 
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.errors import RunError
-from draftline.terminal.reporter import TerminalReporter
 from lab.loopback_hub import LoopbackHub
 from lab.random_model import SHAPES, write_random
 

@@ -18,13 +18,13 @@ from draftline.bench import peer as peers
 from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import read_prompts
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import pull
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import pull
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings, key
-from draftline.terminal.reporter import TerminalReporter
 from lab.fresh import PAIR_OPTIONS, command_line
+from lab.load_test import text_in
 from lab.loopback_server import LoopbackServer
-from lab.siege import text_in
 
 _CLIENTS = 8
 
@@ -46,7 +46,7 @@ def clients(
     """Print tokens a second. Every client streams a chat completion, and the servers take turns."""
     options: dict[str, object] = {"max_tokens": USUAL_TOKENS, **for_engine(flags), "seed": 1}
     settings, reporter = resolve(profile, options), TerminalReporter()
-    prompts = [case.prompt for case in read_prompts(Path(__file__).with_name("crowd_prompts.txt"))]
+    prompts = [case.prompt for case in read_prompts(Path(__file__).with_name("short_prompts.txt"))]
     commands = peers.filled_in(
         peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **for_engine(flags))
     )

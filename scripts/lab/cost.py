@@ -11,27 +11,27 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from draftline.backend.kernels import loader as kernel_loader
 from draftline.backend.solo import Solo
 from draftline.backend.threads import default_threads
 from draftline.commands.options import whole_numbers, with_options
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.commands.terminal.table import print_table
 from draftline.decoding.model import MAX_WIDTH
-from draftline.kernels import loader as kernel_loader
-from draftline.kernels.choice import pass_bytes, pass_weights
-from draftline.kernels.format_costs import time_pass
+from draftline.placement.format_costs import time_pass
+from draftline.placement.kernel_choice import pass_bytes, pass_weights
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.reporting import Advance
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import MAX_CONTEXT
-from draftline.terminal.reporter import TerminalReporter
-from draftline.terminal.table import print_table
 from lab.limits import Limits, Meter
 
 _PROMPT_PIECE = 256
 
 
 @dataclass
-class Costs:
+class CostModel:
     """The costs at one context length. `milliseconds` has the median time of a pass for each width."""
 
     context: int
@@ -94,7 +94,7 @@ def _measure(
     widths: Sequence[int],
     repeats: int,
     advance: Advance,
-) -> list[Costs]:
+) -> list[CostModel]:
     for model in models.values():
         time_pass(model, 0, 1)  # Pages the weights in.
     results, read, reading = [], 0, dict.fromkeys(models, 0.0)
@@ -104,7 +104,7 @@ def _measure(
                 reading[side] += _time_reading(model, start, min(start + _PROMPT_PIECE, context))
             advance(start, contexts[-1])
         read = context
-        result = Costs(context, {side: context / seconds for side, seconds in reading.items()})
+        result = CostModel(context, {side: context / seconds for side, seconds in reading.items()})
         passes = []
         for _ in range(repeats):
             passes.append({(side, w): time_pass(models[side], context, w) for w in widths for side in models})
@@ -126,7 +126,7 @@ def _time_reading(model: Solo, start: int, end: int) -> float:
     return time.perf_counter() - began
 
 
-def _show(results: Sequence[Costs], weight_bytes: int, instruction_set: str) -> None:
+def _show(results: Sequence[CostModel], weight_bytes: int, instruction_set: str) -> None:
     rows = [
         [
             f"{side}, context {result.context}",

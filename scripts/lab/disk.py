@@ -21,20 +21,20 @@ from unittest.mock import patch
 
 import typer
 
-from draftline import folders
 from draftline.backend.hook import Streaming
+from draftline.backend.kernels.native import PackedWeights
 from draftline.bench import peer as peers
 from draftline.bench.compare import USUAL_TOKENS, interleave, warm_up
 from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
 from draftline.bench.systems import AUTO, PLAIN, Ours, Sample, System
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine, pull
-from draftline.kernels.native import PackedWeights
+from draftline.commands.terminal.bench_report import show
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine, pull
 from draftline.placement import residence
 from draftline.settings.resolve import resolve
-from draftline.terminal.bench_report import show
-from draftline.terminal.reporter import TerminalReporter
+from draftline.storage import folders
 from lab.fresh import PAIR_OPTIONS
 
 _AHEAD = 2**27

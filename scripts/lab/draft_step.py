@@ -10,12 +10,12 @@ import typer
 
 from draftline.backend.solo import Solo
 from draftline.commands.options import with_options
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
-from draftline.kernels.format_costs import time_pass
+from draftline.placement.format_costs import time_pass
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.settings.resolve import resolve
-from draftline.terminal.reporter import TerminalReporter
 
 _CONTEXT = 100
 

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine
 from draftline.errors import RunError
-from draftline.terminal.reporter import TerminalReporter
 from lab.fresh import PAIR_OPTIONS
 
 _LINES = 60

@@ -1,4 +1,4 @@
-"""`scripts/bench fit`: the starting values in drafting/experience.py and drafting/ledger.py."""
+"""`scripts/bench fit`: the starting values in drafting/state.py and drafting/stats.py."""
 
 import json
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ import typer
 
 from draftline.bench.prompts import read_prompts
 from draftline.commands.options import for_engine, with_options
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.drafting.calibration import Calibration, Observations, Outcome
-from draftline.drafting.experience import Knowledge
-from draftline.engine import Engine
-from draftline.terminal.reporter import TerminalReporter
+from draftline.drafting.planner_state import SavedState
+from draftline.engine.engine import Engine
 
 _PROMPTS = Path(__file__).with_name("fit_prompts.txt")
 _TEMPERATURES = (0.0, 0.8)
@@ -36,14 +36,14 @@ def fit(
     options = {"max_tokens": 64, "prompt_cache": False} | for_engine(flags)
     with Engine(profile, reporter=reporter, **options) as engine, reporter.progress("Answering") as advance:
         planner = engine._runtime.planner
-        costs_only = Knowledge(planner.known.main_seconds, planner.known.draft_seconds)
+        costs_only = SavedState(planner.known.main_seconds, planner.known.draft_seconds)
         for number, case in enumerate(cases):
             advance(number, len(cases))
             planner.start_from(costs_only)
             for name, outcomes in seen.items():
-                _record(getattr(planner.experience, name), outcomes)
+                _record(getattr(planner.state, name), outcomes)
             engine.generate(case.prompt, temperature=_TEMPERATURES[number % 2], seed=number)
-            hits += [ledger.acceptance for ledger in planner.experience.ledgers.values()]
+            hits += [stats.acceptance for stats in planner.state.drafters.values()]
     found = {name: maximum_likelihood(outcomes) for name, outcomes in seen.items()} | {
         "hits": np.mean(hits, 0)
     }

@@ -17,11 +17,11 @@ from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import built_in, read_prompts
 from draftline.commands.bench import BENCH_OPTIONS
 from draftline.commands.options import with_options
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.decoding.model import Logits, Read
-from draftline.drafting.experience import Knowledge
-from draftline.engine import engine_with
+from draftline.drafting.planner_state import SavedState
+from draftline.engine.engine import engine_with
 from draftline.settings.resolve import resolve
-from draftline.terminal.reporter import TerminalReporter
 
 
 class _Flat:
@@ -55,7 +55,7 @@ def flat(
     with engine_with(replace(settings, prompt_cache=False), reporter) as engine:
         runtime = engine._runtime
         runtime.scheduler.clock = runtime.planner.clock = _Flat(runtime.main, seconds).clock
-        runtime.planner.start_from(Knowledge())
+        runtime.planner.start_from(SavedState())
         runtime.memory = None  # What it learns on this clock must not reach real commands.
         with reporter.progress("Measuring") as advance:
             for done, case in enumerate(cases):

@@ -19,12 +19,12 @@ from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
 from draftline.bench.systems import AUTO, PLAIN, Sample
 from draftline.commands.options import for_engine, whole_numbers, with_options
-from draftline.engine import Engine, pull
+from draftline.commands.terminal.bench_report import show
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine, pull
 from draftline.errors import RunError
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import MAX_DRAFT, key
-from draftline.terminal.bench_report import show
-from draftline.terminal.reporter import TerminalReporter
 
 PAIR_OPTIONS = ("model", "draft", "threads", "instruction_set", "max_tokens", "temperature", "json")
 

@@ -17,11 +17,11 @@ from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import read_prompts
 from draftline.bench.systems import AUTO, PLAIN
 from draftline.commands.options import whole_numbers, with_options
-from draftline.request import Request
-from draftline.runtime import Runtime
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.request import Request
+from draftline.engine.runtime import Runtime
 from draftline.settings.resolve import request_settings, resolve
 from draftline.settings.schema import MAX_DRAFT
-from draftline.terminal.reporter import TerminalReporter
 from lab.fresh import PAIR_OPTIONS
 
 
@@ -51,8 +51,8 @@ def lengths(
             answers = {}
             for name, runtime in runtimes.items():
                 runtime.passes.close()  # This thread steps the scheduler itself.
-                if runtime.memory and runtime.planner.experience.main.timed:
-                    runtime.memory.keep(runtime.planner.experience.knowledge())
+                if runtime.memory and runtime.planner.state.main.timed:
+                    runtime.memory.keep(runtime.planner.state.saved())
                     runtime.planner.start_from(runtime.memory.recall())
                 answers[name] = runtime.prepare(
                     Request.of(case.prompt, request_settings(settings, ways[name]))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftline.kernels.native import Kernels
+from draftline.backend.kernels.native import Kernels
 
 _STREAM_COUNTS = (1, 4, 8, 16)
 _MAX_READ = 2**30

@@ -9,18 +9,18 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from draftline.answer import Answer, ModelFacts
 from draftline.commands.options import with_options
+from draftline.commands.terminal.table import print_table
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.model import MAX_WIDTH, Logits, Read
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
-from draftline.drafting.experience import Knowledge
 from draftline.drafting.planner import Planner
+from draftline.drafting.planner_state import SavedState
+from draftline.engine.answer import Answer, ModelFacts
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, Settings
-from draftline.terminal.table import print_table
-from draftline.text.streaming import TextStreamer
+from draftline.text.detokenizer import Detokenizer
 
 _TOKENS, _PROMPT = 400, list(range(100))
 _PATTERNS = 512
@@ -117,10 +117,10 @@ def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: S
 
     planner = Planner(models[0], clock)
     planner.sources[DraftModel.name] = DraftModel(KvCache(models[1]), models[0].vocab_size)
-    planner.start_from(Knowledge())
+    planner.start_from(SavedState())
     scheduler = Scheduler(KvCache(models[0]), planner, clock)
     facts = ModelFacts(models[0].context_size, (), lambda _: b"word ", (), False, lambda: True)
-    answer = Answer(_PROMPT, settings, facts, TextStreamer())
+    answer = Answer(_PROMPT, settings, facts, Detokenizer())
     answer.waits_for_reader = False
     scheduler.submit(answer.job)
     began = time.perf_counter()

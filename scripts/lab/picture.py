@@ -10,10 +10,10 @@ from rich.segment import Segment
 from rich.text import Text
 
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine
-from draftline.terminal import drafts
-from draftline.terminal.answer import summary
-from draftline.terminal.reporter import TerminalReporter
+from draftline.commands.terminal import drafts
+from draftline.commands.terminal.answer import summary
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine
 
 _COLUMNS, _CELL, _ROW, _MARGIN = 96, 8.5, 19, 16
 _COLOURS = {"green": "#7ee787", "cyan": "#79c0ff", "magenta": "#f79bf0"}

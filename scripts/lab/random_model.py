@@ -9,10 +9,10 @@ import typer
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from draftline.backend.kernels.reference import random_weights
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.errors import InputError
-from draftline.kernels.reference import random_weights
 from draftline.models import synthetic
-from draftline.terminal.reporter import TerminalReporter
 
 SHAPES = {
     "llama-3.1-8b": synthetic.Shape(

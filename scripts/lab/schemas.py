@@ -13,7 +13,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 from draftline.errors import InputError
-from draftline.text.schema.language import JsonText, language_of
+from draftline.structured.schema.language import JsonText, language_of
 
 _USUAL, _RARE = [*map(chr, range(32, 127))], [*map(chr, range(127, 256))]
 _CLOSERS = ['"', "}", "]", ","]

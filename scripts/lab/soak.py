@@ -16,10 +16,10 @@ import typer
 
 from draftline.bench.prompts import built_in
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine
+from draftline.engine.reply import Reply
 from draftline.errors import RunError, TooLongError
-from draftline.reply import Reply
-from draftline.terminal.reporter import TerminalReporter
 
 _CONTEXT, _WARM_UP = 256, 20
 _PARALLEL = (1, 3, 16)
@@ -32,7 +32,9 @@ def soak(
     profile: str | None,
     flags: dict[str, object],
     requests: Annotated[int, typer.Option(min=1, help="How many.")] = 200,
-    crowd: Annotated[int, typer.Option(min=0, help="And then how many together, at each --parallel.")] = 24,
+    batch_size: Annotated[
+        int, typer.Option(min=0, help="And then how many together, at each --parallel.")
+    ] = 24,
 ) -> None:
     """Look for wrong tokens and growing memory after interruptions, stops and full contexts."""
     rng, reporter = random.Random(0), TerminalReporter()
@@ -83,10 +85,10 @@ def soak(
                 earlier = [messages[-1], {"role": "assistant", "content": reply.text}]
             kinds[kind] += 1
             resident.append(_resident_megabytes())
-        for parallel in _PARALLEL if crowd else ():
+        for parallel in _PARALLEL if batch_size else ():
             with Engine(profile, parallel=parallel, **options) as shared:
-                cases = [_short_request(rng, words) for _ in range(crowd)]
-                wrong += _wrong_in_a_crowd(shared, plain, cases, rng, kinds)
+                cases = [_short_request(rng, words) for _ in range(batch_size)]
+                wrong += _wrong_in_a_batch(shared, plain, cases, rng, kinds)
     memory = {
         "after_warm_up": resident[min(_WARM_UP, requests) - 1],
         "halfway": resident[requests // 2],
@@ -104,7 +106,7 @@ def _short_request(rng: random.Random, words: list[str]) -> tuple[str, dict[str,
     return " ".join(words[start : start + rng.randint(2, 30)]), asked
 
 
-def _wrong_in_a_crowd(
+def _wrong_in_a_batch(
     engine: Engine,
     plain: Engine,
     cases: list[tuple[str, dict[str, Any]]],
@@ -128,7 +130,7 @@ def _wrong_in_a_crowd(
     cases = [(text, asked | rng.choice(_DRAFTING)) for text, asked in cases]
     delays = [rng.uniform(0, seconds) for _ in cases]
     pieces = [rng.randint(1, 5) if rng.random() < 0.25 else None for _ in cases]
-    kinds.update("cancelled in a crowd" if count else "in a crowd" for count in pieces)
+    kinds.update("cancelled in a batch" if count else "in a batch" for count in pieces)
     with ThreadPoolExecutor(len(cases)) as threads:
         return sum(threads.map(is_wrong, cases, alone, delays, pieces))
 

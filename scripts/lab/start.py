@@ -13,11 +13,11 @@ import typer
 
 from draftline.bench import peer as peers
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine, pull
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine, pull
 from draftline.errors import RunError
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
-from draftline.terminal.reporter import TerminalReporter
 from lab.fresh import run_command
 
 _PROMPT = "Why is the sky blue?"

@@ -15,10 +15,10 @@ from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
 from draftline.bench.systems import AUTO, PLAIN, Ours
 from draftline.commands.options import for_engine, with_options
-from draftline.engine import Engine, pull
+from draftline.commands.terminal.bench_report import show
+from draftline.commands.terminal.reporter import TerminalReporter
+from draftline.engine.engine import Engine, pull
 from draftline.settings.resolve import resolve
-from draftline.terminal.bench_report import show
-from draftline.terminal.reporter import TerminalReporter
 from lab.fresh import PAIR_OPTIONS
 from lab.loopback_workers import LoopbackWorker, Proxy
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import pytest
 
-from draftline.chat import store
-from draftline.chat.conversation import Conversation
+from draftline.commands.chat import store
+from draftline.commands.chat.conversation import Conversation
 from draftline.settings.schema import Settings
 from tests.rigs import tiny
 from tests.rigs.process import DRAFTLINE, assert_refused, draftline, json_of

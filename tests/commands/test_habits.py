@@ -8,10 +8,10 @@ import sys
 import pytest
 import typer
 
-from draftline import folders
 from draftline.commands.app import app
 from draftline.settings.llama_flags import llama_flags
 from draftline.settings.resolve import resolve
+from draftline.storage import folders
 from draftline.text.code_blocks import first_code_block
 from tests.rigs import tiny
 from tests.rigs.process import assert_refused, draftline, json_of

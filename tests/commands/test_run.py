@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from draftline.chat import store
+from draftline.commands.chat import store
 from tests.rigs import tiny
 from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
 

@@ -6,10 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from draftline.commands.terminal.answer import summary
 from draftline.decoding.acceptance import Row, exact, lenient, rejection
 from draftline.decoding.noise import uniform
-from draftline.decoding.sampling import Sampler
-from draftline.terminal.answer import summary
+from draftline.decoding.sampler import Sampler
 from tests.rigs.scripted import PROMPT, Rig, ScriptedModel, by_hand, chaotic, nearly
 
 SIZE, LENGTH, TEMPERATURE, RUNS = 3, 3, 3.0, 3000

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from draftline import RunError
+from draftline.commands.terminal.answer import summary
 from draftline.decoding.model import AbortedError
-from draftline.decoding.sampling import Sampler
-from draftline.terminal.answer import summary
+from draftline.decoding.sampler import Sampler
 from tests.rigs.scripted import (
     END,
     PROMPT,

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftline import RunError
-from draftline.decoding.sampling import Sampler
+from draftline.decoding.sampler import Sampler
 from tests.rigs.scripted import Rig, ScriptedModel, by_hand, chaotic, nearly
 
 MAIN = chaotic()
@@ -52,7 +52,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(requests, parallel, cell
         rig.scheduler.step()
         steps += 1
     assert [answer.result().tokens for answer in expected] == [*expected.values()]
-    assert max(rig.main.crowds, default=0) <= parallel
+    assert max(rig.main.batch_sizes, default=0) <= parallel
     assert rig.scheduler.cache.room == rig.main.cells
 
 
@@ -63,7 +63,7 @@ def test_a_full_cache_makes_requests_wait_and_each_still_gets_its_whole_context(
     assert [answer.result().tokens for answer in answers] == [
         by_hand(MAIN, 511, prompt=[at]) for at in range(4)
     ]
-    assert (max(rig.main.crowds), rig.main.crowds[-1]) == (4, 1)
+    assert (max(rig.main.batch_sizes), rig.main.batch_sizes[-1]) == (4, 1)
 
 
 @pytest.mark.parametrize("parallel", [1, 3, 16])
@@ -115,7 +115,7 @@ def test_one_requests_error_is_not_the_others():
         bad.result()
 
 
-def test_a_fixed_chain_keeps_its_length_in_a_crowd():
+def test_a_fixed_chain_keeps_its_length_in_a_batch():
     """Under the rejection rule, the text depends on it."""
     asked = [
         {"prompt": [at], "sampler": Sampler(seed=at, temperature=1), "accept": "rejection", "draft_max": 20}
@@ -127,7 +127,7 @@ def test_a_fixed_chain_keeps_its_length_in_a_crowd():
     assert [answer.result().tokens for answer in answers] == [
         rig_of(1).reply(**options).tokens for options in asked
     ]
-    assert max(rig.main.crowds) == 256 // 21
+    assert max(rig.main.batch_sizes) == 256 // 21
 
 
 def test_a_finished_request_is_freed_without_the_garbage_collector():

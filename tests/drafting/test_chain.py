@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from draftline.decoding.sampling import Sampler
+from draftline.decoding.sampler import Sampler
 from draftline.drafting.drafters.draft_model import confidence
 from tests.rigs.scripted import PROMPT, VOCAB, Rig, ScriptedModel, by_hand, chaotic, reciting
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftline.decoding.sampling import Sampler, Shortlist
+from draftline.decoding.sampler import Sampler, Shortlist
 from draftline.drafting.calibration import Calibration
 from draftline.drafting.drafters import phrases
 from draftline.drafting.drafters.drafter import Node, guesses_from

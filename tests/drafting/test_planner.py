@@ -8,10 +8,10 @@ import pytest
 
 from draftline import Engine
 from draftline.decoding.acceptance import RULES
-from draftline.decoding.sampling import Sampler
-from draftline.drafting.costs import Costs, roofline
-from draftline.drafting.experience import Knowledge
-from draftline.kernels.format_costs import WIDTHS
+from draftline.decoding.sampler import Sampler
+from draftline.drafting.cost_model import CostModel, roofline
+from draftline.drafting.planner_state import SavedState
+from draftline.placement.format_costs import WIDTHS
 from tests.rigs.scripted import PROMPT, Rig, ScriptedModel, by_hand, chaotic, digest, nearly, reciting
 
 MAIN = chaotic(size=2000)
@@ -40,7 +40,7 @@ def rig_of(draft, cost=COSTS["gentle"], draft_share=0.06, **draft_options):
 def measured(rig):
     """As a new process is: it has this machine's timings, and knows nothing else of the pair."""
     curves = ({width: model.cost(width) for width in WIDTHS} for model in (rig.main, rig.draft))
-    rig.planner.start_from(Knowledge(next(curves), {"model": next(curves)}))
+    rig.planner.start_from(SavedState(next(curves), {"model": next(curves)}))
     return rig
 
 
@@ -106,7 +106,7 @@ def test_what_one_process_learnt_speeds_up_the_start_of_the_next():
     run(first, 300)
     for length in range(24, 37):
         second, unaware = (rig_of(right(lambda _: 0.9), COSTS["knee"]) for _ in range(2))
-        second.planner.start_from(first.planner.experience.knowledge())
+        second.planner.start_from(first.planner.state.saved())
         gains.append(run(second, length)() / run(unaware, length)())
     assert np.mean(gains) > 1.1
 
@@ -184,7 +184,7 @@ def test_noise_and_a_machine_that_slows_down_do_not_mislead_it():
 
 def test_a_change_of_pace_is_not_blamed_on_the_width_that_met_it():
     """The pace halves, as it does when another program takes the core's second hardware thread."""
-    costs = Costs(measured={width: COSTS["steep"](width) for width in WIDTHS})
+    costs = CostModel(measured={width: COSTS["steep"](width) for width in WIDTHS})
     for width, pace in [(2, 1)] * 5 + [(4, 2)] * 3:
         costs.record(width, pace * COSTS["steep"](width))
     assert [costs.of(width) for width in (2, 3, 4)] == pytest.approx([8 / 3, 10 / 3, 4], rel=0.1)
@@ -243,7 +243,7 @@ def test_the_shape_of_a_draft_can_be_limited(rule):
     }
 
 
-def crowd_rate(requests, cost, strategy, **options):
+def batch_rate(requests, cost, strategy, **options):
     """Returns tokens a second, and the rig."""
     rig = measured(rig_of(close, cost))
     answers = [
@@ -255,25 +255,25 @@ def crowd_rate(requests, cost, strategy, **options):
 
 @pytest.mark.parametrize("cost", ["gentle", "knee"])
 @pytest.mark.parametrize("requests", [2, 4, 16])
-def test_a_crowd_is_as_fast_as_with_the_best_fixed_length_or_none(requests, cost):
+def test_a_batch_is_as_fast_as_with_the_best_fixed_length_or_none(requests, cost):
     ways = [("off", None), ("fixed", 1), ("fixed", 2), ("fixed", 4)]
-    best = max(crowd_rate(requests, COSTS[cost], name, draft_max=length)[0] for name, length in ways)
-    assert crowd_rate(requests, COSTS[cost], "auto")[0] > 0.95 * best
+    best = max(batch_rate(requests, COSTS[cost], name, draft_max=length)[0] for name, length in ways)
+    assert batch_rate(requests, COSTS[cost], "auto")[0] > 0.95 * best
 
 
 def test_width_goes_to_drafts_while_it_is_free_and_to_requests_once_it_is_not():
-    few, many = (crowd_rate(requests, COSTS["knee"], "auto")[1] for requests in (2, 16))
-    assert np.median(few.main.widths) > np.median(few.main.crowds) == 2
-    assert np.median(many.main.widths) == np.median(many.main.crowds) >= 8
+    few, many = (batch_rate(requests, COSTS["knee"], "auto")[1] for requests in (2, 16))
+    assert np.median(few.main.widths) > np.median(few.main.batch_sizes) == 2
+    assert np.median(many.main.widths) == np.median(many.main.batch_sizes) >= 8
     assert many.draft.seconds < 0.02 * many.main.seconds
 
 
 def test_the_passes_of_the_draft_model_are_shared():
     for strategy in ("auto", "fixed"):
-        assert max(crowd_rate(4, COSTS["gentle"], strategy)[1].draft.crowds[1:]) == 4
+        assert max(batch_rate(4, COSTS["gentle"], strategy)[1].draft.batch_sizes[1:]) == 4
 
 
-def test_a_second_costly_drafter_is_used_if_it_pays_and_the_first_is_paused_if_not():
+def test_a_second_model_drafter_is_used_if_it_pays_and_the_first_is_paused_if_not():
     sizes = {"vocab_size": 2000, "context_size": 2048}
     main, useless, good = (
         ScriptedModel(script, cost=lambda width, share=share: share * COSTS["gentle"](width), **sizes)

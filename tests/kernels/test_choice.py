@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from draftline import Engine, Reporter
-from draftline.kernels import choice, format_costs
-from draftline.kernels.format_costs import WIDTHS, FormatCosts
 from draftline.models.header import Header, Matrix
-from draftline.placement import draft_quant
+from draftline.placement import draft_quant, format_costs, kernel_choice
+from draftline.placement.format_costs import WIDTHS, FormatCosts
 from draftline.settings.schema import Settings
 
 GB = 2**30
@@ -63,21 +62,21 @@ def header(*matrices, **numbers):
 )
 def test_the_faster_side_is_chosen(monkeypatch, model, costs, pays):
     monkeypatch.setattr(format_costs, "costs_of", lambda *_: costs)
-    assert choice.pays(model, None, 2, Reporter()) is pays
+    assert kernel_choice.pays(model, None, 2, Reporter()) is pays
 
 
 def test_embeddings_count_only_if_the_output_shares_them():
     model = header()
     model.matrices["token_embd.weight"] = Matrix("Q6_K", 5, False)
-    assert choice.pass_bytes(model) == {"Q6_K": 5}
+    assert kernel_choice.pass_bytes(model) == {"Q6_K": 5}
     model.matrices["output.weight"] = Matrix("F16", 7, False)
-    assert choice.pass_bytes(model) == {"F16": 7}
+    assert kernel_choice.pass_bytes(model) == {"F16": 7}
 
 
 def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
     kernels, monkeypatch, main_gguf, draft_gguf, notes
 ):
-    monkeypatch.setattr(choice, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(kernel_choice, "_SMALL_MODEL", 0)
     monkeypatch.setattr(format_costs, "costs_of", lambda *_: LOSES)
     for mode, used in (("auto", False), ("on", True)):
         with Engine(model=main_gguf, draft=draft_gguf, kernels=mode, reporter=notes) as engine:

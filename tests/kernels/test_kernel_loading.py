@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from draftline import Engine, InputError
-from draftline.kernels import build
+from draftline.backend.kernels import build
 from tests.rigs import tiny
 from tests.rigs.process import assert_refused, draftline, json_of
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from draftline.kernels import build, probe, reference
-from draftline.kernels.build import FORMATS
-from draftline.kernels.instruction_sets import SETS, flags_for
-from draftline.kernels.reference import Variant
-from draftline.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
+from draftline.backend.kernels import build, probe, reference
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.instruction_sets import SETS, flags_for
+from draftline.backend.kernels.reference import Variant
+from draftline.backend.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
 from tests.rigs import instruction_sets
 from tests.rigs.process import json_of
 from tests.rigs.tensors import attention_inputs

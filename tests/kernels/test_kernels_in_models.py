@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from draftline.backend.kernels import probe, reference
 from draftline.backend.quantize import quantize
 from draftline.backend.solo import Solo
-from draftline.kernels import probe, reference
 from draftline.models.header import read_model
 from tests.rigs import tiny
 from tests.rigs.tensors import attention_inputs

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from draftline.backend.kernels.instruction_sets import SETS, available
 from draftline.backend.solo import Solo
 from draftline.drafting.calibration import Option
-from draftline.kernels.instruction_sets import SETS, available
 from draftline.models import synthetic
 from draftline.models.header import read_model
 from draftline.settings.values import choices

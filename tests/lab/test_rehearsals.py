@@ -22,12 +22,12 @@ def test_a_short_soak(kernels, main_gguf, draft_gguf):
     assert result["wrong"] == 0
     assert all(
         result["requests"][kind] > 0
-        for kind in ("interrupted", "ended by context", "ended by stop", "in a crowd", "cancelled in a crowd")
+        for kind in ("interrupted", "ended by context", "ended by stop", "in a batch", "cancelled in a batch")
     )
 
 
-def test_a_crowd_of_rows_is_timed_and_is_the_same_alone(kernels, main_gguf, draft_gguf):
-    result = json.loads(printed("crowd", "-m", main_gguf, "-md", draft_gguf, "-n", 8, "--json"))
+def test_a_batch_of_rows_is_timed_and_is_the_same_alone(kernels, main_gguf, draft_gguf):
+    result = json.loads(printed("batching", "-m", main_gguf, "-md", draft_gguf, "-n", 8, "--json"))
     assert (result["same_tokens"], [*result["systems"]]) == (32, ["batch", "--parallel 1", "batch, again"])
 
 

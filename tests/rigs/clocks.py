@@ -1,6 +1,6 @@
 """Made-up time for a real engine, so that what `auto` drafts does not depend on this machine."""
 
-from draftline.drafting.experience import Knowledge
+from draftline.drafting.planner_state import SavedState
 
 
 def counted_clock(engine, cost):
@@ -18,7 +18,7 @@ def counted_clock(engine, cost):
 
     runtime.main.extend, runtime.memory = counted, None
     runtime.scheduler.clock = runtime.planner.clock = clock
-    runtime.planner.start_from(Knowledge())
+    runtime.planner.start_from(SavedState())
 
 
 def flat_clock(engine):

@@ -20,7 +20,12 @@ from importlib import import_module, reload
 from types import ModuleType
 
 IMPORTED = (
-    *("draftline.__main__", "draftline.commands.app", "draftline.chat.session", "draftline.terminal.answer"),
+    *(
+        "draftline.__main__",
+        "draftline.commands.app",
+        "draftline.commands.chat.session",
+        "draftline.commands.terminal.answer",
+    ),
     *("gguf", "httpx2", "importlib.metadata", "pydantic.main", "pydantic.type_adapter", "pydantic.types"),
 )
 HUB_SETTINGS = "huggingface_hub.constants"

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from draftline.kernels import build
-from draftline.kernels.instruction_sets import SETS, available, cpu, flags_for
-from draftline.kernels.reference import PLAIN
+from draftline.backend.kernels import build
+from draftline.backend.kernels.instruction_sets import SETS, available, cpu, flags_for
+from draftline.backend.kernels.reference import PLAIN
 
 HARNESS = Path(__file__).parents[1] / "kernels" / "harness"
 KEPT = Path(__file__).parents[2] / ".pytest_cache" / "d"

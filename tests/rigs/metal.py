@@ -4,9 +4,9 @@ import struct
 from contextlib import nullcontext
 
 from draftline.backend import context
+from draftline.backend.rpc.link import Link
+from draftline.backend.rpc.protocol import NUMBER, Command
 from draftline.backend.sequences import SEQUENCES
-from draftline.rpc.link import Link
-from draftline.rpc.protocol import NUMBER, Command
 
 _SHAPE = struct.Struct("<20x4I4I")
 

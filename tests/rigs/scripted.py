@@ -9,16 +9,16 @@ from itertools import count
 import numpy as np
 
 from draftline import Reporter
-from draftline.answer import Answer, ModelFacts
 from draftline.decoding.kv_cache import KvCache
-from draftline.decoding.sampling import Sampler
+from draftline.decoding.sampler import Sampler
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
-from draftline.drafting.experience import Knowledge
 from draftline.drafting.planner import Planner
+from draftline.drafting.planner_state import SavedState
+from draftline.engine.answer import Answer, ModelFacts
+from draftline.engine.stream import Stream
 from draftline.settings.schema import Settings
-from draftline.stream import Stream
-from draftline.text.streaming import TextStreamer
+from draftline.text.detokenizer import Detokenizer
 
 VOCAB = 257
 END = 256
@@ -61,7 +61,7 @@ class ScriptedModel:
     def __init__(self, script, *, context_size=512, vocab_size=VOCAB, cost=lambda width: 1, cells=0):
         self.script, self.context_size, self.vocab_size = script, context_size, vocab_size
         self.cost, self.cells = cost, cells or context_size
-        self.widths, self.crowds, self.seconds = [], [], 0
+        self.widths, self.batch_sizes, self.seconds = [], [], 0
         self._slots, self._latest, self._numbers = {}, _Slot(), count()
         self._buffer, self._rows_used = np.empty((256, vocab_size), np.float32), 0
 
@@ -87,7 +87,7 @@ class ScriptedModel:
         assert sum(read.outputs for read in reads) <= 256
         assert len({read.slot for read in reads}) == len(reads)
         self.widths.append(sum(len(read.tokens) for read in reads))
-        self.crowds.append(len(reads))
+        self.batch_sizes.append(len(reads))
         self.seconds += self.cost(self.widths[-1])
         self._buffer[: self._rows_used].fill(np.nan)
         rows = count()
@@ -169,7 +169,7 @@ class Rig:
         self.planner = Planner(self.main, self.clock)
         for name, model in self._drafts.items():
             self.planner.sources[name] = DraftModel(KvCache(model), self.main.vocab_size, name=name)
-        self.planner.start_from(Knowledge())
+        self.planner.start_from(SavedState())
         self.scheduler = Scheduler(KvCache(self.main), self.planner, self.clock, parallel)
         self._latest = None
 
@@ -195,7 +195,7 @@ class Rig:
             self.main.context_size, {END}, lambda token: bytes([token % 256]), (), False, lambda: True
         )
         answer = Answer(
-            prompt, Settings(max_tokens=n, **options), facts, TextStreamer(options.get("stop", ()))
+            prompt, Settings(max_tokens=n, **options), facts, Detokenizer(options.get("stop", ()))
         )
         answer.job.rule = rule or answer.job.rule
         return answer

@@ -16,7 +16,7 @@ import pytest
 
 from draftline import Engine, InputError, RunError
 from draftline.backend import devices, library
-from draftline.rpc.protocol import PLAIN_TCP, REQUEST, Command, Wire
+from draftline.backend.rpc.protocol import PLAIN_TCP, REQUEST, Command, Wire
 from lab.loopback_workers import Proxy
 from tests.rigs import architectures, tiny
 from tests.rigs.clocks import flat_clock

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from draftline import Engine
-from lab.siege import besiege, raw_request
+from lab.load_test import apply_load, raw_request
 from tests.rigs.process import assert_refused, draftline
 
 CHAT = "/v1/chat/completions"
@@ -222,6 +222,6 @@ def test_a_lost_worker_gives_503_and_ends_the_server(new_server, new_worker):
 
 
 def test_two_thousand_requests_of_every_kind(main_gguf, draft_gguf, kernels):
-    found = besiege({"model": main_gguf, "draft": draft_gguf}, 2000)
+    found = apply_load({"model": main_gguf, "draft": draft_gguf}, 2000)
     assert found["outcomes"].keys() == {"right", "left", "odd body: 200", "odd body: 400"}
     assert (found["unfinished"], found["bugs"]) == (0, 0)

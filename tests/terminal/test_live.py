@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from draftline.terminal import live
-from draftline.text.streaming import Piece
+from draftline.commands.terminal import live
+from draftline.text.detokenizer import Piece
 from tests.rigs.terminal import Window
 
 REPLY = '''# A *title*

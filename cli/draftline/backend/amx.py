@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from draftline import records
 from draftline.backend import library
 from draftline.reporting import Reporter
+from draftline.storage import records
 
 _TRIAL = Path(__file__).with_name("amx_trial.py")
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL)

@@ -12,8 +12,8 @@ from functools import cache
 from typing import Any
 
 from draftline.backend import library
+from draftline.backend.rpc.link import Link
 from draftline.errors import InputError, WorkerError
-from draftline.rpc.link import Link
 
 _CPU, _GPU, _INTEGRATED_GPU, _ACCELERATOR = range(4)
 

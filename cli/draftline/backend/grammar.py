@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from draftline.backend import library
 from draftline.backend.vocabulary import Vocabulary
 from draftline.decoding.constraint import Forced
-from draftline.decoding.spelling import Alphabet
 from draftline.errors import InputError
-from draftline.text.gbnf import flaw, mended, named_tokens
+from draftline.structured.gbnf import flaw, mended, named_tokens
+from draftline.structured.token_masks import Alphabet
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _LONGEST_FORCED = 12

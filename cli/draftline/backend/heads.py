@@ -6,10 +6,10 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from draftline import records
 from draftline.backend.context import BANNED, Context
 from draftline.backend.weights import Weights
 from draftline.decoding.model import Logits, Read, States
+from draftline.storage import records
 
 
 class Tap:

@@ -19,8 +19,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from draftline.backend.rpc.link import in_plain_words
 from draftline.errors import DraftlineError, RunError, terminate
-from draftline.rpc.link import in_plain_words
 
 VERSION: str = llama_cpp.__version__
 

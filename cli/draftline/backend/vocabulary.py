@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from draftline import records
+from draftline.storage import records
 
 _CONTROL_OR_UNKNOWN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _OF_GPT_OSS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")

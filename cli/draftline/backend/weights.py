@@ -11,12 +11,12 @@ from typing import Any
 
 import llama_cpp
 
-from draftline import records
 from draftline.backend import amx, devices, library
 from draftline.backend.devices import Offload
 from draftline.backend.hook import Kernels, PackedWeights, Streaming
 from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, NoRoomError, RunError, brief
+from draftline.storage import records
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 """A pattern that matches the names of the tensors that --n-cpu-moe moves."""

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from draftline.answer import Answer
 from draftline.batch.results import Result
 from draftline.batch.rows import Row
-from draftline.desk import Desk
+from draftline.engine.answer import Answer
+from draftline.engine.desk import Desk
 from draftline.errors import DraftlineError, WorkerError
 
 _WINDOW = 256

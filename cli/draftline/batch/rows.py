@@ -13,8 +13,8 @@ from typing import IO, Any
 from draftline.batch.reader import Record, listed, read_records
 from draftline.batch.shapes import OF_TOOLS, Asked, Values, shape_of, tool_options
 from draftline.batch.source import opened_copy
+from draftline.engine.request import Completion
 from draftline.errors import InputError
-from draftline.request import Completion
 from draftline.text.wrapping import INPUT, filled, names_in
 
 _KEYS = ("id", "prompt", "messages", "system", *OF_TOOLS)

@@ -9,14 +9,14 @@ from draftline.batch.answering import Task, in_order
 from draftline.batch.earlier import Earlier
 from draftline.batch.results import Result, Results
 from draftline.batch.rows import Row, Rows
-from draftline.engine import desk_of, engine_with
+from draftline.engine.engine import desk_of, engine_with
 from draftline.errors import InputError
 from draftline.placement.pair import note_no_draft, with_draft_on_disk
 from draftline.reporting import Reporter
 from draftline.settings.schema import OPTIONS, Settings
 from draftline.text.wrapping import INPUT
 
-_USUAL_CROWD = 32
+_BATCH_SIZE = 32
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _answer(
     """Answers and stores the rows that are due. `present` is how many results the file has already."""
     left, settings = outcome.rows - outcome.kept, with_draft_on_disk(earlier.settings, reporter)
     with (
-        engine_with(settings, reporter, crowd=min(left, _USUAL_CROWD)) as engine,
+        engine_with(settings, reporter, batch_size=min(left, _BATCH_SIZE)) as engine,
         reporter.progress(f"Answering {left:,} of {outcome.rows:,} prompts") as advance,
     ):
 

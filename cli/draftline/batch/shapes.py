@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from draftline.errors import InputError
-from draftline.server.chat_completions import ChatCompletion
-from draftline.server.completions import TextCompletion
-from draftline.server.exchange import Exchange, read_openai_tools
-from draftline.server.fields import Fields
-from draftline.server.messages import AnthropicMessage
-from draftline.server.responses import OpenAiResponse
+from draftline.server.protocols.chat_completions import ChatCompletion
+from draftline.server.protocols.completions import TextCompletion
+from draftline.server.protocols.exchange import Exchange, read_openai_tools
+from draftline.server.protocols.fields import Fields
+from draftline.server.protocols.messages import AnthropicMessage
+from draftline.server.protocols.responses import OpenAiResponse
 
 Values = Mapping[str, Any]
 """A row's values, by their keys in lower case."""

@@ -9,7 +9,7 @@ from draftline.bench.compare import USUAL_TOKENS, affordable_tokens, interleave,
 from draftline.bench.prompts import Case, built_in
 from draftline.bench.report import Report, report_on
 from draftline.bench.systems import Options, Ours, Sample
-from draftline.engine import Engine, desk_of
+from draftline.engine.engine import Engine, desk_of
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 

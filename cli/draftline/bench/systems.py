@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from draftline.decoding.job import Pass
-from draftline.engine import Engine
+from draftline.engine.engine import Engine
 from draftline.settings.schema import DRAFTERS, Settings
 
 PLAIN, AUTO = "plain", "auto"

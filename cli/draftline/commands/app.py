@@ -6,7 +6,7 @@ import typer
 
 from draftline.commands.batch import batch
 from draftline.commands.bench import bench
-from draftline.commands.chat import chat
+from draftline.commands.chat.command import chat
 from draftline.commands.check import check
 from draftline.commands.models import models
 from draftline.commands.parsing import CarefulCommand

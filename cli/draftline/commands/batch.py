@@ -72,8 +72,8 @@ def batch(
     from draftline.batch.table import check_table, write_table
     from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.settings.resolve import resolve
-    from draftline.terminal.reporter import TerminalReporter
 
     reporter, settings = TerminalReporter(), with_open_draft(resolve(profile, flags), profile, flags)
     note_unused(settings, reporter)

@@ -72,11 +72,11 @@ def bench(
     from draftline.bench.prompts import read_prompts
     from draftline.bench.run import measure
     from draftline.bench.systems import line_up
-    from draftline.engine import engine_with, pull
+    from draftline.commands.terminal.bench_report import show
+    from draftline.commands.terminal.reporter import TerminalReporter
+    from draftline.engine.engine import engine_with, pull
     from draftline.settings import saving
     from draftline.settings.resolve import request_settings, resolve
-    from draftline.terminal.bench_report import show
-    from draftline.terminal.reporter import TerminalReporter
 
     reporter = TerminalReporter()
     settings = resolve(profile, flags)

@@ -23,11 +23,11 @@ def check(profile: str | None, flags: dict[str, object]) -> None:
     draftline check -P llama-3.3-70b
     draftline check -m owner/repo:Q4_K_M -md auto -c 16384
     """
+    from draftline.commands.terminal.answer import write_answer
+    from draftline.commands.terminal.reporter import TerminalReporter
+    from draftline.commands.terminal.table import print_table
     from draftline.placement.checkup import check_pair
     from draftline.settings.resolve import resolve
-    from draftline.terminal.answer import write_answer
-    from draftline.terminal.reporter import TerminalReporter
-    from draftline.terminal.table import print_table
 
     settings = resolve(profile, flags)
     checkup = check_pair(settings, TerminalReporter())

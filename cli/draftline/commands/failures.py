@@ -22,7 +22,7 @@ class _Notes(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        from draftline.terminal.reporter import TerminalReporter
+        from draftline.commands.terminal.reporter import TerminalReporter
 
         if (text := record.getMessage()) not in self._shown:
             self._shown.add(text)
@@ -46,7 +46,7 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return _INTERRUPTED
     except Exception as error:
-        from draftline.terminal.reporter import TerminalReporter
+        from draftline.commands.terminal.reporter import TerminalReporter
 
         if verbose:
             traceback.print_exception(error)

@@ -11,8 +11,8 @@ models = typer.Typer(name="models", help="List and remove the models on disk.")
 @models.command("list")
 def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List what has been downloaded or converted, and the prompt cache, with their sizes."""
+    from draftline.commands.terminal.table import print_table
     from draftline.models.inventory import entries
-    from draftline.terminal.table import print_table
     from draftline.text.sizes import size
 
     found = entries()
@@ -40,8 +40,8 @@ def remove_models(
     draftline models rm owner/repo:Q8_0 --yes
     draftline models rm prompt-cache
     """
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.models.inventory import matching, remove
-    from draftline.terminal.reporter import TerminalReporter
     from draftline.text.sizes import size
 
     reporter, found = TerminalReporter(), matching(spec)

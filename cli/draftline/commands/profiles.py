@@ -22,9 +22,9 @@ _Name = Annotated[str, typer.Argument(metavar="NAME|FILE", autocompletion=profil
 @profiles.command("list")
 def list_profiles(as_json: _Json = False) -> None:
     """List the profiles that come with draftline, and your own."""
-    from draftline import folders
+    from draftline.commands.terminal.table import print_table
     from draftline.settings.profiles import available, load
-    from draftline.terminal.table import print_table
+    from draftline.storage import folders
 
     rows = []
     for name, path in sorted(available().items()):
@@ -47,9 +47,9 @@ def show(
     as_json: _Json = False,
 ) -> None:
     """Show the value that a profile gives each option, and the file that it comes from."""
+    from draftline.commands.terminal.table import print_table
     from draftline.settings.resolve import origins
     from draftline.settings.saving import toml
-    from draftline.terminal.table import print_table
 
     settings, decided = origins(name)
     values = json.loads(json.dumps({option: getattr(settings, option) for option in OPTIONS}, default=str))
@@ -84,11 +84,11 @@ def new(
     draftline profiles new terse -P qwen3-8b --system "Answer in one sentence." --temp 0
     draftline profiles new french --prompt-template "Translate into French: {input}"
     """
+    from draftline.commands.terminal.answer import write_answer
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.settings import saving, sharing
     from draftline.settings.profiles import is_path
     from draftline.settings.resolve import check_flags, default_profile, resolve
-    from draftline.terminal.answer import write_answer
-    from draftline.terminal.reporter import TerminalReporter
 
     settings = resolve(profile, flags)
     path, layer = saving.new_path(name), check_flags(flags)
@@ -105,12 +105,12 @@ def new(
 @profiles.command()
 def edit(name: _Name) -> None:
     """Open a profile in your editor, and check it afterwards. Of a bundled one, you get your own version."""
-    from draftline import folders
+    from draftline.commands.terminal import desktop
+    from draftline.commands.terminal.answer import write_answer
     from draftline.settings import saving
     from draftline.settings.profiles import path_of
     from draftline.settings.resolve import origins
-    from draftline.terminal import desktop
-    from draftline.terminal.answer import write_answer
+    from draftline.storage import folders
 
     if is_bundled := (path := path_of(name)).parent == folders.bundled_profiles().resolve():
         bundled, path = path, saving.new_path(path.stem)
@@ -131,9 +131,9 @@ def remove(
     name: _Name, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False
 ) -> None:
     """Delete one of your own profiles, after asking."""
-    from draftline import folders
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.settings.profiles import extenders_of, is_path, is_profile, path_of
-    from draftline.terminal.reporter import TerminalReporter
+    from draftline.storage import folders
 
     reporter, path = TerminalReporter(), path_of(name)
     if path.parent == folders.bundled_profiles().resolve():

@@ -26,9 +26,9 @@ def pull(
     draftline pull -m owner/repo:Q8_0 --json
     """
     import draftline
+    from draftline.commands.terminal.answer import write_answer
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.settings.resolve import resolve
-    from draftline.terminal.answer import write_answer
-    from draftline.terminal.reporter import TerminalReporter
 
     if name is not None:
         is_profile = name.lower().endswith(".toml") or not ("/" in name or os.path.lexists(name))

@@ -55,11 +55,11 @@ def run(
     draftline run --continue "Now in one sentence"
     """
 
-    from draftline.chat import store
+    from draftline.commands.chat import store
     from draftline.commands.intent import note_prompt, with_open_draft
     from draftline.commands.prompt_input import gather
-    from draftline.terminal.answer import View, deliver
-    from draftline.terminal.reporter import TerminalReporter
+    from draftline.commands.terminal.answer import View, deliver
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.text.messages import to_messages
 
     if words and "prompt" in flags:
@@ -78,8 +78,8 @@ def run(
     prompt = gather(" ".join(words) if words else settings.prompt, files or (), settings, reporter)
     to_messages(prompt, settings.system, settings.prompt_template)  # A mistake is found before any download.
 
-    from draftline.chat.session import Session
-    from draftline.engine import engine_with
+    from draftline.commands.chat.session import Session
+    from draftline.engine.engine import engine_with
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
 
     settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)

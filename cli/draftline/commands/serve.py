@@ -10,7 +10,7 @@ from draftline.errors import InputError
 from draftline.settings.schema import OPTIONS
 
 _LEFT_OUT = ("prompt", "file", "raw", "prediction", "logprobs", "json", "show_drafts")
-_USUAL_CROWD = 8
+_BATCH_SIZE = 8
 
 
 def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
@@ -67,11 +67,11 @@ def serve(
     """
     from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
-    from draftline.rpc.protocol import address_text
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.server.access import checked_access
     from draftline.server.listening import Server, bound
+    from draftline.settings.addresses import address_text
     from draftline.settings.resolve import resolve
-    from draftline.terminal.reporter import TerminalReporter
 
     host, reporter, settings = host.strip("[]"), TerminalReporter(), resolve(profile, flags)
     if settings.raw:
@@ -81,7 +81,7 @@ def serve(
         keys = [key]
     access = checked_access(host, keys or (), hosts or (), origins or (), no_key=no_key)
 
-    from draftline.engine import desk_of, engine_with
+    from draftline.engine.engine import desk_of, engine_with
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
     from draftline.server.app import App
     from draftline.server.service import Service
@@ -91,7 +91,7 @@ def serve(
         engine_with(
             settings := with_draft_on_disk(with_open_draft(settings, profile, flags), reporter),
             reporter,
-            crowd=_USUAL_CROWD,
+            batch_size=_BATCH_SIZE,
         ) as engine,
     ):
         engine.stream("Hi").close()  # Defaults that no request could use are an error now.

@@ -7,7 +7,7 @@ import typer
 
 from draftline.commands.options import with_options
 from draftline.errors import InputError, brief
-from draftline.rpc.protocol import DEFAULT_PORT, address_text
+from draftline.settings.addresses import DEFAULT_PORT, address_text
 
 _PANEL = "Worker"
 
@@ -62,13 +62,13 @@ def worker(
     draftline worker
     draftline worker --port 50053 --memory 12 --cache
     """
-    from draftline import folders
+    from draftline.backend.rpc.servers import Options, Servers
+    from draftline.backend.rpc.worker import Worker, listen
+    from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.placement import memory
-    from draftline.rpc.servers import Options, Servers
-    from draftline.rpc.worker import Worker, listen
     from draftline.settings.resolve import check_flags
     from draftline.settings.schema import Settings
-    from draftline.terminal.reporter import TerminalReporter
+    from draftline.storage import folders
     from draftline.text.sizes import size
 
     settings, reporter = Settings(**check_flags(flags)), TerminalReporter()

@@ -10,9 +10,9 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from draftline.backend.rpc.servers import Lent, Options
+from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.errors import DraftlineError, InputError
-from draftline.rpc.servers import Lent, Options
-from draftline.terminal.reporter import TerminalReporter
 
 if TYPE_CHECKING:
     from draftline.backend.rpc_server import Wrap
@@ -38,9 +38,9 @@ def _serve(options: Options) -> None:
 
 
 def _our_kernels(threads: int, options: Options) -> "Wrap | None":
-    from draftline.kernels import loader
-    from draftline.kernels.errors import UnavailableError
-    from draftline.kernels.native import Workspace
+    from draftline.backend.kernels import loader
+    from draftline.backend.kernels.errors import UnavailableError
+    from draftline.backend.kernels.native import Workspace
 
     reporter = TerminalReporter()
     try:

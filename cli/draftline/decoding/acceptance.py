@@ -9,7 +9,7 @@ import numpy as np
 from draftline.decoding.model import Logits
 from draftline.decoding.noise import uniform
 from draftline.decoding.proposal import Draw
-from draftline.decoding.sampling import Sampler
+from draftline.decoding.sampler import Sampler
 
 
 class Row(NamedTuple):

@@ -12,7 +12,7 @@ from draftline.decoding.constraint import Constraint
 from draftline.decoding.logprobs import LogProbabilities, log_probabilities
 from draftline.decoding.model import Logits
 from draftline.decoding.proposal import Proposal
-from draftline.decoding.sampling import Sampler
+from draftline.decoding.sampler import Sampler
 from draftline.settings.schema import DEFAULT_LENIENCE, Settings
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.decoding.model import Logits
-from draftline.decoding.sampling import likeliest
+from draftline.decoding.sampler import likeliest
 
 _LEAST = -9999.0  # In place of minus infinity, which JSON cannot hold.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from draftline.decoding.sampling import Shortlist
+from draftline.decoding.sampler import Shortlist
 
 
 class Draw(NamedTuple):

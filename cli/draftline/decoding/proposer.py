@@ -30,8 +30,8 @@ class Proposer(Protocol):
     def leave(self, job: Job, *, store: bool) -> None:
         """Called when a job ends or is set aside. With `store`, its prompt is worth saving to disk."""
 
-    def read_prompts(self, lengths: Mapping[Job, int], crowd: int) -> None:
-        """Called before the main model reads histories up to `lengths`. `crowd` counts the running jobs."""
+    def read_prompts(self, lengths: Mapping[Job, int], batch_size: int) -> None:
+        """Called before the main model reads histories up to `lengths`. `batch_size` jobs are running."""
 
     def propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
         """Returns a proposal for each of `jobs`, which are the ones that are writing."""

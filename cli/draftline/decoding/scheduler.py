@@ -42,7 +42,7 @@ class _Running:
 
 
 class Scheduler:
-    """Only one thread at a time may use it: see `draftline.pass_thread`.
+    """Only one thread at a time may use it: see `draftline.engine.loop`.
 
     `parallel` is the most requests that run at once. If it is None, the proposer decides.
     """
@@ -156,7 +156,7 @@ class Scheduler:
         writers = [one for one in active if one.is_writing]
         roots = sum(len(one.job.history) - one.slot.rewind(one.job.history[:-1]) for one in writers)
         room = self.cache.room - roots
-        chunks = self._chunks([one for one in active if not one.is_writing], room, crowded=bool(writers))
+        chunks = self._chunks([one for one in active if not one.is_writing], room, shared=bool(writers))
         read = sum(reading.width for _, reading in chunks)
         self.proposer.read_prompts(
             {one.job: len(one.slot.tokens) + reading.width for one, reading in chunks}, len(self._running)
@@ -192,10 +192,10 @@ class Scheduler:
                 self._commit(one, rows, proposal, Pass(width, seconds, proposal.depth))
 
     def _chunks(
-        self, readers: Sequence[_Running], room: int, *, crowded: bool
+        self, readers: Sequence[_Running], room: int, *, shared: bool
     ) -> list[tuple[_Running, Reading]]:
-        """Returns the prompt chunks for this pass: half as much if other jobs are writing (`crowded`)."""
-        quota = self.cache.model.chunk_size // (2 if crowded else 1)
+        """Returns the prompt chunks for this pass: half as much if other jobs are writing (`shared`)."""
+        quota = self.cache.model.chunk_size // (2 if shared else 1)
         chunks: list[tuple[_Running, Reading]] = []
         for at, one in enumerate(readers):
             if quota <= 0 or room <= 0:

@@ -10,13 +10,13 @@ from draftline.drafting.drafters.drafter import Ask, Drafter, Node
 
 
 def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, Proposal]:
-    """Returns a chain for each job from a costly drafter. Each pass adds a token to every unfinished chain.
+    """Returns a chain for each job from a model drafter. Each pass adds a token to every unfinished chain.
 
     Tokens are drawn with the main model's own sampler, noise included: the closer the two models, the more
     often they agree.
     """
     name = passes.source.name
-    drafters = {job: passes.policies[job].costly[name] for job in depths}
+    drafters = {job: passes.policies[job].models[name] for job in depths}
     depths = {job: min(depth, drafters[job].room) for job, depth in depths.items()}
     draws: dict[Job, list[Draw]] = {job: [] for job in depths}
     tips = {
@@ -41,7 +41,7 @@ def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, 
 
 
 def guessed_chain(job: Job, drafter: Drafter, depth: int) -> Proposal:
-    """Returns the chain made of a free drafter's best guess at each position."""
+    """Returns the chain made of a lookup drafter's best guess at each position."""
     node = Node(job.history, len(job.history))
     tokens: list[int] = []
     while len(tokens) < depth and (guesses := drafter.guess(node)):

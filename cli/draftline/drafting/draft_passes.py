@@ -1,13 +1,13 @@
-"""Runs one costly drafter's passes for all the requests. Every pass is timed, and every guess is judged."""
+"""Runs one model drafter's passes for all the requests. Every pass is timed, and every guess is judged."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from draftline.decoding.job import Job
 from draftline.decoding.model import Logits
-from draftline.decoding.sampling import PENALTY_WINDOW
+from draftline.decoding.sampler import PENALTY_WINDOW
+from draftline.drafting.drafter_stats import DrafterStats
 from draftline.drafting.drafters.drafter import Ask, Node, Source
-from draftline.drafting.ledger import Ledger
 from draftline.drafting.policies import Policy
 
 Pick = tuple[Job, Node, int]
@@ -17,14 +17,14 @@ Pick = tuple[Job, Node, int]
 @dataclass(frozen=True)
 class DraftPasses:
     source: Source
-    ledger: Ledger
+    stats: DrafterStats
     policies: Mapping[Job, Policy]
     clock: Callable[[], float]
 
     def read_prompts(self, lengths: Mapping[Job, int]) -> None:
         began = self.clock()
         if self.source.read_prompts(lengths):
-            self.ledger.costs.record_prompt(self.source.width, self.clock() - began)
+            self.stats.costs.record_prompt(self.source.width, self.clock() - began)
 
     def score(self, asks: Sequence[Ask], use: Callable[[Job, Logits], None]) -> float:
         """Runs one pass and calls `use` with each job's rows.
@@ -37,8 +37,8 @@ class DraftPasses:
             use(job, rows)
         if not (scored and self.source.width):
             return 0.0
-        self.ledger.costs.record(self.source.width, self.clock() - began)
-        return self.ledger.costs.of(self.source.width)
+        self.stats.costs.record(self.source.width, self.clock() - began)
+        return self.stats.costs.of(self.source.width)
 
     def read(self, nodes: Mapping[Job, Sequence[Node]], earlier: Sequence[Node] = ()) -> float:
         """Scores the nodes, so that the drafter has guesses at them. Returns the seconds, as `score` does.
@@ -49,7 +49,7 @@ class DraftPasses:
         def digest(job: Job, rows: Logits) -> None:
             policy = self.policies[job]
             for node, logits in zip([*earlier, *nodes[job]], rows, strict=True):
-                scored = policy.costly[self.source.name].digest(node, logits)
+                scored = policy.models[self.source.name].digest(node, logits)
                 for drafter in policy.drafters:
                     drafter.learn(node, scored, by_main=False)
 
@@ -57,9 +57,9 @@ class DraftPasses:
 
     def probe(self, roots: Mapping[Job, Node], plain_seconds: float) -> list[Pick]:
         """Tests an unused drafter on one job's latest tokens, if a test is due. Returns the picks tested."""
-        missed = {job: self.policies[job].costly[self.source.name].settle() for job in roots}
+        missed = {job: self.policies[job].models[self.source.name].settle() for job in roots}
         job = min(missed, key=missed.__getitem__)
-        if not self.ledger.should_probe(missed[job], plain_seconds):
+        if not self.stats.should_probe(missed[job], plain_seconds):
             return []
         history = job.history
         start = max(len(history) - min(missed[job] - 1, self.source.most_probed), job.prompt_length)
@@ -68,7 +68,7 @@ class DraftPasses:
             for at in range(start, len(history))
         ]
         self.read({job: [roots[job]]}, [node for _, node, _ in picks])
-        self.ledger.record_probe()
+        self.stats.record_probe()
         self.judge(picks)
         return picks
 
@@ -76,9 +76,9 @@ class DraftPasses:
         """Records where each pick ranked among the drafter's guesses, at the nodes that it has read."""
         ranks = []
         for job, node, pick in picks:
-            drafter = self.policies[job].costly.get(self.source.name)
+            drafter = self.policies[job].models.get(self.source.name)
             if drafter and drafter.has_read(node):
                 ranks.append(
                     next((at for at, guess in enumerate(drafter.guess(node)) if guess[0] == pick), None)
                 )
-        self.ledger.record_ranks(ranks)
+        self.stats.record_ranks(ranks)

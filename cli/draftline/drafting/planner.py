@@ -3,7 +3,7 @@
 The objective is expected tokens a second:
 
     (one token for each request + the sum of the drafted nodes' chances)
-    / (the costly drafters' seconds + the main model's seconds at that width)
+    / (the model drafters' seconds + the main model's seconds at that width)
 
 Each request's own token is sure and a drafted one is not. So the more requests a pass has, the more its
 width is worth and the less they draft, until on a CPU they do not draft at all. round.py maximises the
@@ -20,11 +20,11 @@ from draftline.decoding.proposal import Proposal
 from draftline.decoding.proposer import Load
 from draftline.drafting.calibration import Calibration, Outcome
 from draftline.drafting.chains import guessed_chain, sampled_chains
-from draftline.drafting.costs import GENTLE
+from draftline.drafting.cost_model import GENTLE
 from draftline.drafting.draft_passes import DraftPasses, Pick
+from draftline.drafting.drafter_stats import DrafterStats
 from draftline.drafting.drafters.drafter import SHORTLIST, Node, Source
-from draftline.drafting.experience import Experience, Knowledge
-from draftline.drafting.ledger import Ledger
+from draftline.drafting.planner_state import PlannerState, SavedState
 from draftline.drafting.policies import Policy, policy_for
 from draftline.drafting.round import Round
 from draftline.drafting.search import chances, deepen
@@ -56,13 +56,13 @@ class Planner:
         """For each of the last proposals: its tree and the node behind each row, or None for no tree."""
         self._plain_width = 0
         """The last pass's width without its drafts, or 0 if none of its jobs had a planned policy."""
-        self.start_from(Knowledge())
+        self.start_from(SavedState())
 
-    def start_from(self, known: Knowledge) -> None:
+    def start_from(self, known: SavedState) -> None:
         """Restarts learning from `known`. It must also be called after any change to `sources`."""
-        self.known, self.experience = known, Experience(known, self.sources, self.slope)
+        self.known, self.state = known, PlannerState(known, self.sources, self.slope)
         for name, source in self.sources.items():
-            self.experience.ledgers[name].reach = source.reach
+            self.state.drafters[name].reach = source.reach
         self._exploration = 0.0 if known.main_seconds else _FIRST_EXPLORATION
         """The time that may be lost on timing a pass without drafts, in units of such passes."""
 
@@ -73,33 +73,33 @@ class Planner:
 
     def useful_requests(self) -> int:
         counts = np.arange(_FEWEST_REQUESTS, MAX_PARALLEL + 1)
-        each = self.experience.main.of_each(counts) / counts
+        each = self.state.main.of_each(counts) / counts
         return int(counts[np.argmax(each <= _SATURATION * each.min())])
 
     def join(self, job: Job) -> None:
-        self._policies[job] = policy_for(job, self.sources, self.experience.pool)
+        self._policies[job] = policy_for(job, self.sources, self.state.pool)
         for drafter in self._policies[job].drafters:
             drafter.follow(job.history)
 
     def leave(self, job: Job, *, store: bool) -> None:
-        for name in self._policies.pop(job).costly:
+        for name in self._policies.pop(job).models:
             self.sources[name].leave(job, store=store)
 
-    def read_prompts(self, lengths: Mapping[Job, int], crowd: int) -> None:
-        """Lets the costly drafters read the prompts, unless the jobs are too many for drafting to pay.
+    def read_prompts(self, lengths: Mapping[Job, int], batch_size: int) -> None:
+        """Lets the model drafters read the prompts, unless the jobs are too many for drafting to pay.
 
         A drafter that skips a prompt can catch up later.
         """
         if not lengths:
             return
         for name in self.sources:
-            ledger, load = self.experience.ledgers[name], Load(crowd, crowd, MAX_WIDTH, MAX_WIDTH)
-            will_draft = crowd == 1 or self._best_chain(ledger, load, crowd, _LONGEST_CHAIN, 0)[0]
+            stats, load = self.state.drafters[name], Load(batch_size, batch_size, MAX_WIDTH, MAX_WIDTH)
+            will_draft = batch_size == 1 or self._best_chain(stats, load, batch_size, _LONGEST_CHAIN, 0)[0]
             self._passes(name).read_prompts(
                 {
                     job: length
                     for job, length in lengths.items()
-                    if name in self._policies[job].costly
+                    if name in self._policies[job].models
                     and (will_draft or not self._policies[job].is_planned)
                 }
             )
@@ -121,7 +121,7 @@ class Planner:
         return [proposals.get(job) or Proposal() for job in jobs]
 
     def observe(self, rows: Sequence[Logits], width: int, seconds: float, *, had_prompts: bool) -> None:
-        began, main = self.clock(), self.experience.main
+        began, main = self.clock(), self.state.main
         self._learn([(*grown, own) for grown, own in zip(self._rows, rows, strict=True) if grown])
         self._rows = []
         if had_prompts:  # Few of its rows were scored, so it says little about other passes.
@@ -129,14 +129,14 @@ class Planner:
         elif self._plain_width:
             main.record(width, seconds + self.clock() - began)
             allowance = _EXPLORATION * main.of(width) / main.of(self._plain_width)
-            for ledger in self.experience.ledgers.values():
-                ledger.allow(allowance)
+            for stats in self.state.drafters.values():
+                stats.allow(allowance)
             self._exploration += allowance / (4 if self._plain_width in main.timed else 1)
             if width <= self._plain_width:  # A pass without drafts has just been timed.
                 self._exploration = 0.0
 
     def _passes(self, name: str) -> DraftPasses:
-        return DraftPasses(self.sources[name], self.experience.ledgers[name], self._policies, self.clock)
+        return DraftPasses(self.sources[name], self.state.drafters[name], self._policies, self.clock)
 
     def _fixed_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
         depths, room = {}, load.room
@@ -146,17 +146,17 @@ class Planner:
         chains = {
             job: guessed_chain(job, drafter, depths[job])
             for job in jobs
-            for drafter in self._policies[job].free
+            for drafter in self._policies[job].lookups
         }
         for name in self.sources:
-            own = {job: depth for job, depth in depths.items() if name in self._policies[job].costly}
+            own = {job: depth for job, depth in depths.items() if name in self._policies[job].models}
             chains |= sampled_chains(self._passes(name), own)
         return chains
 
     def _planned_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
         """Returns chains of the length that should be fastest, for jobs that use the rejection rule."""
         chains: dict[Job, Proposal] = {}
-        plain_seconds = self.experience.main.of(load.width)
+        plain_seconds = self.state.main.of(load.width)
         for name in self.sources:
             self._judge_last_chains(name, jobs)
             if not (own := [job for job in jobs if self._has_room(name, job)]):
@@ -180,24 +180,24 @@ class Planner:
         Tokens after a rejection were drawn with noise that will be used again, so letting them affect a later
         chain's length would bias the distribution.
         """
-        ledger = self.experience.ledgers[name]
+        stats = self.state.drafters[name]
         for job in jobs:
             policy = self._policies[job]
-            if name in policy.costly and policy.last_chain:
+            if name in policy.models and policy.last_chain:
                 start, chain = policy.last_chain
                 tested = zip(chain.draws.values(), job.history[start:], strict=False)
-                ledger.record_ranks([0 if draw.token == token else None for draw, token in tested])
+                stats.record_ranks([0 if draw.token == token else None for draw, token in tested])
 
     def _trees(self, jobs: Sequence[Job], load: Load) -> dict[Job, tuple[Proposal, tuple[Tree, list[Node]]]]:
         """Returns, for each job, its proposal, and its tree with the node behind each row."""
         if not jobs:
             return {}
-        model, experience = self._main, self.experience
+        model, state = self._main, self.state
         trees = [
             Tree(
                 job,
                 self._policies[job],
-                experience,
+                state,
                 # Every node takes a cell of the request's context.
                 most=min(job.settings.longest_draft, model.context_size - len(job.history)),
                 can_branch=model.can_branch,
@@ -222,7 +222,7 @@ class Planner:
         return grown
 
     def _choose_drafters(self, trees: Sequence[Tree], load: Load, round_: Round) -> list[str]:
-        """Returns the costly drafters that should pay in this round, and probes the others if that is due.
+        """Returns the model drafters that should pay in this round, and probes the others if that is due.
 
         It also raises the round's rate to what a chain from each drafter would reach.
         """
@@ -240,25 +240,25 @@ class Planner:
         return chosen
 
     def _probe_and_calibrate(self, name: str, trees: Sequence[Tree], load: Load) -> None:
-        roots, calibration = {tree.job: tree.root for tree in trees}, self.experience.read
+        roots, calibration = {tree.job: tree.root for tree in trees}, self.state.read
         outcomes: list[Outcome] = []
-        for job, node, pick in self._passes(name).probe(roots, self.experience.main.of(load.width)):
-            guesses = self._policies[job].costly[name].guess(node)
+        for job, node, pick in self._passes(name).probe(roots, self.state.main.of(load.width)):
+            guesses = self._policies[job].models[name].guess(node)
             outcomes.append((calibration.options({name: guesses}), pick))
         calibration.learn(outcomes)
 
     def _has_room(self, name: str, job: Job) -> bool:
-        """Returns whether the job uses this costly drafter, and the drafter can read another node for it."""
-        drafter = self._policies[job].costly.get(name)
+        """Returns whether the job uses this model drafter, and the drafter can read another node for it."""
+        drafter = self._policies[job].models.get(name)
         return drafter is not None and drafter.room > 0
 
     def _chain_plan(self, name: str, jobs: Sequence[Job], load: Load, longest: int) -> tuple[int, float]:
         """Like `_best_chain`, but the length is 0 while the drafter is paused."""
-        ledger = self.experience.ledgers[name]
-        return self._best_chain(ledger, load, len(jobs), 0 if ledger.is_paused else longest, _fewest(jobs))
+        stats = self.state.drafters[name]
+        return self._best_chain(stats, load, len(jobs), 0 if stats.is_paused else longest, _fewest(jobs))
 
     def _round(self, trees: Sequence[Tree], load: Load) -> Round:
-        main, fewest = self.experience.main, _fewest([tree.job for tree in trees])
+        main, fewest = self.state.main, _fewest([tree.job for tree in trees])
         most = min(sum(tree.most for tree in trees), load.room, self._most_added(fewest))
         widths = load.width + np.arange(most + 1)
         extra = np.maximum(main.cheapest_extra()[np.minimum(widths[:-1], MAX_WIDTH - 1)], 0)
@@ -267,7 +267,7 @@ class Planner:
         return Round(load.tokens, seconds, extra, rate=load.tokens / seconds[0])
 
     def _best_chain(
-        self, ledger: Ledger, load: Load, jobs: int, longest: int, fewest: int
+        self, stats: DrafterStats, load: Load, jobs: int, longest: int, fewest: int
     ) -> tuple[int, float]:
         """Returns the best chain length for `jobs` jobs, and its tokens a second.
 
@@ -275,19 +275,19 @@ class Planner:
         """
         longest = min(longest, min(load.room, self._most_added(fewest)) // jobs, max(_LONGEST_CHAIN, fewest))
         lengths = np.arange(longest + 1)
-        seconds = ledger.passes_for(lengths) * ledger.costs.of(jobs) + self.experience.main.of_each(
+        seconds = stats.passes_for(lengths) * stats.costs.of(jobs) + self.state.main.of_each(
             load.width + jobs * lengths
         )
-        rates = (load.tokens + jobs * ((ledger.acceptance[0] ** lengths).cumsum() - 1)) / seconds
+        rates = (load.tokens + jobs * ((stats.acceptance[0] ** lengths).cumsum() - 1)) / seconds
         rates[1:fewest] = 0
         return int(rates.argmax()), float(rates.max())
 
     def _most_added(self, fewest: int) -> int:
-        return min(_EXTRAPOLATION * max(self.experience.main.widest, 4, fewest), MAX_WIDTH) - 1
+        return min(_EXTRAPOLATION * max(self.state.main.widest, 4, fewest), MAX_WIDTH) - 1
 
     def _should_go_plain(self, tokens_lost: float, rate: float) -> bool:
         """Returns whether to skip this round's drafts, to test if a plain pass is cheaper than it seems."""
-        passes_lost = tokens_lost / (rate * self.experience.main.of(self._plain_width))
+        passes_lost = tokens_lost / (rate * self.state.main.of(self._plain_width))
         return self._exploration > max(passes_lost, _LEAST_EXPLORATION)
 
     def _learn(self, scored: Sequence[tuple[Tree, list[Node], Logits]]) -> None:

@@ -6,14 +6,14 @@ from typing import Literal
 
 from draftline.decoding.job import Job
 from draftline.decoding.proposal import Proposal
-from draftline.drafting.drafters.drafter import CostlyDrafter, Drafter, Source
+from draftline.drafting.drafters.drafter import Drafter, ModelDrafter, Source
 from draftline.drafting.drafters.forced import ForcedText
 from draftline.drafting.drafters.legal import Legal
 from draftline.drafting.drafters.phrases import Phrases, Pool
 from draftline.drafting.drafters.prediction import Prediction
 from draftline.drafting.drafters.repeats import Repeats
 
-FREE_DRAFTERS: dict[str, Callable[[Pool, Job], Drafter]] = {
+LOOKUP_DRAFTERS: dict[str, Callable[[Pool, Job], Drafter]] = {
     Repeats.name: lambda pool, job: Repeats(),
     Phrases.name: lambda pool, job: Phrases(pool, job.sampler),
     Prediction.name: lambda pool, job: Prediction(job.prediction, job.prompt_length),
@@ -30,16 +30,16 @@ class Policy:
     """
 
     shape: Literal["none", "fixed chain", "planned chain", "tree"]
-    costly: dict[str, CostlyDrafter] = field(default_factory=dict)
-    free: list[Drafter] = field(default_factory=list)
+    models: dict[str, ModelDrafter] = field(default_factory=dict)
+    lookups: list[Drafter] = field(default_factory=list)
     reserves: tuple[str, ...] = ()
-    """Free drafters that guess only while every costly one is paused, but learn all the time."""
+    """Lookup drafters that guess only while every model one is paused, but learn all the time."""
     last_chain: tuple[int, Proposal] | None = None
     """The length of the history when the last planned chain was drafted, and that chain."""
 
     @property
     def drafters(self) -> list[Drafter]:
-        return [*self.costly.values(), *self.free]
+        return [*self.models.values(), *self.lookups]
 
     @property
     def is_planned(self) -> bool:
@@ -50,22 +50,22 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     settings, sampler = job.settings, job.sampler
     if settings.strategy == "off":
         return Policy("none")
-    costly = [name for name in sources if settings.drafts_with(name)]
+    models = [name for name in sources if settings.drafts_with(name)]
     has_input = {Prediction.name: bool(job.prediction), ForcedText.name: bool(sampler.constraint)}
-    free = [name for name in FREE_DRAFTERS if settings.drafts_with(name) and has_input.get(name, True)]
+    lookups = [name for name in LOOKUP_DRAFTERS if settings.drafts_with(name) and has_input.get(name, True)]
     policy = Policy("fixed chain" if settings.strategy == "fixed" else "tree")
-    if costly and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
+    if models and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
         policy.shape = "planned chain"
     if policy.shape != "tree" and job.prediction:  # A chain comes from one drafter.
-        costly, free = [], [Prediction.name]
+        models, lookups = [], [Prediction.name]
         if policy.shape == "planned chain":  # A prediction is not sampled, so it needs no chain.
             policy.shape = "tree"
     elif policy.shape != "tree":
-        costly, free = costly[:1], [name for name in free if name == Repeats.name and not costly]
-    policy.costly = {name: sources[name].join(job) for name in costly}
+        models, lookups = models[:1], [name for name in lookups if name == Repeats.name and not models]
+    policy.models = {name: sources[name].join(job) for name in models}
     # Phrases are old guesses of the two models, and add nothing to the draft model's fresh ones.
     policy.reserves = () if settings.drafters else (Phrases.name,)
-    for name in free:
-        drafter = FREE_DRAFTERS[name](pool, job)
-        policy.free.append(Legal(drafter, sampler.constraint) if sampler.constraint else drafter)
+    for name in lookups:
+        drafter = LOOKUP_DRAFTERS[name](pool, job)
+        policy.lookups.append(Legal(drafter, sampler.constraint) if sampler.constraint else drafter)
     return policy

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.drafting.ledger import Ledger
+from draftline.drafting.drafter_stats import DrafterStats
 
 _CATCH_UP_SHARE = 0.1
 """The share of a draft model's catch-up time that is charged to one round. The rest serves later ones."""
@@ -44,7 +44,7 @@ class Round:
     rate: float
     """The best expected tokens a second found so far, which is the price of time."""
     spent: float = 0.0
-    """The seconds spent on costly drafters in this round."""
+    """The seconds spent on model drafters in this round."""
 
     def floors(self) -> list[float]:
         """Returns, for each n, the chance below which no node from the nth on is worth verifying."""
@@ -66,9 +66,9 @@ class Round:
         return tokens / self._sure - seconds / float(self._seconds[0])
 
     def worth_reading(
-        self, chances: Sequence[float], ledger: Ledger, unknown: Sequence[float], missed: Sequence[int]
+        self, chances: Sequence[float], stats: DrafterStats, unknown: Sequence[float], missed: Sequence[int]
     ) -> int:
-        """Returns how many nodes a costly drafter should read in its next pass, which may be none.
+        """Returns how many nodes a model drafter should read in its next pass, which may be none.
 
         For each node that it could read, `unknown` has the chance that the main model gets there and picks a
         token that no drafter has guessed. `missed` has the tokens that the drafter must catch up on first.
@@ -79,9 +79,9 @@ class Round:
         price = chances[-1] if len(chances) >= len(self._extra) else self.rate * self._extra[size]
         if size:  # A new node need not widen the pass: it can take the place of the least likely one.
             price = min(price, chances[size - 1])
-        gains = np.maximum(np.outer(unknown, ledger.acceptance * _YIELD) - price, 0).sum(axis=1).cumsum()
-        gains *= ledger.tokens_each()
-        seconds = ledger.costs.seconds[1 : len(unknown) + 1]
-        catching_up = ledger.costs.of_each(np.cumsum(missed) + 1) - seconds[0]
+        gains = np.maximum(np.outer(unknown, stats.acceptance * _YIELD) - price, 0).sum(axis=1).cumsum()
+        gains *= stats.tokens_each()
+        seconds = stats.costs.seconds[1 : len(unknown) + 1]
+        catching_up = stats.costs.of_each(np.cumsum(missed) + 1) - seconds[0]
         profits = gains - self.rate * (seconds + _CATCH_UP_SHARE * catching_up)
         return int(profits.argmax()) + 1 if profits.max() > 0 else 0

@@ -1,4 +1,4 @@
-"""Deepens the trees of one round with as many passes of the costly drafters as pay."""
+"""Deepens the trees of one round with as many passes of the model drafters as pay."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,9 +11,9 @@ from draftline.drafting.tree import Branch, Tree, likeliest_nodes
 
 
 def deepen(trees: Sequence[Tree], round_: Round, passes: DraftPasses) -> list[Branch]:
-    """Runs a costly drafter while that pays, and records its gain. Returns the trees' likeliest nodes."""
-    name, ledger = passes.source.name, passes.ledger
-    drafters = {tree: tree.policy.costly[name] for tree in trees if name in tree.policy.costly}
+    """Runs a model drafter while that pays, and records its gain. Returns the trees' likeliest nodes."""
+    name, stats = passes.source.name, passes.stats
+    drafters = {tree: tree.policy.models[name] for tree in trees if name in tree.policy.models}
     missed = {tree.root: max(drafter.settle() - 1, 0) for tree, drafter in drafters.items()}
     roots = sorted((Branch(tree, tree.root, 1.0) for tree in drafters), key=lambda root: missed[root.node])
     branches = likeliest_nodes(trees, round_.floors())
@@ -22,20 +22,18 @@ def deepen(trees: Sequence[Tree], round_: Round, passes: DraftPasses) -> list[Br
         unread = _unread([*roots, *branches], name)
         unknown = [chance * tree.unguessed(node) for tree, node, chance in unread]
         behind = [missed.get(node, 0) for _, node, _ in unread]
-        if not (chosen := unread[: round_.worth_reading(chances(branches), ledger, unknown, behind)]):
+        if not (chosen := unread[: round_.worth_reading(chances(branches), stats, unknown, behind)]):
             break
         seconds = passes.read(_by_job(chosen))
         # Catching up serves later rounds too.
-        round_.spent += min(seconds, ledger.costs.of(len(chosen) + 1))
+        round_.spent += min(seconds, stats.costs.of(len(chosen) + 1))
         for tree, node, _ in chosen:
-            for read in tree.asked_about() if ledger.reach > 1 else [node]:
+            for read in tree.asked_about() if stats.reach > 1 else [node]:
                 tree.revise(read, drafters[tree])
         branches = likeliest_nodes(trees, round_.floors())
     if spent := round_.spent - spent_before:
         after = round_.plan(chances(branches))
-        ledger.record_gain(
-            round_.saving(after.tokens - before.tokens, after.seconds - before.seconds + spent)
-        )
+        stats.record_gain(round_.saving(after.tokens - before.tokens, after.seconds - before.seconds + spent))
     return branches
 
 
@@ -47,11 +45,11 @@ def _unread(branches: Sequence[Branch], name: str) -> list[Branch]:
     """Returns the branches that the drafter could read in its next pass, in the same order."""
     nodes: dict[Tree, list[Node]] = {}
     for tree, node, _ in branches:
-        if name in tree.policy.costly and tree.depth_below(node):
+        if name in tree.policy.models and tree.depth_below(node):
             nodes.setdefault(tree, []).append(node)
     readable: set[Node] = set()
     for tree, own in nodes.items():
-        drafter = tree.policy.costly[name]
+        drafter = tree.policy.models[name]
         possible = drafter.readable(own)
         readable.update([node for node in own if node in possible][: max(drafter.room, 0)])
     return [branch for branch in branches if branch.node in readable][:MAX_WIDTH]

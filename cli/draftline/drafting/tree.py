@@ -10,7 +10,7 @@ from draftline.decoding.job import Job
 from draftline.decoding.proposal import Proposal
 from draftline.drafting.calibration import Calibration, Option
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node
-from draftline.drafting.experience import Experience
+from draftline.drafting.planner_state import PlannerState
 from draftline.drafting.policies import Policy
 
 _SUREST = 0.99
@@ -27,21 +27,19 @@ class Branch(NamedTuple):
 class Tree:
     """One request's tree of guesses. It may have up to `most` nodes below its root."""
 
-    def __init__(
-        self, job: Job, policy: Policy, experience: Experience, *, most: int, can_branch: bool
-    ) -> None:
+    def __init__(self, job: Job, policy: Policy, state: PlannerState, *, most: int, can_branch: bool) -> None:
         self.job, self.policy, self.most, self.can_branch = job, policy, most, can_branch
         self.root = Node(job.history, len(job.history))
         self._last_position = len(job.history) + job.depth
-        self._experience = experience
-        is_drafting = any(not experience.ledgers[name].is_paused for name in policy.costly)
+        self._experience = state
+        is_drafting = any(not state.drafters[name].is_paused for name in policy.models)
         self._guessers = [one for one in policy.drafters if not (is_drafting and one.name in policy.reserves)]
         self._guesses: dict[Node, dict[str, list[Guess]]] = {}
         self._options: dict[Node, list[Option]] = {}
         self._children: dict[tuple[Node, int], Node] = {}
 
     def calibration_at(self, node: Node) -> Calibration:
-        was_read = any(drafter.has_read(node) for drafter in self.policy.costly.values())
+        was_read = any(drafter.has_read(node) for drafter in self.policy.models.values())
         return self._experience.read if was_read else self._experience.unread
 
     def child(self, node: Node, rank: int) -> Node:

@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from draftline import records
 from draftline.errors import InputError, brief
 from draftline.models.choose import shards
 from draftline.models.formats import stored_size
+from draftline.storage import records
 
 # The `struct` code for each of GGUF's scalar type ids.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

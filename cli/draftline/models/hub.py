@@ -12,12 +12,12 @@ from urllib.parse import quote
 
 from huggingface_hub import constants as hf_constants
 
-from draftline import folders, records
 from draftline.models import hub_cache
 from draftline.models.disk import Need
 from draftline.models.header import CutShortError, Header, parse_header, read_header
 from draftline.models.spec import HubSpec
 from draftline.reporting import Reporter
+from draftline.storage import folders, records
 
 if TYPE_CHECKING:
     from draftline.models.hub_client import Client

@@ -12,11 +12,11 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub import constants as hf_constants
 
-from draftline import folders
 from draftline.errors import InputError, RunError, suggestion
 from draftline.models import choose, hub, hub_cache
 from draftline.models.convert import store
 from draftline.models.spec import HubSpec, parse
+from draftline.storage import folders
 
 _CACHES = {"prompt-cache": "prompts", "worker-cache": "worker"}
 """The folder of each cache, by the name that `models list` gives it."""

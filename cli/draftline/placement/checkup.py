@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from draftline.backend.devices import Device
+from draftline.backend.kernels.build import FORMATS
 from draftline.backend.threads import default_threads
 from draftline.errors import DraftlineError
-from draftline.kernels import choice
-from draftline.kernels.build import FORMATS
 from draftline.models import disk
 from draftline.models.adapters import check_adapter
 from draftline.models.header import Header
-from draftline.placement import memory, notes
+from draftline.placement import kernel_choice, memory, notes
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair, find_pair, pair_notes
 from draftline.placement.placing import Placement
@@ -173,7 +172,7 @@ def _kernels(placements: Sequence[Placement], settings: Settings, loader: Loader
         if one.header.part:
             continue
         chosen, cause = loader.choose_kernels(one)
-        role, share = _role(one), choice.covered_share(one.header)
+        role, share = _role(one), kernel_choice.covered_share(one.header)
         if chosen and one.offload:
             reasons.append(f"What the {role} model has on the CPU runs on draftline's.")
         elif chosen:
@@ -195,7 +194,7 @@ def _repeatable(main: Placement, settings: Settings, loader: Loader, *, may_load
         return f"{can_differ}: on llama.cpp's own kernels, a near-tie between two tokens can flip.", []
     if may_load:
         left = loader.node_left(main, chosen)
-    elif uncovered := sorted(choice.pass_bytes(main.header).keys() - {*FORMATS}):
+    elif uncovered := sorted(kernel_choice.pass_bytes(main.header).keys() - {*FORMATS}):
         left = f"the weights in {' and '.join(uncovered)}"
     elif {main.layout.key_type, main.layout.value_type} != {"f16"}:
         left = "attention with a cache that is not in f16"

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from draftline.backend import devices
+from draftline.backend.kernels import loader
+from draftline.backend.kernels.errors import UnavailableError
 from draftline.backend.threads import default_threads
-from draftline.kernels import choice, loader
-from draftline.kernels.errors import UnavailableError
 from draftline.models.formats import SIZES
 from draftline.models.header import Header
+from draftline.placement import kernel_choice
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
@@ -23,9 +24,9 @@ def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Rep
 
     Without timings (a GPU), it is not.
     """
-    eight = choice.pass_bytes(draft)
+    eight = kernel_choice.pass_bytes(draft)
     on_gpu = (settings.rpc or devices.local_gpus()) and settings.gpu_layers != 0
-    if on_gpu or settings.kernels == "off" or not choice.is_worth_timing(eight):
+    if on_gpu or settings.kernels == "off" or not kernel_choice.is_worth_timing(eight):
         return False
     try:
         kernels = loader.load(reporter, settings.instruction_set)
@@ -34,8 +35,8 @@ def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Rep
     four = Counter({"Q4_0": eight.total() * SIZES["Q4_0"].bytes // SIZES["Q8_0"].bytes})
     threads = settings.threads or default_threads()
     passes, steps_8, steps_4 = (
-        choice.foreseen_seconds(sizes, kernels, threads, reporter)[0]
-        for sizes in (choice.pass_bytes(main), eight, four)
+        kernel_choice.foreseen_seconds(sizes, kernels, threads, reporter)[0]
+        for sizes in (kernel_choice.pass_bytes(main), eight, four)
     )
     if not (passes and steps_8 and steps_4):
         return False

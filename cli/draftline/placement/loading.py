@@ -12,18 +12,17 @@ from draftline.backend.context import Context
 from draftline.backend.free_cpus import FreeCpus
 from draftline.backend.heads import DFlashContext, EagleContext, HeadContext, MtpContext
 from draftline.backend.hook import Streaming
+from draftline.backend.kernels import loader as kernels
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.errors import UnavailableError
+from draftline.backend.kernels.native import Kernels
 from draftline.backend.solo import Solo
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.threads import default_threads, most_threads
 from draftline.backend.weights import Weights
-from draftline.drafting.costs import STEEP
+from draftline.drafting.cost_model import STEEP
 from draftline.errors import InputError, NoRoomError
-from draftline.kernels import choice
-from draftline.kernels import loader as kernels
-from draftline.kernels.build import FORMATS
-from draftline.kernels.errors import UnavailableError
-from draftline.kernels.native import Kernels
-from draftline.placement import memory, notes, residence
+from draftline.placement import kernel_choice, memory, notes, residence
 from draftline.placement.pair import Pair, find_pair
 from draftline.placement.placing import Placement, Placer, context_for
 from draftline.placement.skipping import layers_to_skip
@@ -43,13 +42,13 @@ def _fits_in(placements: Iterable[Placement], room: int) -> bool:
 
 
 class Loader:
-    def __init__(self, settings: Settings, reporter: Reporter, crowd: int = 1) -> None:
-        """`crowd` is how many requests to have room for, unless `--parallel` says."""
+    def __init__(self, settings: Settings, reporter: Reporter, batch_size: int = 1) -> None:
+        """`batch_size` is how many requests to have room for, unless `--parallel` says."""
         self.threads = settings.threads or default_threads()
         self._free_cpus = FreeCpus()
         self._available = memory.available()
         """The free memory before either model loads. Later readings miss copies that the first pass makes."""
-        self.placer = Placer(settings, settings.parallel or crowd, self._available)
+        self.placer = Placer(settings, settings.parallel or batch_size, self._available)
         self._settings = settings
         self._reporter = reporter
         library.echo_log(settings.verbose)
@@ -71,7 +70,7 @@ class Loader:
 
     def check_self_drafting(self, main: Placement) -> None:
         chosen, cause = self.choose_kernels(main)
-        if not chosen or main.offload or choice.covered_share(main.header) < 1:
+        if not chosen or main.offload or kernel_choice.covered_share(main.header) < 1:
             raise InputError(
                 "--draft self skips layers inside draftline's CPU kernels, which do not run all of "
                 f"{main.header.path.name}{f' ({cause})' if cause else ''}: choose another --draft, or none."
@@ -90,11 +89,11 @@ class Loader:
             return None, "--kernels is off"
         if not placement.computes_on_cpu:
             cause, fix = f"no layer of {header.path.name} is on the CPU", "lower --gpu-layers"
-        elif not choice.covered_share(header):
+        elif not kernel_choice.covered_share(header):
             cause, fix = f"draftline's cover only {', '.join(FORMATS)}", "choose such a quant"
         elif isinstance(ours := self._kernels, UnavailableError):
             cause, fix = ours.cause, ours.fix
-        elif required or choice.pays(header, ours, self.threads, self._reporter):
+        elif required or kernel_choice.pays(header, ours, self.threads, self._reporter):
             return ours, ""
         else:
             cause, fix = (
@@ -117,8 +116,8 @@ class Loader:
         on_cpu = not (placement.offload or placement.header.part) and self._settings.kernels != "off"
         if not on_cpu or isinstance(self._kernels, UnavailableError):
             return {}
-        sizes = choice.pass_bytes(placement.header)
-        ours, stock = choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
+        sizes = kernel_choice.pass_bytes(placement.header)
+        ours, stock = kernel_choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
         curve = ours if self.choose_kernels(placement)[0] else stock
         if streamed := self.streaming(placement, pair):
             return residence.pass_seconds(curve, placement, streamed) if curve is ours else {}

@@ -15,7 +15,7 @@ from draftline.models.header import Header
 from draftline.placement import fitting, memory
 from draftline.placement.footprint import Footprint, footprint, sliding_window, state_bytes
 from draftline.placement.pair import Pair
-from draftline.rpc.protocol import parse_address
+from draftline.settings.addresses import parse_address
 from draftline.settings.schema import Settings
 
 DEFAULT_CONTEXT = 4096
@@ -78,10 +78,10 @@ class Placement:
 
 
 class Placer:
-    """`crowd` is how many requests to have room for, and `available` the main memory that is free."""
+    """`batch_size` is how many requests to have room for, and `available` the main memory that is free."""
 
-    def __init__(self, settings: Settings, crowd: int, available: int) -> None:
-        self._settings, self._crowd, self._available = settings, crowd, available
+    def __init__(self, settings: Settings, batch_size: int, available: int) -> None:
+        self._settings, self._batch_size, self._available = settings, batch_size, available
         self._shares = {True: 1.0, False: 1.0}
         """The share of the devices' room that a model may use, keyed by `is_main`. `squeeze` lowers it."""
         self.loaded_main: Placement | None = None
@@ -113,7 +113,7 @@ class Placer:
     def placements(self, pair: Pair) -> list[Placement]:
         """Returns the main model's placement, and then the draft's if there is one."""
         alone = self._for_one_request(pair)
-        for requests in range(self._crowd, 1, -1):
+        for requests in range(self._batch_size, 1, -1):
             found = [one if one is self.loaded_main else self._widened(one, requests) for one in alone]
             if self._can_afford(found, alone):
                 return found

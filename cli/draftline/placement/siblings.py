@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from draftline import records
+from draftline.backend.kernels.instruction_sets import cpu
 from draftline.errors import DraftlineError, InputError, RunError
-from draftline.kernels.instruction_sets import cpu
 from draftline.models import hub, sources
 from draftline.models.header import Header
 from draftline.models.vocabularies import compare
 from draftline.placement.draft_quant import four_bits_win
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
+from draftline.storage import records
 
 _FALLBACK = "Drafts will come from repeated text alone"
 

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from draftline import records
 from draftline.backend.context import Context
 from draftline.backend.solo import Solo
 from draftline.backend.weights import Weights
 from draftline.decoding.model import Logits
-from draftline.drafting.costs import GENTLE
+from draftline.drafting.cost_model import GENTLE
 from draftline.placement.draft_quant import best_rate
 from draftline.placement.footprint import Footprint
 from draftline.reporting import Reporter
+from draftline.storage import records
 
 _SAMPLE = (
     "To make tea, first boil some water. Then pour it over the leaves, wait for three minutes, and add "

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from draftline.reply import Reply
-from draftline.server.exchange import Exchange, Json
+from draftline.engine.reply import Reply
 from draftline.server.problems import refusal_for
+from draftline.server.protocols.exchange import Exchange, Json
 from draftline.server.service import Order
 
 PING_SECONDS = 10.0

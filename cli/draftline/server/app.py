@@ -16,13 +16,13 @@ from starlette.types import Message, Receive, Scope, Send
 
 from draftline.server.access import Access
 from draftline.server.answering import Answering, json_response
-from draftline.server.chat_completions import ChatCompletion
-from draftline.server.completions import TextCompletion
-from draftline.server.exchange import Exchange, Json
-from draftline.server.fields import Fields
-from draftline.server.messages import AnthropicMessage
 from draftline.server.problems import RefusedError, refusal_for, stopping
-from draftline.server.responses import OpenAiResponse
+from draftline.server.protocols.chat_completions import ChatCompletion
+from draftline.server.protocols.completions import TextCompletion
+from draftline.server.protocols.exchange import Exchange, Json
+from draftline.server.protocols.fields import Fields
+from draftline.server.protocols.messages import AnthropicMessage
+from draftline.server.protocols.responses import OpenAiResponse
 from draftline.server.service import Service
 from draftline.text.files import MAX_PROMPT_BYTES
 
@@ -44,7 +44,7 @@ class App:
     service: Service
     access: Access
     log: Callable[[str], None]
-    is_crowded: Callable[[], bool] = bool
+    is_overloaded: Callable[[], bool] = bool
     """Whether there are more connections than allowed."""
     _started: int = field(default_factory=lambda: int(time.time()))
 
@@ -99,7 +99,7 @@ class App:
             self.log(f"{path} {status} {time.monotonic() - began:.2f} s")
 
     async def _route(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        if self.is_crowded():
+        if self.is_overloaded():
             raise RefusedError(503, "There are too many connections: try again, or raise --max-connections.")
         if scope["method"] == "OPTIONS":  # A browser asks what it may send.
             allowed = {

@@ -10,8 +10,8 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from draftline.errors import InputError, WorkerError, brief
-from draftline.rpc.protocol import address_text
 from draftline.server.app import App
+from draftline.settings.addresses import address_text
 
 IDLE_SECONDS = 30.0
 _LAST_WORDS_SECONDS = 2
@@ -83,7 +83,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service, self._grace = app.service, grace
         self._lost: WorkerError | None = None
-        app.is_crowded = lambda: len(self.server_state.connections) > most_connections
+        app.is_overloaded = lambda: len(self.server_state.connections) > most_connections
         app.service.on_lost_worker = self._on_lost_worker
 
     def serve_on(self, listener: socket.socket) -> None:

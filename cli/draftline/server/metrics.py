@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from draftline.answer import Answer
+from draftline.engine.answer import Answer
 
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts that the main model has read.",

@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
-from draftline.answer import Answer
-from draftline.desk import Desk
+from draftline.engine.answer import Answer
+from draftline.engine.desk import Desk
+from draftline.engine.reply import Reply
+from draftline.engine.request import Request
 from draftline.errors import WorkerError
-from draftline.reply import Reply
-from draftline.request import Request
-from draftline.server.exchange import Exchange
 from draftline.server.metrics import Metrics
 from draftline.server.problems import RefusedError, stopping
+from draftline.server.protocols.exchange import Exchange
 from draftline.settings.schema import MAX_SEED
-from draftline.text.streaming import Piece
-from draftline.text.tools.reading import CallPiece
+from draftline.structured.tool_calls.reading import CallPiece
+from draftline.text.detokenizer import Piece
 
 Event = tuple[int, Piece | CallPiece | Reply]
 """The number of a choice, and its next piece. Its `Reply` comes last."""

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from draftline import folders
 from draftline.errors import InputError, brief
 from draftline.settings.schema import FILES
 from draftline.settings.values import Layer, check_layer, normal_key
+from draftline.storage import folders
 from draftline.text.files import MAX_SETTING_BYTES, read_text
 
 

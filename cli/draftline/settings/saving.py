@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from draftline import folders
 from draftline.errors import InputError, RunError, brief
 from draftline.settings import profiles
 from draftline.settings.schema import COMMAND_ONLY, FILES, OPTIONS, Settings, key
 from draftline.settings.values import Layer
+from draftline.storage import folders
 
 
 def new_path(name: str) -> Path:

@@ -4,11 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from draftline import folders
 from draftline.reporting import Reporter
 from draftline.settings import profiles, saving
 from draftline.settings.resolve import origins
 from draftline.settings.schema import FILES, OPTIONS, Settings, key
+from draftline.storage import folders
 from draftline.text.files import Text, read_setting
 
 _INLINED = ("grammar", "json_schema", "tools")

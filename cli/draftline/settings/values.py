@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter
 
 from draftline.errors import InputError, suggestion
-from draftline.rpc.protocol import address_text, parse_address
+from draftline.settings.addresses import address_text, parse_address
 from draftline.settings.llama_flags import llama_flags
 from draftline.settings.schema import (
     DRAFTERS,

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from draftline.errors import InputError, TooLongError
+from draftline.text.detokenizer import answer_in
 from draftline.text.files import read_setting
 from draftline.text.messages import Message, check_text, prefill_of
 from draftline.text.reasoning import FORMATS
-from draftline.text.streaming import answer_in
 from draftline.text.template import ChatTemplate, Sandbox, Thinking
 from draftline.text.tools import history
 from draftline.text.tools.definitions import Tool

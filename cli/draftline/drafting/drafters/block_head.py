@@ -12,7 +12,7 @@ from draftline.decoding.job import Job
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.model import MAX_WIDTH, Logits
 from draftline.decoding.slot import Reading
-from draftline.drafting.drafters.draft_model import ModelDrafter
+from draftline.drafting.drafters.draft_model import DraftSequence
 from draftline.drafting.drafters.drafter import Ask, Guess, Node
 from draftline.drafting.drafters.head import Head, HeadDrafter, HeadModel
 from draftline.drafting.drafters.hidden_states import HiddenStates
@@ -57,7 +57,7 @@ class BlockModel(HeadModel):
             if isinstance(one := drafters[job], _BlockDrafter) and not one.is_shut_out
         }
 
-    def _new_drafter(self, job: Job) -> ModelDrafter:
+    def _new_drafter(self, job: Job) -> DraftSequence:
         return _BlockDrafter(self, job)
 
     def _fill(self, drafters: Sequence["_BlockDrafter"], back: int) -> int:

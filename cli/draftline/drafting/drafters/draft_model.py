@@ -7,9 +7,9 @@ import numpy as np
 from draftline.decoding.job import Job
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.model import MAX_WIDTH, Logits
-from draftline.decoding.sampling import Shortlist, likeliest
+from draftline.decoding.sampler import Shortlist, likeliest
 from draftline.decoding.slot import Reading, Slot
-from draftline.drafting.drafters.drafter import SHORTLIST, Ask, CostlyDrafter, Guess, Node, guesses_from
+from draftline.drafting.drafters.drafter import SHORTLIST, Ask, Guess, ModelDrafter, Node, guesses_from
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
 
 _CONFIDENCE_CANDIDATES = 10
@@ -27,9 +27,9 @@ class DraftModel:
     ) -> None:
         self.cache, self.likely, self.name, self.width = cache, likely, name, 0
         self.main_vocab_size = main_vocab_size
-        self._drafters: dict[Job, ModelDrafter] = {}
+        self._drafters: dict[Job, DraftSequence] = {}
 
-    def join(self, job: Job) -> CostlyDrafter:
+    def join(self, job: Job) -> ModelDrafter:
         self._drafters[job] = self._new_drafter(job)
         return self._drafters[job]
 
@@ -64,10 +64,10 @@ class DraftModel:
         self._after_pass(scored)
         return {job: one.for_main(scored[one]) for job, one in drafters.items() if one in scored}
 
-    def _new_drafter(self, job: Job) -> "ModelDrafter":
-        return ModelDrafter(self, job)
+    def _new_drafter(self, job: Job) -> "DraftSequence":
+        return DraftSequence(self, job)
 
-    def _after_pass(self, scored: Mapping["ModelDrafter", Logits]) -> None:
+    def _after_pass(self, scored: Mapping["DraftSequence", Logits]) -> None:
         """A hook for handing out a pass's other outputs. `scored` is in the order of the pass's rows."""
 
     def _limit_outputs(self, jobs: Iterable[Job]) -> None:
@@ -96,7 +96,7 @@ class DraftModel:
         return self.cache.run(readings) if readings else []
 
 
-class ModelDrafter(CostlyDrafter):
+class DraftSequence(ModelDrafter):
     def __init__(self, source: DraftModel, job: Job) -> None:
         self.name, self._source, self._model = source.name, source, source.cache.model
         self._sampler, self._min_probability = job.sampler, job.settings.draft_p_min

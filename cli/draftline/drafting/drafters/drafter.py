@@ -7,7 +7,7 @@ import numpy as np
 
 from draftline.decoding.job import Job
 from draftline.decoding.model import Logits
-from draftline.decoding.sampling import PENALTY_WINDOW, Sampler, Shortlist
+from draftline.decoding.sampler import PENALTY_WINDOW, Sampler, Shortlist
 
 Guess = tuple[int, float]
 """A token, and its drafter's confidence between 0 and 1. The planner learns what that is worth."""
@@ -49,7 +49,7 @@ class Drafter:
         """Called when the main model (`by_main`) or the draft model has scored what follows `node`."""
 
 
-class CostlyDrafter(Drafter):
+class ModelDrafter(Drafter):
     """A drafter whose guesses take a pass. It guesses only at the nodes that the planner has had it read."""
 
     @property
@@ -87,7 +87,7 @@ class Ask(NamedTuple):
 
 
 class Source(Protocol):
-    """The model behind a costly drafter. All requests share it, and its passes."""
+    """The model behind a model drafter. All requests share it, and its passes."""
 
     name: str
     width: int
@@ -97,7 +97,7 @@ class Source(Protocol):
     most_probed: int
     """How many of the latest tokens it is tested on while it is paused."""
 
-    def join(self, job: Job) -> CostlyDrafter: ...
+    def join(self, job: Job) -> ModelDrafter: ...
 
     def leave(self, job: Job, *, store: bool) -> None: ...
 

@@ -14,7 +14,7 @@ from draftline.decoding.job import Job
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.model import AbortedError, Logits, States
 from draftline.decoding.slot import Reading
-from draftline.drafting.drafters.draft_model import DraftModel, ModelDrafter
+from draftline.drafting.drafters.draft_model import DraftModel, DraftSequence
 from draftline.drafting.drafters.drafter import Ask, Node
 from draftline.drafting.drafters.hidden_states import HiddenStates
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
@@ -62,10 +62,10 @@ class HeadModel(DraftModel):
         super().forget()
         self.states.forget()
 
-    def _new_drafter(self, job: Job) -> ModelDrafter:
+    def _new_drafter(self, job: Job) -> DraftSequence:
         return HeadDrafter(self, job)
 
-    def _after_pass(self, scored: Mapping[ModelDrafter, Logits]) -> None:
+    def _after_pass(self, scored: Mapping[DraftSequence, Logits]) -> None:
         own = self.head.own_states(sum(map(len, scored.values())))
         for drafter, rows in scored.items():
             assert isinstance(drafter, HeadDrafter)
@@ -73,7 +73,7 @@ class HeadModel(DraftModel):
             own = own[len(rows) :]
 
 
-class HeadDrafter(ModelDrafter):
+class HeadDrafter(DraftSequence):
     shift = 1
     """A token is read with the state of the token this far before it."""
 

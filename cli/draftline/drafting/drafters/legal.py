@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 
 from draftline.decoding.constraint import Constraint
-from draftline.decoding.sampling import Shortlist
+from draftline.decoding.sampler import Shortlist
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node
 
 

@@ -8,7 +8,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from draftline.decoding.sampling import Sampler, Shortlist
+from draftline.decoding.sampler import Sampler, Shortlist
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node, guesses_from
 
 Pool = OrderedDict[tuple[int, ...], tuple[bytes, bytes, bool]]

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from draftline.decoding.job import Job
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.model import Logits
-from draftline.decoding.sampling import likeliest
+from draftline.decoding.sampler import likeliest
 from draftline.decoding.slot import Reading
-from draftline.drafting.drafters.draft_model import DraftModel, ModelDrafter
+from draftline.drafting.drafters.draft_model import DraftModel, DraftSequence
 from draftline.drafting.drafters.drafter import Ask
 from draftline.drafting.drafters.likely_tokens import LikelyTokens
 
@@ -48,11 +48,11 @@ class TranslatedModel(DraftModel):
         super().__init__(cache, main_vocab_size, likely)
         self.translation = translation
 
-    def _new_drafter(self, job: Job) -> ModelDrafter:
+    def _new_drafter(self, job: Job) -> DraftSequence:
         return _TranslatedDrafter(self, job)
 
 
-class _TranslatedDrafter(ModelDrafter):
+class _TranslatedDrafter(DraftSequence):
     """Its `history` is in the draft's tokens.
 
     A tree node may take several of the draft's rows, or share rows with another node.

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from draftline import folders
 from draftline.backend.quantize import FORMATS, quantize
 from draftline.errors import InputError, RunError, brief
 from draftline.models.disk import Need
 from draftline.models.header import Header
 from draftline.reporting import Reporter
+from draftline.storage import folders
 
 _ORIGIN = "origin.txt"
 

@@ -1,1 +1,1 @@
-"""Tool calls: what a model is told about its tools, and how its calls are read and held to their schemas."""
+"""How tools, earlier calls and their results are written into a prompt."""

@@ -1,0 +1,90 @@
+"""Compile the kernels on the user's machine, against the installed ggml, so that the ABI always matches."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from draftline.backend import library
+from draftline.backend.kernels.errors import UnavailableError
+from draftline.backend.kernels.instruction_sets import cpu, flags_for
+from draftline.backend.threads import default_threads
+
+SOURCES = Path(__file__).parent
+
+FORMATS = tuple(name.upper() for name in re.findall(r"\bX\((\w+)\)", (SOURCES / "formats.c").read_text()))
+"""The weight formats that the matrix kernel covers, as GGUF names them."""
+
+# Fused multiply-adds are explicit in the C. The compiler's own could differ between two pass widths.
+FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden")
+_SECONDS = 300
+
+
+def fingerprint(instruction_set: str = "auto") -> str:
+    """Hashes all that a build depends on, except the compiler: a build outlives the compiler that made it."""
+    ggml = sorted((path.name, path.stat().st_size) for path in library.folder().glob("*ggml*"))
+    digest = hashlib.sha256(repr((FLAGS, flags_for(instruction_set), library.VERSION, ggml, cpu())).encode())
+    for path in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def compile_to(target: Path, instruction_set: str = "auto") -> None:
+    """Compiles the kernels into the shared library `target`, and leaves the object files beside it."""
+    compiler = [*_compiler(), *FLAGS, *flags_for(instruction_set), f"-I{_headers()}"]
+
+    def step(*arguments: Path | str) -> None:
+        run_step([*compiler, *map(str, arguments)], "they did not compile", "set CC to a recent gcc or clang")
+
+    objects = {source: target.with_name(f"{source.stem}.o") for source in sorted(SOURCES.glob("*.c"))}
+    with ThreadPoolExecutor(default_threads()) as pool:
+        list(pool.map(lambda source: step("-c", source, "-o", objects[source]), objects))
+    # ggml's symbols are left undefined, and bind to the very libraries that llama.cpp has loaded.
+    linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    step("-shared", *objects.values(), *linking, "-o", target)
+
+
+def run_step(command: Sequence[str], failure: str, fix: str) -> None:
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = type(error).__name__
+    else:
+        if done.returncode == 0:
+            return
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        reason = next((line for line in lines if "error" in line.lower()), lines[-1])
+    raise UnavailableError(f"draftline's kernels were tried and {failure} ({reason[:300]})", fix)
+
+
+def _compiler() -> list[str]:
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError:
+        raise UnavailableError("CC has a quote that is not closed", "correct it") from None
+    for words in (chosen, ["cc"], ["gcc"], ["clang"]):
+        if words and shutil.which(words[0]):
+            return words
+    raise UnavailableError(
+        "there is no C compiler on the PATH to build draftline's kernels", "install gcc or clang"
+    )
+
+
+def _headers() -> Path:
+    for folder in library.include_folders():
+        if (folder / "ggml.h").is_file():
+            return folder
+    raise UnavailableError("llama-cpp-python came without ggml's headers", "reinstall it from source")

@@ -1,0 +1,86 @@
+"""Check a fresh build: the hook takes its nodes, the results are right, and no bit depends on the batch."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from draftline.backend.kernels import probe, reference
+from draftline.backend.kernels.build import FORMATS
+from draftline.backend.kernels.native import Kernels
+
+# Quantizing activations to bytes costs about 0.005.
+PRODUCT_TOLERANCE, ATTENTION_TOLERANCE = 0.02, 1e-5
+
+_TOKENS = 11
+
+
+def check(kernels: Kernels) -> None:
+    rng = np.random.default_rng(0)
+    for name in FORMATS:
+        _check_product(kernels, GGMLQuantizationType[name], rng)
+    _check_experts(kernels, rng)
+    _check_attention(kernels, 64, reference.PLAIN, rng)
+    _check_attention(kernels, 80, reference.Variant(soft_cap=2, sinks=rng.random(6, np.float32)), rng)
+
+
+def _check_attention(
+    kernels: Kernels, size: int, variant: reference.Variant, rng: np.random.Generator
+) -> None:
+    queries = rng.standard_normal((_TOKENS, 6, size), np.float32)
+    cache = list(rng.standard_normal((2, 256, 3, size)).astype(np.float16))
+    mask = np.where(np.tri(_TOKENS, 256, 200), 0, -np.inf).astype(np.float16)
+    _compare(
+        "attention",
+        lambda count, threads: probe.attention(
+            kernels, queries[:count], cache, mask[:count], threads, variant
+        ),
+        reference.attention(queries, cache, mask, variant),
+        ATTENTION_TOLERANCE,
+    )
+
+
+def _check_experts(kernels: Kernels, rng: np.random.Generator) -> None:
+    kind = GGMLQuantizationType.Q4_K
+    weights = reference.random_weights(rng, kind, 3 * 40, 256).reshape(3, 40, -1)
+    x, chosen = rng.standard_normal((_TOKENS, 1, 256), np.float32), rng.integers(0, 3, (_TOKENS, 2), np.int32)
+    _compare(
+        "the product with experts",
+        lambda count, threads: probe.experts(kernels, kind, weights, x[:count], chosen[:count], threads),
+        reference.experts(kind, weights, x, chosen),
+        PRODUCT_TOLERANCE,
+    )
+
+
+def _check_product(kernels: Kernels, kind: GGMLQuantizationType, rng: np.random.Generator) -> None:
+    weights = reference.random_weights(rng, kind, 83, 512)
+    x = rng.standard_normal((_TOKENS, 512), np.float32)
+    _compare(
+        f"the {kind.name} product",
+        lambda count, threads: probe.product(kernels, kind, weights, x[:count], threads),
+        reference.product(kind, weights, x),
+        PRODUCT_TOLERANCE,
+    )
+
+
+def _compare(
+    name: str, run: Callable[[int, int], probe.Result], expected: NDArray[np.float64], tolerance: float
+) -> None:
+    whole = run(_TOKENS, 2)
+    if not whole.taken:
+        raise RuntimeError(f"the hook did not take {name}")
+    if not reference.error(whole.values, expected) < tolerance:
+        raise RuntimeError(f"{name} is wrong")
+    for count in range(1, _TOKENS):
+        if not np.array_equal(run(count, 1).values, whole.values[:count]):
+            raise RuntimeError(f"{name} changes with the batch")
+
+
+if __name__ == "__main__":
+    try:
+        check(Kernels(Path(sys.argv[1])))
+    except RuntimeError as error:
+        sys.exit(str(error))

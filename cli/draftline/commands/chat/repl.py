@@ -1,0 +1,43 @@
+"""Read messages and commands until the input ends, from a keyboard or a pipe."""
+
+import sys
+
+from draftline.commands.chat import slash
+from draftline.commands.chat.session import Session
+from draftline.errors import DraftlineError, WorkerError
+from draftline.storage import folders
+from draftline.text.files import read_lines
+
+
+def from_keyboard(session: Session) -> None:
+    """Runs a chat at a terminal. Neither Ctrl-C nor an error ends it, except for the loss of a worker."""
+    from draftline.commands.terminal.keyboard import Keyboard
+
+    keyboard = Keyboard(slash.completions, folders.data("history") if session.autosave else None)
+    while True:
+        try:
+            try:
+                line, pasted = keyboard.read()
+            except KeyboardInterrupt:
+                session.reporter.aside("To leave, press Ctrl-D or type /exit.\n")
+                continue
+            with keyboard.typing_ahead():
+                slash.take(session, line, literal=pasted)
+        except KeyboardInterrupt:
+            session.reporter.aside("Stopped.")
+        except WorkerError:
+            raise
+        except DraftlineError as error:
+            session.reporter.error(str(error))
+        except EOFError:
+            return
+        session.reporter.say("")
+
+
+def from_pipe(session: Session) -> None:
+    """Runs a chat from piped lines. An error ends it, since later lines may rely on the one that failed."""
+    try:
+        for line in read_lines(sys.stdin.buffer, "Standard input") if sys.stdin else ():
+            slash.take(session, line.removesuffix("\n"))
+    except EOFError:
+        return

@@ -1,0 +1,140 @@
+"""Sets up how a reply is parsed and constrained: its reasoning, stop strings, grammar and tool calls."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from draftline.backend.grammar import Grammars
+from draftline.backend.vocabulary import Vocabulary
+from draftline.decoding.constraint import Constraint, Either, GrammarState
+from draftline.engine.request import Request
+from draftline.errors import InputError
+from draftline.structured import symbols
+from draftline.structured.options import Grammar
+from draftline.structured.reasoning_budget import Budgeted
+from draftline.structured.reasoning_first import encoded, reasoning_first
+from draftline.structured.token_masks import Alphabet, Spelt
+from draftline.text.detokenizer import Detokenizer
+from draftline.text.messages import prefill_of
+from draftline.text.reasoning import FORMATS, Format, Marks, mark_of
+from draftline.text.tools.formats import CallFormat
+
+if TYPE_CHECKING:
+    from draftline.structured.tool_calls.calls import Plan
+    from draftline.structured.tool_calls.reading import CallReader
+
+_PROMPT_TAIL = 32
+"""How many of a prompt's last tokens to search for an opening marker, even one spelt letter by letter."""
+
+
+class Prompted(NamedTuple):
+    """A prompt, and the formats in which it lets the model reason and call tools."""
+
+    tokens: list[int]
+    reasoning: Format | None = None
+    calls: CallFormat | None = None
+
+
+class Readers(NamedTuple):
+    detokenizer: Detokenizer
+    marked: frozenset[int]
+    """The control tokens that the readers look for."""
+    constraint: Constraint | None = None
+    calls: "CallReader | None" = None
+
+
+class OutputParsers:
+    """Makes each request's `Readers`, and keeps the tables that depend only on the vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._marks = Marks(vocabulary.control_tokens, (text for one in FORMATS.values() for text in one))
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        vocabulary = self._vocabulary
+        return Alphabet(vocabulary.pieces, vocabulary.control_tokens.values(), vocabulary.end_tokens)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self._vocabulary, self.alphabet)
+
+    def start(self, request: Request, prompt: Prompted) -> Readers:
+        """Returns the readers for one request.
+
+        Without a grammar, a reply may start with reasoning in any known format, and not only in the prompt's.
+        """
+        settings = request.settings
+        if request.grammar or settings.raw:
+            plain = [prompt.reasoning] if prompt.reasoning else []
+        else:
+            plain = [*FORMATS.values()]
+        formats = [self._marks.in_format(one) for one in plain]
+        tail = b"".join(map(self._text_of, prompt.tokens[-_PROMPT_TAIL:])).rstrip()
+        prefill = prefill_of(request.messages) or ""
+        opened = next(
+            (one for one in formats if tail.endswith(encoded(one.opens)) or one.is_open_in(prefill)), None
+        )
+        skipped = next((one for one in formats if one.skip and tail.endswith(encoded(one.skip))), None)
+
+        # A stop string that names a control token stops at that token, and at the same text.
+        in_stops = Marks(self._vocabulary.control_tokens if settings.stop else {}, settings.stop)
+        names = {in_stops.in_text(stop): stop for stop in settings.stop}
+        stops = [*dict.fromkeys([*settings.stop, *names])]
+        marked = in_stops.tokens | (self._marks.tokens if formats else frozenset())
+        detokenizer = Detokenizer(stops, formats, opened, skipped, names)
+
+        plan, calls = None, None
+        if request.offer and prompt.calls:
+            from draftline.structured.tool_calls.calls import Plan  # Slow to import.
+            from draftline.structured.tool_calls.reading import CallReader
+
+            plan = Plan(request.offer, prompt.calls, prompt.reasoning, self._vocabulary.control_tokens)
+            identity = settings.seed, hash(tuple(prompt.tokens))
+            calls = CallReader(plan.prose(is_thinking=bool(opened)), detokenizer, identity)
+            marked |= plan.marked
+        start = self._allowed(request, plan, prompt.reasoning, is_open=bool(opened))
+        return Readers(detokenizer, marked, Constraint(start, len(prompt.tokens)) if start else None, calls)
+
+    def _allowed(
+        self, request: Request, plan: "Plan | None", reasoning: Format | None, *, is_open: bool
+    ) -> GrammarState | None:
+        """Returns the grammar state in which the reply starts, or None if the reply is unconstrained."""
+        markers, ways = reasoning and self._marks.in_format(reasoning), []
+
+        def after_reasoning(state: GrammarState, markers: Format | None) -> GrammarState:
+            ends = self._vocabulary.end_tokens
+            return reasoning_first(state, markers, self._text_of, ends, is_open=is_open) if markers else state
+
+        must_call = bool(request.offer and request.offer.is_required)
+        if isinstance(request.grammar, Grammar) and not must_call:
+            ways.append(after_reasoning(self.grammars.start(*request.grammar), markers))
+        elif request.grammar and not isinstance(request.grammar, Grammar) and not must_call:
+            prefill = "" if is_open else prefill_of(request.messages) or ""
+            begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill
+            if not (text := request.grammar.start().after(symbols.of_bytes(begun.lstrip().encode()))):
+                raise InputError("The assistant's last message does not fit the schema: correct it.")
+            ways.append(after_reasoning(Spelt(self.alphabet, text), markers))
+        if plan:
+            from draftline.structured.tool_calls.checking import Checked
+
+            if must_call or request.grammar:
+                calls = Spelt(self.alphabet, Checked.at(plan.calls()))
+                ways.append(after_reasoning(calls, markers and markers.before_a_call()))
+            else:
+                ways.append(Spelt(self.alphabet, Checked.at(plan.prose(is_thinking=is_open))))
+        start = Either(ways) if len(ways) > 1 else next(iter(ways), None)
+        if markers and (budget := request.settings.reasoning_budget) is not None:
+            opens = b"" if is_open else encoded(markers.opens)
+            return Budgeted(start, self._text_of, opens, encoded(markers.closes), budget)
+        return start
+
+    def _text_of(self, token: int) -> bytes:
+        """Returns the bytes by which a token is matched against the markers of reasoning.
+
+        Every mark starts with the byte 0xED, and no marker's plain text has it. That byte is replaced in
+        other tokens, or single bytes could spell out a mark in place of the control token.
+        """
+        if token in self._marks.tokens:
+            return encoded(mark_of(token))
+        piece = self._vocabulary.piece(token) if token < self._vocabulary.size else b""
+        return piece.replace(b"\xed", b"\xff")

@@ -1,0 +1,66 @@
+"""A request: frozen values that name no file, so that it means the same whenever its turn comes."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from draftline.errors import InputError
+from draftline.settings.schema import Settings
+from draftline.structured.options import Grammar, read_grammar, read_offer
+from draftline.text.files import read_setting
+from draftline.text.messages import Message, Prompt, to_messages
+from draftline.text.prompts import Template, read_template
+from draftline.text.tools.definitions import Offer
+
+if TYPE_CHECKING:
+    from draftline.structured.schema.language import Language
+
+
+class Completion(NamedTuple):
+    """A prompt that is continued as it is. With a `suffix`, the answer fills the gap between the two."""
+
+    start: str | tuple[int, ...]
+    suffix: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: tuple[Message, ...]
+    completion: Completion | None
+    """If it is set, it is the prompt, and there are no messages."""
+    template: Template | None
+    """If it is set, it replaces the model's own chat template."""
+    grammar: "Grammar | Language | None"
+    offer: Offer | None
+    prediction: str
+    settings: Settings
+    """These always have a seed. The options that were read into the fields above are cleared."""
+
+    @classmethod
+    def of(cls, prompt: Prompt | Completion, settings: Settings) -> Self:
+        completion = prompt if isinstance(prompt, Completion) else None
+        messages = (
+            []
+            if isinstance(prompt, Completion)
+            else to_messages(prompt, settings.system, settings.prompt_template)
+        )
+        if settings.raw and not isinstance(prompt, str | Completion):
+            raise InputError("Messages need the chat template, which raw skips: pass text, or drop raw.")
+        return cls(
+            tuple(messages),
+            completion,
+            read_template(settings.chat_template) if settings.chat_template else None,
+            read_grammar(settings.grammar, settings.json_schema),
+            read_offer(settings.tools, settings.tool_choice, parallel=settings.parallel_tool_calls),
+            read_setting(settings.prediction, "prediction") if settings.prediction else "",
+            replace(
+                settings,
+                seed=secrets.randbits(32) if settings.seed is None else settings.seed,
+                strategy=settings.strategy if settings.longest_draft else "off",
+                chat_template=None,
+                grammar=None,
+                json_schema=None,
+                tools=None,
+                prediction=None,
+            ),
+        )

@@ -1,0 +1,73 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+from collections.abc import Iterable, Sequence
+
+from draftline.engine.reply import Reply
+from draftline.server.problems import unsupported
+from draftline.server.protocols.choices import WithChoices, finish_reason
+from draftline.server.protocols.exchange import Json, read_effort, read_openai_tools
+from draftline.server.protocols.fields import Fields
+from draftline.structured.tool_calls.reading import CallPiece
+from draftline.text.detokenizer import Piece
+from draftline.text.messages import Prompt
+
+
+class ChatCompletion(WithChoices):
+    id_prefix, chunk_object = "chatcmpl-", "chat.completion.chunk"
+
+    def read(self, fields: Fields) -> Sequence[Prompt]:
+        self.read_common(fields)
+        read_openai_tools(fields)
+        read_effort(fields, "reasoning_effort")
+        reasoning = fields.inner("reasoning")  # As OpenRouter's clients write it.
+        read_effort(reasoning, "effort")
+        reasoning.option("enabled", setting="think")
+        reasoning.option("max_tokens", setting="reasoning_budget")
+        reasoning.only("exclude", False)
+        reasoning.finish()
+        fields.option("reasoning_budget", "thinking_budget_tokens", setting="reasoning_budget")
+        if fields.get("logprobs", bool, False) or fields.get("top_logprobs", int, 0):
+            fields.set("logprobs", fields.any("top_logprobs", 0), "top_logprobs")
+        fields.only("modalities", ["text"])
+        fields.only("verbosity", "medium")
+        if "functions" in fields or "function_call" in fields:
+            raise unsupported("functions", "use tools and tool_choice")
+        return [fields.get("messages", list)]
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = []
+        for at, reply in enumerate(replies):
+            message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
+            extras = {"reasoning_content": reply.thinking, "tool_calls": reply.tool_calls}
+            message |= {name: value for name, value in extras.items() if value}
+            choices.append(self._choice(at) | {"message": message, "finish_reason": finish_reason(reply)})
+        return self.envelope("chat.completion", choices) | self.totals(replies)
+
+    def opening(self) -> Iterable[Json]:
+        delta = {"role": "assistant", "content": ""}
+        return (
+            self.chunk({"index": at, "delta": delta, "finish_reason": None}) for at in range(self.choices)
+        )
+
+    def on_piece(self, choice: int, piece: Piece | CallPiece) -> Iterable[Json]:
+        delta: Json
+        if isinstance(piece, Piece):
+            delta = {"reasoning_content" if piece.thinking else "content": piece.text}
+        elif piece.is_first:
+            function = {"name": piece.name, "arguments": ""}
+            delta = {
+                "tool_calls": [
+                    {"index": piece.number, "id": piece.id, "type": "function", "function": function}
+                ]
+            }
+        else:
+            delta = {"tool_calls": [{"index": piece.number, "function": {"arguments": piece.arguments}}]}
+        yield self.chunk(self._choice(choice) | {"delta": delta})
+
+    def on_end(self, choice: int, reply: Reply) -> Iterable[Json]:
+        yield self.last_chunk(self._choice(choice) | {"delta": {}}, reply)
+
+    def _choice(self, at: int) -> Json:
+        found = self.new_logprobs(at)
+        logprobs = None if found is None else {"content": found, "refusal": None}
+        return {"index": at, "logprobs": logprobs, "finish_reason": None}

@@ -1,0 +1,82 @@
+"""What OpenAI's two protocols with `choices` have in common."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from draftline.engine.reply import Reply
+from draftline.server.protocols.exchange import (
+    Exchange,
+    Json,
+    openai_logprobs,
+    read_choices,
+    read_extras,
+    timings,
+)
+from draftline.server.protocols.fields import Fields
+
+
+class WithChoices(Exchange):
+    chunk_object: ClassVar[str]
+
+    def read_common(self, fields: Fields) -> None:
+        read_extras(fields)
+        self.choices = read_choices(fields)
+        self._has_usage_chunk = fields.inner("stream_options").get("include_usage", bool, False)
+        self._scored: Counter[int] = Counter()
+
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+
+    def chunk(self, choice: Json) -> Json:
+        return self.envelope(self.chunk_object, [choice])
+
+    def last_chunk(self, choice: Json, reply: Reply) -> Json:
+        return self.chunk(choice | {"finish_reason": finish_reason(reply)}) | {"timings": timings([reply])}
+
+    def closing(self, replies: Sequence[Reply]) -> Iterable[Json | str]:
+        if self._has_usage_chunk:
+            yield self.envelope(self.chunk_object, []) | self.totals(replies)
+        yield "[DONE]"
+
+    def new_logprobs(self, choice: int) -> list[Json] | None:
+        """Returns the log probabilities that have not been sent yet, or None if none were asked for."""
+        if self.answers[choice].job.settings.logprobs is None:
+            return None
+        found = openai_logprobs(self.answers[choice], self._scored[choice])
+        self._scored[choice] += len(found)
+        return found
+
+    def totals(self, replies: Sequence[Reply]) -> Json:
+        """Adds up the tokens of all choices. A prompt counts once, however many choices it has."""
+        firsts = replies[:: self.choices]
+        read, written = sum(one.prompt_tokens for one in firsts), sum(one.generated_tokens for one in replies)
+        accepted = sum(one.accepted for one in replies)
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(one.cached_tokens for one in firsts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(answer.thinking_tokens for answer in self.answers),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(one.drafted for one in replies) - accepted,
+            },
+        }
+        repeatable = all(one.repeatable for one in replies)
+        return {
+            "usage": usage,
+            "timings": timings(replies),
+            "seed": replies[0].seed,
+            "repeatable": repeatable,
+        }
+
+
+def finish_reason(reply: Reply) -> str:
+    return "length" if reply.finish_reason != "stop" else "tool_calls" if reply.tool_calls else "stop"

@@ -1,0 +1,236 @@
+"""What every protocol has to do, and the fields that they have in common."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from draftline.engine.answer import Answer
+from draftline.engine.reply import Reply
+from draftline.engine.request import Completion
+from draftline.server.problems import RefusedError, unsupported
+from draftline.server.protocols.fields import Fields
+from draftline.settings.schema import MAX_SEED
+from draftline.structured.tool_calls.reading import CallPiece
+from draftline.text.detokenizer import Piece
+from draftline.text.files import Text
+from draftline.text.messages import Prompt, text_of
+
+Json = dict[str, Any]
+
+MOST_CHOICES = 64
+
+_EFFORTS = {
+    "none": None,
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "high",
+    "max": "high",
+}
+
+
+class Exchange:
+    """One HTTP request, translated to the engine's prompts and options, and its answer translated back.
+
+    A stream is `opening`, then `on_piece` for each piece and `on_end` for each choice, and then `closing`.
+    """
+
+    id_prefix: ClassVar[str]
+    names_events: ClassVar[bool] = False
+    """Whether a server-sent event has a line with its type."""
+
+    def __init__(self, fields: Fields, model: str) -> None:
+        self.id, self.created, self.model = self.new_id(self.id_prefix), int(time.time()), model
+        self.is_streamed = fields.get("stream", bool, False)
+        self.options = fields.options
+        self.choices = 1
+        """The number of answers to each prompt."""
+        self.answers: Sequence[Answer] = ()
+        """The service fills these in before anything is written."""
+        fields.ignore("model", "metadata", "user", "service_tier")
+        self.prompts = self.read(fields)
+        fields.finish()
+
+    def read(self, fields: Fields) -> Sequence[Prompt | Completion]:
+        raise NotImplementedError
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        raise NotImplementedError
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def on_piece(self, choice: int, piece: Piece | CallPiece) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def on_end(self, choice: int, reply: Reply) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def closing(self, replies: Sequence[Reply]) -> Iterable[Json | str]:
+        return ()
+
+    def ping(self) -> Json | None:
+        """Returns the event that keeps a stream alive, or None for a comment, which clients skip."""
+        return None
+
+    def failure(self, refusal: RefusedError) -> Json:
+        """The last event of a stream that cannot go on."""
+        return refusal.for_openai()
+
+    def encoded(self, event: Json | str | None) -> str:
+        if event is None:
+            return ": ping\n\n"
+        name = f"event: {event['type']}\n" if self.names_events and isinstance(event, dict) else ""
+        return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+
+    @staticmethod
+    def new_id(prefix: str) -> str:
+        return prefix + secrets.token_hex(12)
+
+
+def read_sampling(fields: Fields) -> None:
+    """Reads OpenAI's sampling fields, and those that llama-server and vLLM add."""
+    fields.option("temperature", "top_p", "min_p")
+    if (bias := fields.any("logit_bias", [])) != []:
+        fields.set("logit_bias", bias, "logit_bias")
+    if (seed := fields.any("seed")) is not None:
+        # OpenAI takes any 64-bit seed. To llama-server, -1 means a random one.
+        fields.set("seed", seed % (MAX_SEED + 1) if type(seed) is int and seed != -1 else seed, "seed")
+    fields.option("presence_penalty", "frequency_penalty", "repeat_penalty")
+    fields.option("repetition_penalty", setting="repeat_penalty")
+    if "top_k" in fields:
+        fields.set("top_k", 0 if (count := fields.any("top_k")) == -1 else count, "top_k")
+    fields.ignore("cache_prompt", "id_slot", "timings_per_token", "store", "safety_identifier", "keep_alive")
+    fields.ignore("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+    switches = fields.inner("chat_template_kwargs")
+    switches.option("enable_thinking", setting="think")
+    read_effort(switches, "reasoning_effort")
+    switches.finish()
+
+
+def read_stops(fields: Fields, name: str) -> None:
+    """Stop texts are limited in number, as every piece of the reply is compared with each."""
+    if (given := fields.any(name, "")) != "":
+        fields.set("stop", given, name)
+        stops: Any = fields.options["stop"]
+        if len(stops) > 64 or any(len(stop) > 1000 for stop in stops):
+            raise RefusedError(
+                400, f"{name} may have at most 64 texts of 1,000 characters: shorten it.", name
+            )
+
+
+def read_effort(fields: Fields, name: str) -> None:
+    if name in fields:
+        effort = fields.choice(name, _EFFORTS)
+        fields.options |= {"reasoning_effort": effort, "think": effort is not None}
+
+
+def read_format(fields: Fields) -> None:
+    """Reads `response_format`, or the field that has its job in another protocol."""
+    kind = fields.choice("type", {name: name for name in ("text", "json_object", "json_schema")}, "text")
+    inner = fields.inner("json_schema") if "json_schema" in fields else fields
+    if kind == "json_schema" or (kind == "json_object" and "schema" in inner):
+        fields.set_json("json_schema", inner.get("schema", dict))
+    elif kind == "json_object":
+        fields.set_json("json_schema", {"type": "object"})
+    inner.ignore("name", "description", "strict")
+    inner.finish()
+    fields.finish()
+
+
+def read_openai_tools(fields: Fields) -> None:
+    if "tools" in fields:
+        fields.set_json("tools", tools := fields.get("tools", list))
+    else:
+        tools = []
+    fields.option("parallel_tool_calls")
+    if fields.has_text("tool_choice"):
+        fields.options["tool_choice"] = fields.choice(
+            "tool_choice", {one: one for one in ("auto", "none", "required")}
+        )
+    elif "tool_choice" in fields:
+        choice = fields.inner("tool_choice")
+        if choice.choice("type", {"function": False, "allowed_tools": True}):
+            _read_allowed_tools(choice.inner("allowed_tools") if "allowed_tools" in choice else choice, tools)
+        else:
+            fields.options["tool_choice"] = _name_in(choice)
+
+
+def _read_allowed_tools(fields: Fields, tools: list[Any]) -> None:
+    fields.options["tool_choice"] = fields.choice("mode", {"auto": "auto", "required": "required"}, "auto")
+    names = {_name_in(one) for one in fields.each("tools")}
+    fields.set_json(
+        "tools", [one for at, one in enumerate(tools) if _name_in(Fields(one, f"tools[{at}]")) in names]
+    )
+
+
+def _name_in(tool: Fields) -> str:
+    return (tool.inner("function") if "function" in tool else tool).get("name", str)
+
+
+def read_extras(fields: Fields) -> None:
+    """Reads the fields that chat completions and completions have in common."""
+    read_sampling(fields)
+    read_stops(fields, "stop")
+    fields.option("n_predict", "max_tokens", "max_completion_tokens", setting="max_tokens")
+    read_format(fields.inner("response_format"))
+    if "json_schema" in fields:
+        fields.set_json("json_schema", fields.get("json_schema", dict))
+    if grammar := fields.get("grammar", str, ""):
+        fields.options["grammar"] = Text(grammar)
+    if "prediction" in fields:
+        prediction = fields.inner("prediction")
+        if prediction.get("type", str, "content") != "content":
+            raise unsupported("prediction.type", "use content")
+        fields.options["prediction"] = Text(text_of(prediction.any("content"), "prediction.content"))
+
+
+def read_choices(fields: Fields) -> int:
+    if not 1 <= (count := fields.get("n", int, 1)) <= MOST_CHOICES:
+        raise fields.wrong("n", f"from 1 to {MOST_CHOICES}", count)
+    return count
+
+
+def timings(replies: Sequence[Reply]) -> Json:
+    """Returns llama-server's `timings`. For several choices, counts are totals and times the longest."""
+    cached = sum(reply.cached_tokens for reply in replies)
+    parts = {
+        "prompt": (
+            sum(one.prompt_tokens for one in replies) - cached,
+            0,
+            max(one.prompt_seconds for one in replies),
+        ),
+        "predicted": (
+            sum(one.generated_tokens for one in replies),
+            len(replies),
+            max(one.decode_seconds for one in replies),
+        ),
+    }
+    found: Json = {"cache_n": cached}
+    for name, (count, untimed, seconds) in parts.items():  # A first token comes with its prompt.
+        found |= {
+            f"{name}_n": count,
+            f"{name}_ms": 1e3 * seconds,
+            f"{name}_per_token_ms": 1e3 * seconds / max(count - untimed, 1),
+            f"{name}_per_second": (count - untimed) / seconds if seconds else 0.0,
+        }
+    return found | {
+        "draft_n": sum(one.drafted for one in replies),
+        "draft_n_accepted": sum(one.accepted for one in replies),
+    }
+
+
+def openai_logprobs(answer: Answer, start: int) -> list[Json]:
+    """Returns the log probabilities from token `start` on, without the token that ends the turn."""
+
+    def entry(found: Json) -> Json:
+        return {"token": found["token"], "logprob": found["logprob"], "bytes": [*answer.piece(found["id"])]}
+
+    return [
+        entry(found) | {"top_logprobs": [*map(entry, found["top"])]}
+        for found in answer.logprobs(start)
+        if found["id"] not in answer.job.end_tokens
+    ]

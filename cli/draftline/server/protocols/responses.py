@@ -1,0 +1,202 @@
+"""OpenAI's `/v1/responses`. Nothing is stored, so each request has to bring its whole conversation."""
+
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any
+
+from draftline.engine.reply import Reply
+from draftline.server.problems import RefusedError, unsupported
+from draftline.server.protocols.blocks import Block, WithBlocks, add_call, add_text, assistant_turn
+from draftline.server.protocols.exchange import (
+    Json,
+    openai_logprobs,
+    read_effort,
+    read_format,
+    read_openai_tools,
+    read_sampling,
+    timings,
+)
+from draftline.server.protocols.fields import Fields
+from draftline.text.messages import Message, Prompt, text_of
+
+_PREFIXES = {"thinking": "rs_", "text": "msg_", "call": "fc_"}
+_EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ROLES = ("user", "assistant", "system", "developer")
+
+
+class OpenAiResponse(WithBlocks):
+    id_prefix = "resp_"
+
+    def read(self, fields: Fields) -> Sequence[Prompt]:
+        self._numbers = count()
+        self._scored = 0
+        self._echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True} | fields.copies(
+            "instructions",
+            "tools",
+            "tool_choice",
+            "parallel_tool_calls",
+            "temperature",
+            "top_p",
+            "max_output_tokens",
+        )
+        for name in ("previous_response_id", "conversation"):
+            if name in fields:
+                raise unsupported(name, "nothing is stored here, so send the whole conversation as input")
+        read_sampling(fields)
+        self._namespaces: dict[str, str] = {}
+        if "tools" in fields:
+            fields.put("tools", [*self._flattened(fields.get("tools", list))])
+        read_openai_tools(fields)
+        fields.option("max_output_tokens", setting="max_tokens")
+        read_effort(fields.inner("reasoning"), "effort")
+        text = fields.inner("text")
+        read_format(text.inner("format"))
+        text.only("verbosity", "medium")
+        text.finish()
+        if "message.output_text.logprobs" in fields.get("include", list, []) or "top_logprobs" in fields:
+            fields.set("logprobs", fields.any("top_logprobs", 0), "top_logprobs")
+        fields.only("background", False)
+        # A prompt is never cut, whatever `truncation` says: one that is too long gets an error.
+        fields.ignore("truncation", "stream_options", "client_metadata", "max_tool_calls")
+
+        instructions = fields.get("instructions", str, "")
+        messages: list[Message] = [{"role": "system", "content": instructions}] * bool(instructions)
+        if fields.has_text("input"):
+            return [[*messages, {"role": "user", "content": fields.any("input")}]]
+        for item in fields.each("input"):
+            _read_item(item, messages)
+        return [messages]
+
+    def _flattened(self, tools: list[Any]) -> Iterable[object]:
+        """Codex groups the tools of each MCP server in a namespace, and wants its name back with a call."""
+        for at, tool in enumerate(tools):
+            if not (isinstance(tool, dict) and tool.get("type") == "namespace"):
+                yield tool
+                continue
+            for inner in (group := Fields(tool, f"tools[{at}]")).get("tools", list):
+                name = Fields(inner, group.path("tools")).get("name", str)
+                self._namespaces[name] = str(tool.get("name", ""))
+                yield inner
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        self.gather(replies)
+        return self._finished(replies[0])
+
+    def opening(self) -> Iterable[Json]:
+        yield self._event("created", response=self._response("in_progress"))
+        yield self.ping()
+
+    def on_start(self, block: Block) -> Iterable[Json]:
+        yield self._event(
+            "output_item.added", output_index=block.number, item=self._item(block, is_done=False)
+        )
+        if not block.call:
+            yield self._event("content_part.added", **_place(block), part=self._part(block, is_done=False))
+
+    def on_text(self, block: Block, text: str) -> Iterable[Json]:
+        logprobs = openai_logprobs(self.answers[0], self._scored)
+        self._scored += len(logprobs)
+        more = {"logprobs": logprobs} if block.kind == "text" else {}
+        yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **more)
+
+    def on_stop(self, block: Block) -> Iterable[Json]:
+        done = f"{_EVENTS[block.kind]}.done"
+        if block.call:
+            yield self._event(done, **_place(block), name=block.call.name, arguments=block.text)
+        else:
+            part = self._part(block, is_done=True)
+            yield self._event(done, **_place(block), text=block.text, logprobs=part.get("logprobs", []))
+            yield self._event("content_part.done", **_place(block), part=part)
+        yield self._event("output_item.done", output_index=block.number, item=self._item(block, is_done=True))
+
+    def closing(self, replies: Sequence[Reply]) -> Iterable[Json]:
+        response = self._finished(replies[0])
+        yield self._event(response["status"], response=response)
+
+    def ping(self) -> Json:
+        """Returns a real event, since Codex does not count a comment as a sign of life."""
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def failure(self, refusal: RefusedError) -> Json:
+        error = {
+            "code": "server_error" if refusal.status >= 500 else "invalid_prompt",
+            "message": refusal.message,
+        }
+        return self._event("failed", response=self._response("failed") | {"error": error})
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        about = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model}
+        return about | self._echoed | {"status": status, "output": [], "error": None, "store": False}
+
+    def _finished(self, reply: Reply) -> Json:
+        is_cut = reply.finish_reason != "stop"
+        usage = {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": reply.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.answers[0].thinking_tokens},
+            "total_tokens": reply.prompt_tokens + reply.generated_tokens,
+        }
+        return self._response("incomplete" if is_cut else "completed") | {
+            "output": [self._item(block, is_done=True) for block in self.blocks],
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "usage": usage,
+            "timings": timings([reply]),
+        }
+
+    def _item(self, block: Block, *, is_done: bool) -> Json:
+        status = "in_progress" if not is_done else "incomplete" if block.is_cut else "completed"
+        item: Json = {"id": _place(block)["item_id"], "status": status}
+        if block.call:
+            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
+            if namespace := self._namespaces.get(block.call.name):
+                call["namespace"] = namespace
+            return item | {"type": "function_call"} | call
+        item["content"] = [self._part(block, is_done=True)] if is_done else []
+        return item | (
+            {"type": "message", "role": "assistant"}
+            if block.kind == "text"
+            else {"type": "reasoning", "summary": []}
+        )
+
+    def _part(self, block: Block, *, is_done: bool) -> Json:
+        part: Json = {"type": _EVENTS[block.kind], "text": block.text}
+        if block.kind == "text":
+            part |= {"annotations": [], "logprobs": openai_logprobs(self.answers[0], 0) if is_done else []}
+        return part
+
+
+def _place(block: Block) -> Json:
+    place = {"item_id": _PREFIXES[block.kind] + block.id, "output_index": block.number}
+    return place if block.call else place | {"content_index": 0}
+
+
+def _read_item(item: Fields, messages: list[Message]) -> None:
+    match item.get("type", str, "message"):
+        case "message":
+            role = item.choice("role", {one: one for one in _ROLES})
+            text = text_of(item.any("content"), item.path("content"))
+            if role == "assistant":
+                add_text(assistant_turn(messages), "content", text)
+            else:
+                messages.append({"role": role, "content": text})
+        case "reasoning":
+            if text := text_of(item.any("content", ""), item.path("content")):
+                add_text(assistant_turn(messages), "reasoning_content", text)
+        case "function_call":
+            add_call(
+                assistant_turn(messages),
+                item.get("call_id", str),
+                item.get("name", str),
+                item.get("arguments", str),
+            )
+        case "function_call_output":
+            result = text_of(item.any("output"), item.path("output"))
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id", str), "content": result})
+        case kind:
+            raise unsupported(
+                f"{item.path('type')} {kind[:60]}", "send only messages, function calls and their output"
+            )

@@ -1,0 +1,1 @@
+"""Parses the tool calls in a reply, and holds them to their tools' schemas."""

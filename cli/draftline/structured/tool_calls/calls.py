@@ -1,0 +1,142 @@
+"""Follow a reply through its prose and its calls, symbol by symbol. The places never change."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from draftline.structured import symbols
+from draftline.structured.schema.language import Language, language_of
+from draftline.structured.tool_calls.arguments import Arguments, Gemma, Json, Tags
+from draftline.text.reasoning import Format
+from draftline.text.tools.definitions import Offer, Tool
+from draftline.text.tools.formats import CallFormat
+
+SPACE = " \t\r\n"
+_START, _ALPHANUMERIC = "\U0010ffff", "\U0010fffe"
+"""Beyond any vocabulary's symbols."""
+_ID_LENGTH = 9
+
+_Way = tuple[str, Tool | None]
+"""Text that may come next, and the tool whose arguments follow it. With none, the reply ends there."""
+
+
+class Plan:
+    """A format's texts, as symbols, for the tools of one request."""
+
+    def __init__(
+        self, offer: Offer, form: CallFormat, reasoning: Format | None, control_tokens: Mapping[str, int]
+    ) -> None:
+        used = "".join([*form.opens, form.closes, *(reasoning or ()), '<|"|>' * (form.syntax == "gemma")])
+        controls = {name: token for name, token in control_tokens.items() if name and name in used}
+        self.marked = frozenset(controls.values())
+
+        def spelt(text: str, name: str = "") -> str:
+            text = symbols.of_text(text, controls).replace("{start}", _START)
+            return text.replace("{id}", _ALPHANUMERIC * _ID_LENGTH).replace("{name}", name)
+
+        tools, self._syntax, self._quote = offer.callable, form.syntax, spelt('<|"|>')
+        self.markers = tuple({spelt(marker, tool.name) for marker in form.markers for tool in tools})
+        self.first: list[_Way] = [(spelt(opens, tool.name), tool) for opens in form.opens for tool in tools]
+        self.later: list[_Way] = [(spelt(form.closes + form.ends), None)]
+        if form.again and offer.is_parallel:
+            self.later += [(spelt(form.closes + form.again, tool.name), tool) for tool in tools]
+        self.reasoning = Format(*map(spelt, reasoning)) if reasoning else None
+        self.longest = 1 + max(map(len, [*self.markers, *(self.reasoning or ())]))
+        self.languages: dict[Tool, Language] = {
+            tool: language_of(
+                tool.parameters,
+                f"The schema of the tool {tool.name}",
+                is_object=True,
+                sort_keys=form.syntax == "gemma",  # As its template writes them.
+            )
+            for tool in tools
+        }
+        self._types = {tool: cache(language.types_of_property) for tool, language in self.languages.items()}
+
+    def arguments(self, tool: Tool) -> tuple[Arguments, str]:
+        """Their start, and the JSON that this stands for."""
+        if self._syntax == "json":
+            return Json(), ""
+        return Gemma(self._quote) if self._syntax == "gemma" else Tags(self._types[tool]), "{"
+
+    def prose(self, *, is_thinking: bool) -> "Prose":
+        return Prose(self, "" if is_thinking else _START, is_thinking)
+
+    def calls(self) -> "Calls":
+        """For a reply that has to start with a call."""
+        return Calls(self, [(space + text, tool) for space in ("", " ") for text, tool in self.first])
+
+
+class Prose(NamedTuple):
+    """The part of a reply before any call. A marker within the reasoning is only text."""
+
+    plan: Plan
+    tail: str
+    is_thinking: bool = False
+
+    def step(self, symbol: str) -> "Prose | Calls":
+        plan, reasoning = self.plan, self.plan.reasoning
+        if self.tail == _START and symbol in SPACE:
+            return self
+        tail = (self.tail + symbol)[-plan.longest :]
+        if reasoning:
+            if self.is_thinking:
+                return (
+                    plan.prose(is_thinking=False)
+                    if tail.endswith(reasoning.closes)
+                    else Prose(plan, tail, True)
+                )
+            if tail == _START + reasoning.opens:
+                return plan.prose(is_thinking=True)
+            if reasoning.next_message and tail.endswith(reasoning.next_message):
+                return plan.prose(is_thinking=False)
+        if not tail.endswith(plan.markers):
+            return Prose(plan, tail)
+        marker = next(filter(tail.endswith, plan.markers)).removeprefix(_START)
+        return Calls(
+            plan, [(text[len(marker) :], tool) for text, tool in plan.first if text.startswith(marker)]
+        )
+
+    @property
+    def doubtful(self) -> int:
+        """How many of the last symbols may be the start of a marker."""
+        for at in range(0 if self.is_thinking else len(self.tail)):
+            if any(marker.startswith(self.tail[at:]) for marker in self.plan.markers):
+                return len(self.tail[at:].removeprefix(_START))
+        return 0
+
+
+class Step(NamedTuple):
+    place: "Calls"
+    json: str = ""
+    begun: Tool | None = None
+
+
+class Calls(NamedTuple):
+    """The part of a reply from the first call's marker to the end."""
+
+    plan: Plan
+    ways: list[_Way]
+    arguments: Arguments | None = None
+
+    def step(self, symbol: str) -> Step | None:
+        plan = self.plan
+        if self.arguments is not None:
+            if not (moved := self.arguments.step(symbol)):
+                return None
+            return Step(Calls(plan, plan.later) if moved[0].is_done else Calls(plan, [], moved[0]), moved[1])
+        fitting = (symbol, _ALPHANUMERIC) if symbol.isascii() and symbol.isalnum() else (symbol,)
+        ways = [(text[1:], tool) for text, tool in self.ways if text.startswith(fitting)]
+        for text, tool in ways:
+            if tool and not text:
+                arguments, json = plan.arguments(tool)
+                return Step(Calls(plan, [], arguments), json, tool)
+        return Step(Calls(plan, ways)) if ways else None
+
+    @property
+    def is_complete(self) -> bool:
+        return ("", None) in self.ways
+
+    def expected(self) -> str:
+        """Outside the arguments."""
+        return symbols.shared_start([text for text, _ in self.ways]).partition(_ALPHANUMERIC)[0]
