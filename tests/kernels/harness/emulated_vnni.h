@@ -1,4 +1,4 @@
-// The one instruction that AVX-VNNI adds to AVX2, for a CPU that lacks it. qemu does not emulate it.
+// Emulates the one instruction that AVX-VNNI adds to AVX2, for a CPU that lacks it. qemu does not emulate it.
 #pragma once
 
 #include <immintrin.h>

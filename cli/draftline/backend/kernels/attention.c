@@ -1,4 +1,4 @@
-// Attention over an F16 cache, reading each key and value once for a whole block of queries.
+// Computes attention over an F16 KV cache, reading each key and value once for a whole block of queries.
 //
 // Given its cells in one order, which cell_order.c sees to, a query's result is the same whatever else is in the
 // batch and however the threads split the work, because no sum depends on that: a score adds up one key's products,

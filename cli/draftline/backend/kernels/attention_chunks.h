@@ -1,4 +1,4 @@
-// Attention's arithmetic, on a chunk of cells at a time. attention.c says which chunks, and on which thread.
+// Computes attention's scores, softmax and weighted sum of values, for one chunk of the KV cache at a time.
 #pragma once
 
 #include <math.h>

@@ -1,4 +1,4 @@
-// The product of a tile, for every format that unpack.h describes.
+// Multiplies a tile (a few dozen rows) of quantized weights by a pass's tokens. Most formats share this inner loop.
 //
 // With few tokens, weights are multiplied as they are unpacked. With many, a span of some rows is unpacked once,
 // into a panel that stays in L1.

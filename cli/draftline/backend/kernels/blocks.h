@@ -1,4 +1,4 @@
-// The common form that every quantized format unpacks to, and the form of quantized activations.
+// Defines the blocks that every quantized weight format unpacks to, and the blocks of quantized activations.
 #pragma once
 
 #include "simd.h"

@@ -1,3 +1,4 @@
+// Sorts each request's KV cache cells by position, so that attention adds them in the same order wherever they lie.
 #include "cell_order.h"
 
 #include <stdlib.h>

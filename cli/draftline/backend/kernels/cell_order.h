@@ -1,4 +1,4 @@
-// Puts each request's cells in the order of their positions, so that requests can share a cache with holes in it.
+// Declares the sorting of each request's KV cache cells by position, which lets requests share a cache with holes.
 //
 // Attention adds values up one cell after another, so their order decides its bits. llama.cpp gives a token any free
 // cell, and does not tell a kernel which position a cell has. So in one layer, each cell carries its own position in

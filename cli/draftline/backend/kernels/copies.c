@@ -1,3 +1,4 @@
+// Gives each weight matrix the memory for its packed copy, and streams from disk the matrices that do not fit.
 #include "copies.h"
 
 #include <stdlib.h>

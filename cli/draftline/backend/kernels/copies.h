@@ -1,4 +1,5 @@
-// Where a model's weights are read from, for all of its contexts: a packed copy in memory (see packing.h), or the file.
+// Declares the store that says where a model's weights are read from: a packed copy in memory, or the file.
+// All of a model's contexts share one store.
 #pragma once
 
 #include "kernels.h"

@@ -1,4 +1,4 @@
-// The product with weights that are floats: F32, F16 and BF16.
+// Multiplies a pass's tokens by weights that are stored as floats: F32, F16 or BF16.
 //
 // Each pair of a row and a token has one vector of sums, which takes the columns in order. So the bits do not
 // depend on which other rows and tokens share the registers.

@@ -1,4 +1,5 @@
-// The list of weight formats. A new one is an unpacking function with a FORMAT line, and its name here.
+// Lists the weight formats that the kernels cover, and finds one by its name in ggml.
+// A new format needs its unpacking functions with a FORMAT line, and its name here.
 #include "formats.h"
 
 #define EVERY_FORMAT(X)                                                                                    \

@@ -1,4 +1,4 @@
-// Weight formats and the ways to multiply them, as product.c sees them.
+// Defines a weight format, and the interface that each method of multiplying by a weight matrix implements.
 #pragma once
 
 #include "blocks.h"

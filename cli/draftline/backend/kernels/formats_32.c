@@ -1,4 +1,4 @@
-// The formats with 32 evenly spaced weights to an F16 scale.
+// Unpacks Q8_0, Q5_1, Q5_0, Q4_1 and Q4_0, in which 32 weights share one F16 scale.
 #include "unpack.h"
 
 INLINE factors scale_only(block b, UNUSED int run) { return (factors){.scale = extra_f16(b, 0)}; }

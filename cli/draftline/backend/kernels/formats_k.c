@@ -1,4 +1,5 @@
-// Q4_K, Q5_K and Q6_K: 256 weights, whose blocks or runs have small whole numbers as scales, and an F16 unit for those.
+// Unpacks Q4_K, Q5_K and Q6_K. Each stores 256 weights, a small integer scale for every 16 or 32 of them, and an F16
+// unit for those scales.
 #include "q4_k.h"
 
 INLINE factors six_bit_factors(block b, UNUSED int run) {

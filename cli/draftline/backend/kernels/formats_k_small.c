@@ -1,4 +1,4 @@
-// Q3_K and Q2_K. Each half of their 256 weights has 32 bytes, of which its block i has bits 2i and 2i+1.
+// Unpacks Q3_K and Q2_K. Each half of their 256 weights has 32 bytes, of which its block i has bits 2i and 2i+1.
 #include "unpack.h"
 
 INLINE vu two_bits(block b, int chunk, int k) {

@@ -1,4 +1,4 @@
-// The formats whose nibbles are indexes into a table of 16 unevenly spaced values.
+// Unpacks IQ4_NL, IQ4_XS and MXFP4, in which each four bits index a table of 16 unevenly spaced values.
 #include "unpack.h"
 
 #define B(value) (uint8_t)((value) + WHOLE_BYTE_ZERO)

@@ -1,4 +1,4 @@
-// Puts the kernels into llama.cpp's graphs.
+// Replaces the matrix products and the attention in llama.cpp's compute graphs with draftline's kernels.
 //
 // ggml's scheduler asks `cb_eval` about each node before the graph runs. This one always answers "not needed", so
 // the graph is never split, and meanwhile turns the nodes that we cover into custom ops, which ggml then

@@ -1,4 +1,4 @@
-// The kernels, in plain C terms. Only hook.c and nodes.c know about ggml.
+// Declares the kernels, a matrix product and attention, in plain C types that do not depend on ggml.
 //
 // Every thread of a team calls a kernel with the same arguments and its own number. What a kernel gives for
 // one token depends on neither the other tokens nor the threads, bit for bit: that is why a draft cannot

@@ -1,4 +1,4 @@
-// The two limits that the benchmarks hold the kernels against: reading memory, and multiplying bytes.
+// Reads memory and multiplies bytes as fast as the CPU can, so that benchmarks can compare the kernels with both limits.
 #include "kernels.h"
 #include "simd.h"
 

@@ -1,3 +1,4 @@
+// Decides which nodes of a ggml graph the kernels can run, and translates their tensors into the kernels' arguments.
 #include "nodes.h"
 
 #include <stdio.h>

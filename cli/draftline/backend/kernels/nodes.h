@@ -1,4 +1,4 @@
-// ggml's nodes in the kernels' terms: which ones they cover, and what each asks for.
+// Declares the functions that inspect a ggml graph node and translate it into the kernels' arguments.
 #pragma once
 
 #include "ggml.h"

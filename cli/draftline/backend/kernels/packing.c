@@ -1,3 +1,4 @@
+// Copies quantized weights from the file's row-by-row order into the interleaved order that the kernels read fastest.
 #include "packing.h"
 
 // The size is padded so that the planes begin in different cache sets.

@@ -1,4 +1,4 @@
-// The order in which the kernels keep quantized weights. The bytes are the file's; only their places differ.
+// Defines the packed order in which the kernels keep quantized weights. Only the places of the file's bytes change.
 //
 // A file stores one row after another. The kernels want sixteen rows side by side, so that a vector holds
 // four bytes of each. A piece (what ggml calls a block) is a body, in chunks of 16 bytes, and up to 14 extra

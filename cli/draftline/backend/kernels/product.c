@@ -1,4 +1,4 @@
-// The matrix product: sorts tokens by the expert that they chose, prepares them, and shares out the rows.
+// Runs a matrix product: groups the tokens by expert, prepares their activations, and divides the rows among threads.
 //
 // Tokens that chose the same expert share one reading of its weights. The multiplying itself is the method's.
 #include "formats.h"

@@ -1,5 +1,5 @@
-// Q4_K and Q5_K begin alike: a word with two F16 units, one for the scales and one for the minimums, and then
-// three words of 6-bit scales and minimums.
+// Reads the scales of Q4_K and Q5_K weights. Both formats begin with a word of two F16 units, one for the scales and
+// one for the minimums, and then three words of 6-bit scales and minimums.
 #pragma once
 
 #include "unpack.h"

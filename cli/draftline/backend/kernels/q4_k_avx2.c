@@ -1,4 +1,4 @@
-// Q4_K on AVX2 without VNNI: the commonest format on the commonest CPU has arithmetic of its own.
+// Multiplies by Q4_K weights on AVX2 without VNNI. The commonest format on the commonest CPU has its own inner loop.
 //
 // Activations have one scale for 256 columns, as in llama.cpp. The 6-bit scales of the weights can then stay whole
 // numbers, and do the widening of the 16-bit sums. The minimums become one small product with the blocks' sums.

@@ -1,4 +1,4 @@
-// Quantizes activations for a dot product that sums in 16 bits, as on x86 without VNNI.
+// Quantizes activations to bytes for a dot product that sums in 16 bits, as on x86 without VNNI.
 #include "blocks.h"
 
 #if DOT_IN_16_BITS

@@ -1,4 +1,4 @@
-// Quantizes activations for a dot product that sums in 32 bits: each run's largest value becomes 127.
+// Quantizes activations to bytes for a dot product that sums in 32 bits: each run's largest value becomes 127.
 #include "blocks.h"
 
 #if !DOT_IN_16_BITS

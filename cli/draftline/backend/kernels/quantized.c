@@ -1,4 +1,4 @@
-// The product with quantized weights, a tile of rows at a time.
+// Multiplies a pass's tokens by a quantized weight matrix, one tile (a few dozen rows) at a time.
 //
 // A tile is packed when it is first used. If the matrix has a lasting copy, the tile is kept there. If memory is
 // too short for that, it is packed again in every pass, into scratch memory. The bits are the same.

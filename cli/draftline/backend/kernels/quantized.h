@@ -1,4 +1,4 @@
-// The arithmetic on packed weights, as quantized.c sees it. Each lane of a vector holds one row.
+// Declares the inner loops that multiply by packed, quantized weights. Each lane of a vector holds one row.
 #pragma once
 
 #include "packing.h"

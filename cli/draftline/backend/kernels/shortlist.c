@@ -1,6 +1,6 @@
-// A draft model's output matrix, cut down to the tokens that are likely to come.
+// Computes a draft model's logits for only a short list of likely tokens.
 //
-// That matrix is a fifth or more of a small model. The listed rows are multiplied as a matrix of their own, and
+// The output matrix is a fifth or more of a small model. The listed rows are multiplied as a matrix of their own, and
 // their results are then put where the whole product would have them.
 #include <stdlib.h>
 #include <string.h>

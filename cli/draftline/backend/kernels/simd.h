@@ -1,5 +1,5 @@
-// The vector layer. Arithmetic, shifts and masks are the compiler's vector extensions. What those cannot
-// say comes from one header for each instruction set; simd_avx2.h documents the functions.
+// Defines the SIMD vector types, and includes the functions for the instruction set that is being compiled for.
+// Arithmetic, shifts and masks are the compiler's vector extensions. simd_avx2.h documents the other functions.
 #pragma once
 
 #include <stdbool.h>

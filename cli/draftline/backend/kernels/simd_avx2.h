@@ -1,4 +1,4 @@
-// The vector layer on AVX2, with or without AVX-VNNI.
+// Implements the kernels' SIMD functions on AVX2, with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-// The vector layer on AVX-512, with or without VNNI.
+// Implements the kernels' SIMD functions on AVX-512, with or without VNNI.
 #pragma once
 
 #include <immintrin.h>

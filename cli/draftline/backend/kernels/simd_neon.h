@@ -1,4 +1,4 @@
-// The vector layer on 64-bit ARM with the dot-product extension, and perhaps i8mm.
+// Implements the kernels' SIMD functions on 64-bit ARM with the dot-product extension, with or without i8mm.
 #pragma once
 
 #include <arm_neon.h>

@@ -1,3 +1,4 @@
+// Gives the threads that run one kernel their scratch memory, a barrier, and a work-stealing share of the work.
 #include "team.h"
 
 #include <sched.h>

@@ -1,4 +1,4 @@
-// What the threads running one kernel share: scratch memory, a barrier, and the work.
+// Declares what the threads that run one kernel share: scratch memory, a barrier, and the work.
 #pragma once
 
 #include <stdbool.h>

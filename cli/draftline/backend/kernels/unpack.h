@@ -1,4 +1,4 @@
-// The tools for writing a quantized format.
+// Provides the helpers and the FORMAT macro with which each quantized weight format is defined.
 //
 // A format NAME is two functions of a block of LANES packed rows. NAME_bytes gives columns 4k to 4k+3 of each row,
 // and NAME_factors the scale and minimum of a run. FORMAT builds them into the inner loop, so that weights go from
