@@ -75,7 +75,7 @@ def test_rows_that_share_passes_have_the_tokens_that_they_have_alone(pair):
         for prompt in PROMPTS
     ]
     together = [
-        answer.result() for answer in [pair._desk.submit(prompt, options) for prompt, options in asked]
+        answer.result() for answer in [pair.submit(prompt, **options) for prompt, options in asked]
     ]
     alone = [pair.generate(prompt, strategy="off", **options) for prompt, options in asked]
     assert [reply.tokens for reply in together] == [reply.tokens for reply in alone]
@@ -120,7 +120,7 @@ def test_the_short_list_of_output_rows_keeps_the_text_and_the_tokens_a_pass(pair
     options = {"temperature": 0, "max_tokens": 128, "draft_max": 3}
     pair.reset()
     short = pair.generate(prompt, **options)
-    source = pair._runtime.planner.sources["model"]
+    source = pair._pair.planner.sources["model"]
     source.likely.score_all()
     monkeypatch.setattr(source, "likely", None)
     whole = pair.generate(prompt, **options)

@@ -49,9 +49,9 @@ def test_a_warm_run_imports_nothing_for_downloads_conversions_or_schemas(
 
 def known(main, draft, **options):
     with Engine(model=main, draft=draft, **options) as engine:
-        start = engine._runtime.planner.known
+        start = engine._pair.planner.known
         engine.generate("Hi", max_tokens=40)
-        return start, engine._runtime.planner.state.saved()
+        return start, engine._pair.planner.state.saved()
 
 
 def test_the_planner_goes_on_from_the_last_process_with_the_same_pair(own_cache, main_gguf, draft_gguf):

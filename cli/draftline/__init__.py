@@ -4,17 +4,18 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from draftline.engine.reply import Reply
+from draftline.engine.reply import Piece, Reply
 from draftline.errors import DraftlineError, InputError, RunError
 from draftline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from draftline.engine.engine import AsyncStream, Engine, Piece, Stream, pull
+    from draftline.engine.engine import AsyncStream, Engine, Handle, Stream, pull
 
 __all__ = [
     "AsyncStream",
     "DraftlineError",
     "Engine",
+    "Handle",
     "InputError",
     "Piece",
     "Reply",

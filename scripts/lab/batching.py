@@ -21,7 +21,7 @@ from draftline.bench.prompts import read_prompts
 from draftline.commands.options import for_engine, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.commands.terminal.table import print_table
-from draftline.engine.engine import engine_with, pull
+from draftline.engine.engine import Engine, pull
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.settings.resolve import resolve
@@ -57,7 +57,7 @@ def batching(
     commands = peers.filled_in(
         peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **for_engine(flags))
     )
-    with engine_with(replace(settings, strategy="off"), reporter) as engine:
+    with Engine.from_settings(replace(settings, strategy="off"), reporter) as engine:
         ids = {text: engine.tokenize(text) for text in (*texts, _WARM_UP)}
 
     results: dict[str, dict[str, float]] = {}

@@ -147,7 +147,7 @@ def _starved_engine(profile: str | None, options: dict[str, object], half: int, 
     engine = Engine(profile, reporter=TerminalReporter(), **options, seed=1, prompt_cache=False)
 
     def drop_first(packed: PackedWeights) -> None:
-        if packed is engine._runtime.main.weights.packed:
+        if packed is engine._pair.main.weights.packed:
             drop(os.fsencode(path), ctypes.c_size_t(0))
         read_ahead(packed)
 

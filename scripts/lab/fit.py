@@ -35,7 +35,7 @@ def fit(
     hits = []
     options = {"max_tokens": 64, "prompt_cache": False} | for_engine(flags)
     with Engine(profile, reporter=reporter, **options) as engine, reporter.progress("Answering") as advance:
-        planner = engine._runtime.planner
+        planner = engine._pair.planner
         costs_only = SavedState(planner.known.main_seconds, planner.known.draft_seconds)
         for number, case in enumerate(cases):
             advance(number, len(cases))

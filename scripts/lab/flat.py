@@ -20,7 +20,7 @@ from draftline.commands.options import with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.decoding.model import Logits, Read
 from draftline.drafting.planner_state import SavedState
-from draftline.engine.engine import engine_with
+from draftline.engine.engine import Engine
 from draftline.settings.resolve import resolve
 
 
@@ -52,19 +52,19 @@ def flat(
     cases = read_prompts(prompts) if prompts else built_in()
     settings, reporter = resolve(profile, flags), TerminalReporter()
     tokens, widths, elapsed = 0, [], 0.0
-    with engine_with(replace(settings, prompt_cache=False), reporter) as engine:
-        runtime = engine._runtime
-        runtime.scheduler.clock = runtime.planner.clock = _Flat(runtime.main, seconds).clock
-        runtime.planner.start_from(SavedState())
-        runtime.memory = None  # What it learns on this clock must not reach real commands.
+    with Engine.from_settings(replace(settings, prompt_cache=False), reporter) as engine:
+        pair = engine._pair
+        pair.scheduler.clock = pair.planner.clock = _Flat(pair.main, seconds).clock
+        pair.planner.start_from(SavedState())
+        pair.planner_cache = None  # What it learns on this clock must not reach real commands.
         with reporter.progress("Measuring") as advance:
             for done, case in enumerate(cases):
                 advance(done, len(cases))
                 engine.reset()
-                list(stream := engine.stream(case.prompt, max_tokens=settings.max_tokens or USUAL_TOKENS))
-                tokens += stream.reply.generated_tokens - 1
-                elapsed += stream.reply.decode_seconds
-                widths += [one.width for one in stream.tally.passes[1:]]
+                handle = engine.submit(case.prompt, max_tokens=settings.max_tokens or USUAL_TOKENS)
+                tokens += handle.result().generated_tokens - 1
+                elapsed += handle.result().decode_seconds
+                widths += [one.width for one in handle.output.tally.passes[1:]]
     passes = max(len(widths), 1)
     result = {"tokens_per_pass": tokens / passes, "width": sum(widths) / passes, "seconds": elapsed / passes}
     if settings.json:

@@ -19,7 +19,7 @@ from draftline.bench.systems import AUTO, PLAIN
 from draftline.commands.options import whole_numbers, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.request import Request
-from draftline.engine.runtime import Runtime
+from draftline.engine.engine import Engine
 from draftline.settings.resolve import request_settings, resolve
 from draftline.settings.schema import MAX_DRAFT
 from lab.fresh import PAIR_OPTIONS
@@ -45,32 +45,32 @@ def lengths(
     seconds, tokens, cases = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0), read_prompts(prompts)
     passes = dict.fromkeys(ways, 0)
     with ExitStack() as loaded, reporter.progress("Measuring") as advance:
-        runtimes = {name: loaded.enter_context(closing(Runtime(settings, reporter))) for name in ways}
+        engines = {name: loaded.enter_context(Engine.from_settings(settings, reporter)) for name in ways}
         for done, case in enumerate(cases):
             advance(done, len(cases))
-            answers = {}
-            for name, runtime in runtimes.items():
-                runtime.passes.close()  # This thread steps the scheduler itself.
-                if runtime.memory and runtime.planner.state.main.timed:
-                    runtime.memory.keep(runtime.planner.state.saved())
-                    runtime.planner.start_from(runtime.memory.recall())
-                answers[name] = runtime.prepare(
-                    Request.of(case.prompt, request_settings(settings, ways[name]))
-                )
-                answers[name].waits_for_reader = False
-                runtime.scheduler.submit(answers[name].job)
-                while not answers[name].tally.passes and not answers[name].has_ended:
-                    runtime.scheduler.step()
-            while writing := [name for name in ways if not answers[name].has_ended]:
-                name = min(writing, key=lambda name: len(answers[name].job.history))
+            outputs = {}
+            for name, engine in engines.items():
+                pair = engine._pair
+                pair.loop.close()  # This thread steps the scheduler itself.
+                if pair.planner_cache and pair.planner.state.main.timed:
+                    pair.planner_cache.keep(pair.planner.state.saved())
+                    pair.planner.start_from(pair.planner_cache.recall())
+                outputs[name] = engine._prepare(case.prompt, ways[name])
+                pair.scheduler.submit(outputs[name].job)
+                while not outputs[name].tally.passes and not outputs[name].has_ended:
+                    pair.scheduler.step()
+            while writing := [name for name in ways if not outputs[name].has_ended]:
+                name = min(writing, key=lambda name: len(outputs[name].job.history))
                 began = time.perf_counter()
-                runtimes[name].scheduler.step()
+                engines[name]._pair.scheduler.step()
                 seconds[name] += time.perf_counter() - began
-            for name, runtime in runtimes.items():
-                tokens[name] += answers[name].result().generated_tokens - 1
-                passes[name] += answers[name].result().rounds
-                while runtime.scheduler.has_work:
-                    runtime.scheduler.step()
+            for name, engine in engines.items():
+                if isinstance(error := outputs[name].outcome, BaseException):
+                    raise error
+                tokens[name] += len(outputs[name].tokens) - 1
+                passes[name] += len(outputs[name].tally.passes) - 1
+                while engine._pair.scheduler.has_work:
+                    engine._pair.scheduler.step()
     print(json.dumps({name: round(tokens[name] / seconds[name], 2) for name in ways}))
     reporter.aside(
         "Tokens a pass: " + ", ".join(f"{name} {tokens[name] / passes[name]:.2f}" for name in ways)

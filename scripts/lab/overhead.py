@@ -17,7 +17,7 @@ from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.planner import Planner
 from draftline.drafting.planner_state import SavedState
-from draftline.engine.answer import Answer, ModelFacts
+from draftline.engine.output import ModelFacts, Output
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, Settings
 from draftline.text.detokenizer import Detokenizer
@@ -120,13 +120,13 @@ def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: S
     planner.start_from(SavedState())
     scheduler = Scheduler(KvCache(models[0]), planner, clock)
     facts = ModelFacts(models[0].context_size, (), lambda _: b"word ", (), False, lambda: True)
-    answer = Answer(_PROMPT, settings, facts, Detokenizer())
-    answer.waits_for_reader = False
+    answer = Output(_PROMPT, settings, facts, Detokenizer())
     scheduler.submit(answer.job)
     began = time.perf_counter()
     while scheduler.has_work:
         scheduler.step()
-    answer.result()
+    if isinstance(answer.outcome, BaseException):
+        raise answer.outcome
     seconds = time.perf_counter() - began - sum(one.real for one in models)
     return {
         "rows_per_pass": models[0].rows / len(answer.tally.passes),

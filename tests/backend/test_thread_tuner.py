@@ -104,7 +104,7 @@ def test_the_text_stays_as_the_count_changes_and_a_count_that_was_set_stays(
     monkeypatch.setattr(FreeCpus, "count", lambda _: free[0])
     with Engine(model=main_gguf, draft=draft_gguf, threads=threads) as engine:
         calm, used = engine.generate("Hi", **options), set()
-        main, passes = engine._runtime.main, itertools.count()
+        main, passes = engine._pair.main, itertools.count()
         extend = main.extend
 
         def crowded_at_times(reads):

@@ -83,10 +83,10 @@ def two_turns(engine, **options):
 
 def test_a_chat_gets_the_tokens_of_a_whole_cache_and_does_not_read_its_first_turn_again(kernels, files):
     with Engine(model=files[0], ctx_size=2048, parallel=16) as whole:
-        assert not whole._runtime.main.arithmetic[-1]
+        assert not whole._pair.main.arithmetic[-1]
         expected = [reply.tokens for reply in two_turns(whole, strategy="off")]
     with Engine(model=files[0], draft=files[1], ctx_size=2048) as engine:
-        assert engine._runtime.main.most_slots == 1
+        assert engine._pair.main.most_slots == 1
         flat_clock(engine)
         for options in ({"strategy": "off"}, {"draft_max": 6}, {"strategy": "auto", "draft_max": 30}):
             first, second = two_turns(engine, **options)

@@ -8,7 +8,7 @@ import stat
 from rich.console import Console
 
 from draftline.commands.terminal.live import write_markdown
-from draftline.text.detokenizer import Piece
+from draftline.engine.reply import Piece
 from tests.rigs.process import draftline
 from tests.rigs.terminal import Terminal, Window
 

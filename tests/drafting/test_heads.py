@@ -122,7 +122,7 @@ def test_the_tokens_are_those_of_off_over_two_turns(pairs, kind, rigged, samplin
             replies = two_turns(engine, **options, **sampling)
             assert [reply.tokens for reply in replies] == plain
             assert options == {"strategy": "off"} or replies[0].drafters["model"]["drafted"]
-        assert engine._runtime.planner.sources["model"].states.missed == 0
+        assert engine._pair.planner.sources["model"].states.missed == 0
 
 
 @pytest.mark.parametrize("kind", ["MTP inside", "MTP"])
@@ -145,10 +145,10 @@ def test_requests_that_share_passes_get_the_drafts_that_they_get_alone(pairs, ki
     with Engine(model=pairs[kind, False][0], draft=pairs[kind, False][1], parallel=4) as engine:
         alone = drafts(engine.generate(prompt, **asked) for prompt in prompts)
         engine.reset()
-        answers = [engine._desk.submit(prompt, asked) for prompt in prompts]
+        answers = [engine.submit(prompt, **asked) for prompt in prompts]
         assert drafts(answer.result() for answer in answers) == alone
         assert max(one.width for one in answers[0].tally.passes[1:]) >= 16
-        assert engine._runtime.planner.sources["model"].states.missed == 0
+        assert engine._pair.planner.sources["model"].states.missed == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -156,7 +156,7 @@ def test_a_head_has_its_part_in_the_prompt_cache(pairs, kind, monkeypatch):
     def asked(question, **options):
         with Engine(model=pairs[kind, False][0], draft=pairs[kind, False][1], **options) as engine:
             reply = engine.generate(PROMPT * 30 + question, seed=1, max_tokens=20, draft_max=3)
-            return reply, engine._runtime.planner.sources["model"].states.missed
+            return reply, engine._pair.planner.sources["model"].states.missed
 
     monkeypatch.setattr(scheduler, "_SLOW_SECONDS", 0)
     asked("Why?")

@@ -86,7 +86,7 @@ def test_a_prediction_that_cannot_be_used_is_said(main_gguf, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "qwen3moe", "gemma3", "lfm2"])
 def test_a_model_drafts_for_itself_and_keeps_its_tokens(kernels, tmp_path, name, sampling):
     with Engine(model=architectures.write(tmp_path / "m.gguf", name), draft="self", ctx_size=512) as engine:
-        main, draft = engine._runtime._contexts
+        main, draft = engine._pair._contexts
         assert draft.weights is main.weights
         flat_clock(engine)
         plain = [reply.tokens for reply in two_turns(engine, strategy="off", **sampling)]
@@ -106,7 +106,7 @@ def test_the_layer_that_matters_least_is_skipped_and_remembered(kernels, tmp_pat
     path = tiny.write_gguf(tmp_path / "m.gguf")
     for _ in range(2):
         with Engine(model=path, draft="SELF") as engine:
-            assert engine._runtime._contexts[1].arithmetic[-2:] == ("without", idle)
+            assert engine._pair._contexts[1].arithmetic[-2:] == ("without", idle)
             reply = engine.generate("Hi", seed=1, max_tokens=60, draft_max=3)
         assert reply.accepted > 0.7 * reply.drafted
         monkeypatch.delattr(skipping, "_Probe", raising=False)

@@ -201,7 +201,7 @@ def test_noisy_timings_are_smoothed_towards_the_true_curve(cost):
 
 def test_expecting_steep_costs_spares_the_first_rounds_a_wide_tree(main_gguf):
     with Engine(model=main_gguf, kernels="off") as engine:
-        slope = engine._runtime.planner.slope
+        slope = engine._pair.planner.slope
     told, untold = (rig_of(close, COSTS["steep"]) for _ in range(2))
     told.planner.slope = slope
     told.forget()

@@ -31,8 +31,8 @@ def requests(count, rng):
 
 def batch_sizes_of(engine):
     """Gets the number of requests in each pass of the main model."""
-    batch_sizes, extend = [], engine._runtime.main.extend
-    engine._runtime.main.extend = lambda reads: (batch_sizes.append(len(reads)), extend(reads))[1]
+    batch_sizes, extend = [], engine._pair.main.extend
+    engine._pair.main.extend = lambda reads: (batch_sizes.append(len(reads)), extend(reads))[1]
     return batch_sizes
 
 
@@ -52,12 +52,11 @@ def test_every_request_has_the_tokens_that_it_has_alone(kernels, tmp_path, main,
         alone = [(plain.reset(), plain.generate(prompt, **options).tokens)[1] for prompt, options in asked]
     with Engine(**pair, parallel=parallel, ctx_size=512) as engine:
         counted_clock(engine, lambda width: 1 + width / 100)
-        batch_sizes, runtime, answers, kept = batch_sizes_of(engine), engine._runtime, [], []
+        batch_sizes, runtime, answers, kept = batch_sizes_of(engine), engine._pair, [], []
         # The steps are taken here, not by the engine's thread, so that a seed gives one schedule.
-        runtime.passes.close()
+        runtime.loop.close()
         for prompt, options in asked:
-            answers.append(runtime.prepare(engine._desk.request(prompt, options | DRAFTING[rng.integers(4)])))
-            answers[-1].waits_for_reader = False
+            answers.append(engine._prepare(prompt, options | DRAFTING[rng.integers(4)]))
             runtime.scheduler.submit(answers[-1].job)
             for _ in range(rng.integers(3)):
                 runtime.scheduler.step()
@@ -66,7 +65,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(kernels, tmp_path, main,
         while runtime.scheduler.has_work:
             runtime.scheduler.step()
         kept = [at for at, answer in enumerate(answers) if not answer.job.cancelled]
-        assert [answers[at].result().tokens for at in kept] == [alone[at] for at in kept]
+        assert [answers[at].outcome.tokens for at in kept] == [alone[at] for at in kept]
     assert max(batch_sizes) == 1 if main == "lfm2" else min(parallel, 5) <= max(batch_sizes) <= parallel
 
 
@@ -113,7 +112,7 @@ def test_a_stream_that_is_dropped_leaves_no_request_behind(engine):
         other.submit(lambda: list(islice(engine.stream("Hi", seed=1), 2))).result()
     gc.collect()
     engine.reset()
-    assert engine._runtime.scheduler.jobs == []
+    assert engine._pair.scheduler.jobs == []
 
 
 def test_tasks_get_their_own_answers_and_cut_off_no_other(engine):
@@ -136,8 +135,8 @@ def test_tasks_get_their_own_answers_and_cut_off_no_other(engine):
 @pytest.mark.parametrize("way", ["agenerate", "to_thread"])
 def test_a_request_that_times_out_does_not_disturb_the_next(engine, way):
     expected, timed_out = engine.generate("Next", seed=1, max_tokens=20).tokens, threading.Event()
-    extend, passes = engine._runtime.main.extend, []
-    engine._runtime.main.extend = lambda reads: (timed_out.wait(), passes.append(reads), extend(reads))[2]
+    extend, passes = engine._pair.main.extend, []
+    engine._pair.main.extend = lambda reads: (timed_out.wait(), passes.append(reads), extend(reads))[2]
 
     def start(prompt, count):
         options = {"seed": 1, "max_tokens": count, "strategy": "off"}
@@ -176,9 +175,9 @@ expected = [inherited(seed) for seed in range(2)]
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.map(inherited, range(2)) == pool.map(own, range(2)) == expected)
 gate = multiprocessing.Event()
-extend = engine._runtime.main.extend
-engine._runtime.main.extend = lambda reads: (gate.wait(), extend(reads))[1]
-busy = engine._desk.submit("Hi", {"seed": 0, "max_tokens": 20})
+extend = engine._pair.main.extend
+engine._pair.main.extend = lambda reads: (gate.wait(), extend(reads))[1]
+busy = engine.submit("Hi", **{"seed": 0, "max_tokens": 20})
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.apply(inherited, [0]))
 gate.set()

@@ -88,7 +88,7 @@ def ctrl_c():
 
     def press(engine):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        while engine._runtime.scheduler.running and not engine._runtime._abort._text.value:
+        while engine._pair.scheduler.running and not engine._pair._abort._text.value:
             time.sleep(0.001)
 
     outer = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -309,8 +309,8 @@ def test_a_long_prompt_shows_its_progress(main_gguf, monkeypatch):
 
     monkeypatch.setattr("draftline.engine.stream._PATIENCE_SECONDS", 0.01)
     with Engine(model=main_gguf, reporter=Watching(), raw=True, ctx_size=1024) as engine:
-        extend = engine._runtime.main.extend
-        engine._runtime.main.extend = lambda reads: (
+        extend = engine._pair.main.extend
+        engine._pair.main.extend = lambda reads: (
             seen.clear(),
             seen.wait(),
             seen.clear(),

@@ -46,7 +46,7 @@ def test_a_second_question_reads_only_the_end_on_both_models_and_has_the_cold_to
     assert files() == []
     ask(f"{DOCUMENT}Why?", **pair, draft_max=4)
     with Engine(**pair, ctx_size=1024, draft_max=4) as engine:
-        draft, read = engine._runtime.planner.sources["model"].cache.model, []
+        draft, read = engine._pair.planner.sources["model"].cache.model, []
         extend = draft.extend
         draft.extend = lambda reads: (read.append(len(reads[0].tokens)), extend(reads))[1]
         engine.generate("Something else, which leaves holes in the cache.", **ASKED)
@@ -74,8 +74,8 @@ def test_a_prompt_that_is_short_or_quick_is_not_kept(ask, monkeypatch):
 
 def test_nothing_is_written_before_the_answer_is_out_and_only_the_owner_can_read_it(main_gguf):
     with Engine(model=main_gguf, ctx_size=1024) as engine:
-        extend, before = engine._runtime.main.extend, []
-        engine._runtime.main.extend = lambda reads: (before.extend(files()), extend(reads))[1]
+        extend, before = engine._pair.main.extend, []
+        engine._pair.main.extend = lambda reads: (before.extend(files()), extend(reads))[1]
         engine.generate(DOCUMENT, **ASKED)
     assert before == []
     assert {path.stat().st_mode & 0o777 for path in files()} == {0o600}
@@ -111,9 +111,9 @@ def test_what_other_weights_or_other_kernels_have_read_is_not_used(ask, tmp_path
 
 def test_the_next_request_does_not_wait_for_the_last_one_to_be_stored(ask, main_gguf):
     with Engine(model=main_gguf, ctx_size=2048, parallel=1) as engine:
-        extend, stored = engine._runtime.main.extend, []
-        engine._runtime.main.extend = lambda reads: (stored.append(len(files())), extend(reads))[1]
-        for answer in [engine._desk.submit(text, {"max_tokens": 1}) for text in (DOCUMENT, OTHER)]:
+        extend, stored = engine._pair.main.extend, []
+        engine._pair.main.extend = lambda reads: (stored.append(len(files())), extend(reads))[1]
+        for answer in [engine.submit(text, **{"max_tokens": 1}) for text in (DOCUMENT, OTHER)]:
             answer.result()
     assert max(stored) <= 1
     assert [ask(text).cached_tokens > 500 for text in (DOCUMENT, OTHER)] == [True, True]

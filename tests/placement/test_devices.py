@@ -56,7 +56,7 @@ def as_gpu():
 
 
 def offloads(engine):
-    return [(one.weights.offload.count, one.weights.offload.cpu_experts) for one in engine._runtime._contexts]
+    return [(one.weights.offload.count, one.weights.offload.cpu_experts) for one in engine._pair._contexts]
 
 
 def test_a_build_with_rpc_and_no_gpu_is_a_cpu_build(engine):
@@ -73,7 +73,7 @@ def test_whole_and_partial_offload_give_the_cpus_text(
         expected = on_cpu.generate(PROMPT, **ASKED).tokens
     rpc = [worker.address, *(new_worker().address for _ in range(workers - 1))]
     with Engine(model=exact_gguf, draft=draft_gguf, rpc=rpc, gpu_layers=layers) as engine:
-        assert (offloads(engine), len(engine._runtime.main.weights.offload.layers)) == (
+        assert (offloads(engine), len(engine._pair.main.weights.offload.layers)) == (
             [(layers or 3, 0), (0, 0)],
             workers,
         )
@@ -165,7 +165,7 @@ def test_experts_on_the_cpu_run_on_our_kernels(kernels, tmp_path, worker):
             first.append(
                 engine.generate("Hi", temperature=0, max_tokens=1, logprobs=0).logprobs[0]["logprob"]
             )
-            taken.append((workspace := engine._runtime.main._workspace) and workspace.nodes_taken)
+            taken.append((workspace := engine._pair.main._workspace) and workspace.nodes_taken)
     assert (taken, first) == ([None, 3, 6], pytest.approx([first[0]] * 3, abs=0.1))
 
 

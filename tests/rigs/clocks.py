@@ -5,8 +5,8 @@ from draftline.drafting.planner_state import SavedState
 
 def counted_clock(engine, cost):
     """A pass of the main model takes `cost(width)`, and everything else next to nothing."""
-    runtime, spent = engine._runtime, [0.0]
-    extend = runtime.main.extend
+    pair, spent = engine._pair, [0.0]
+    extend = pair.main.extend
 
     def counted(reads):
         spent[0] += cost(sum(len(read.tokens) for read in reads))
@@ -16,9 +16,9 @@ def counted_clock(engine, cost):
         spent[0] += 0.003
         return spent[0]
 
-    runtime.main.extend, runtime.memory = counted, None
-    runtime.scheduler.clock = runtime.planner.clock = clock
-    runtime.planner.start_from(SavedState())
+    pair.main.extend, pair.planner_cache = counted, None
+    pair.scheduler.clock = pair.planner.clock = clock
+    pair.planner.start_from(SavedState())
 
 
 def flat_clock(engine):

@@ -63,7 +63,7 @@ class Puppet:
     """Makes an engine's main model favour a text, token by token, and then its end."""
 
     def __init__(self, engine):
-        self.engine, self.vocabulary, main = engine, engine._runtime.vocabulary, engine._runtime.main
+        self.engine, self.vocabulary, main = engine, engine._pair.main.weights.vocabulary, engine._pair.main
         self._script, self._prompt_length, extend = [], 0, main.extend
 
         def scripted(reads):
@@ -74,16 +74,16 @@ class Puppet:
                 scores[self._script[at : at + 1]] = 20
             return logits
 
-        def with_next_script(request):
-            answer = prepare(request)
+        def with_next_script(*request):
+            answer = prepare(*request)
             if self._due:
                 self._script = self.vocabulary.tokenize(self._due.pop(0), parse_control=True)
                 self._prompt_length = answer.job.prompt_length
                 self.prompts.append(self.text_of(answer.job.history))
             return answer
 
-        self._due, self.prompts, prepare = [], [], engine._runtime.prepare
-        main.extend, engine._runtime.prepare = scripted, with_next_script
+        self._due, self.prompts, prepare = [], [], engine._prepare
+        main.extend, engine._prepare = scripted, with_next_script
 
     def will_say(self, *texts):
         """One for each of the next requests, which must draft chains. Their `prompts` are kept as text."""

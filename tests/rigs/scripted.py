@@ -5,6 +5,7 @@ from array import array
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.planner import Planner
 from draftline.drafting.planner_state import SavedState
-from draftline.engine.answer import Answer, ModelFacts
+from draftline.engine.output import ModelFacts, Output
+from draftline.engine.handle import Handle
+from draftline.engine.notes import Notes
 from draftline.engine.stream import Stream
 from draftline.settings.schema import Settings
 from draftline.text.detokenizer import Detokenizer
@@ -156,6 +159,12 @@ def digest(history):
     return zlib.crc32(array("i", history))
 
 
+class Queued(Output):
+    def result(self):
+        assert self.has_ended
+        return Handle(self, Mock(), Notes(Reporter())).result()
+
+
 class Rig:
     """The scheduler on scripted models, with no thread of its own. Token i is byte i.
 
@@ -194,7 +203,7 @@ class Rig:
         facts = ModelFacts(
             self.main.context_size, {END}, lambda token: bytes([token % 256]), (), False, lambda: True
         )
-        answer = Answer(
+        answer = Queued(
             prompt, Settings(max_tokens=n, **options), facts, Detokenizer(options.get("stop", ()))
         )
         answer.job.rule = rule or answer.job.rule
@@ -203,7 +212,6 @@ class Rig:
     def queue(self, *arguments, **options):
         """A request that goes on whether or not it is read."""
         answer = self.answer(*arguments, **options)
-        answer.waits_for_reader = False
         self.scheduler.submit(answer.job)
         return answer
 
@@ -211,13 +219,12 @@ class Rig:
         while self.scheduler.has_work:
             self.scheduler.step()
 
-    # These three stand in for the pass thread.
-    def submit(self, job):
-        self.scheduler.submit(job)
+    # These three stand in for the engine loop.
+    def check_process(self, job):
         self.wake()
 
     def wake(self):
-        while not (self._latest.unread or self._latest.has_ended):
+        while self._latest.taken == len(self._latest.parts) and not self._latest.has_ended:
             self.scheduler.step()
 
     def cancel(self, job):
@@ -225,8 +232,10 @@ class Rig:
         self.scheduler.drop_cancelled()
 
     def stream(self, *arguments, **options):
-        self._latest = self.answer(*arguments, **options)
-        return Stream(self._latest, self, Reporter())
+        self._latest = self.queue(*arguments, **options)
+        stream = Stream(Handle(self._latest, self, Notes(Reporter())))
+        stream.tally = self._latest.tally
+        return stream
 
     def reply(self, *arguments, **options):
         stream = self.stream(*arguments, **options)

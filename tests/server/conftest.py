@@ -62,7 +62,7 @@ def served():
             bound("127.0.0.1", 0) as listener,
             closing(Clients(f"http://127.0.0.1:{listener.getsockname()[1]}")) as made,
         ):
-            made.service = Service(engine._desk, "rigged", most_answers)
+            made.service = Service(engine, "rigged", most_answers)
             server = Server(App(made.service, Access(), print), most_connections=most_connections, grace=0)
             (thread := threading.Thread(target=server.serve_on, args=[listener])).start()
             try:

@@ -37,7 +37,7 @@ class Gate:
     """Holds each pass of the main model back until it is let through."""
 
     def __init__(self, engine):
-        self.passes, self._turns, main = 0, threading.Semaphore(0), engine._runtime.main
+        self.passes, self._turns, main = 0, threading.Semaphore(0), engine._pair.main
         extend = main.extend
 
         def held(reads):
@@ -159,7 +159,7 @@ def test_a_client_that_leaves_frees_its_place_within_a_round(served, main_gguf, 
         with sent(clients.port, asking(prompt, max_tokens=100, stream=stream)):
             gate.let_through(1)
             until(lambda: gate.passes == 2)
-            (job,) = engine._runtime.scheduler.running
+            (job,) = engine._pair.scheduler.running
             assert bool(job.tally.passes) == (prompt == "Hi")
         until(lambda: job.cancelled)
         gate.let_through()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from draftline.commands.terminal import live
-from draftline.text.detokenizer import Piece
+from draftline.engine.reply import Piece
 from tests.rigs.terminal import Window
 
 REPLY = '''# A *title*

@@ -36,9 +36,9 @@ class Grammars:
 
     def start(self, gbnf: str, subject: str) -> "State":
         """Returns the grammar's initial state. Error messages call the grammar `subject`."""
-        if not (self._latest and self._latest[0] == gbnf):
-            self._latest = gbnf, self._parse(gbnf, subject)
-        return self._latest[1]
+        if not ((latest := self._latest) and latest[0] == gbnf):
+            self._latest = latest = gbnf, self._parse(gbnf, subject)
+        return latest[1]
 
     def _parse(self, gbnf: str, subject: str) -> "State":
         usable = self._usable_in(gbnf, subject)

@@ -6,8 +6,7 @@ from typing import Any
 
 from draftline.batch.results import Result
 from draftline.batch.rows import Row
-from draftline.engine.answer import Answer
-from draftline.engine.desk import Desk
+from draftline.engine.engine import Engine, Handle
 from draftline.errors import DraftlineError, WorkerError
 
 _WINDOW = 256
@@ -22,17 +21,17 @@ class Task:
     def __init__(self, row: Row, before: Result | None, *, is_due: bool) -> None:
         self.row, self.before, self.is_due = row, before, is_due
         self.new: Result | None = {"error": row.error} if is_due and row.error else None
-        self.answer: Answer | None = None
+        self.answer: Handle | None = None
         self._said: list[str] = []
 
     @property
     def is_done(self) -> bool:
         return bool(self.new) or not self.is_due
 
-    def go_on(self, desk: Desk) -> None:
+    def go_on(self, engine: Engine) -> None:
         """Take any answer that has ended, and start the next turn. It never waits."""
         row = self.row
-        if self.is_done or (self.answer and not self.answer.has_ended):
+        if self.is_done or (self.answer and not self.answer.done()):
             return
         try:
             if self.answer:
@@ -42,7 +41,7 @@ class Task:
                     self.new = reply.to_dict() | ({"turns": self._said} if row.later_turns else {})
                     return
             system = {} if row.system is None else {"system": row.system}
-            self.answer = desk.submit(self._prompt(), {**system, **row.options})
+            self.answer = engine.submit(self._prompt(), **{**system, **row.options})
         except WorkerError:  # Every other row would fail too.
             raise
         except DraftlineError as error:
@@ -55,7 +54,7 @@ class Task:
         return messages if self._said else self.row.prompt
 
 
-def in_order(desk: Desk, tasks: Iterable[Task]) -> Iterator[Task]:
+def in_order(engine: Engine, tasks: Iterable[Task]) -> Iterator[Task]:
     """Answers the tasks, and yields each when it is done, in the order in which they came."""
     queued: deque[Task] = deque()
 
@@ -64,18 +63,18 @@ def in_order(desk: Desk, tasks: Iterable[Task]) -> Iterator[Task]:
         while not task.is_done:
             assert task.answer
             going_on = [other for other in queued if other.row.later_turns]
-            if not task.answer.has_ended:
-                task.answer.changed.wait(_POLL_SECONDS if going_on else None)
+            if not task.answer.done():
+                task.answer.wait(_POLL_SECONDS if going_on else None)
             for one in (task, *going_on):
-                one.go_on(desk)
+                one.go_on(engine)
         return queued.popleft()
 
     for task in tasks:
-        task.go_on(desk)
+        task.go_on(engine)
         queued.append(task)
         # One that is ready is not held back while the window fills.
         while queued:
-            queued[0].go_on(desk)
+            queued[0].go_on(engine)
             if len(queued) <= _WINDOW and not queued[0].is_done:
                 break
             yield first()

@@ -9,7 +9,7 @@ from draftline.batch.answering import Task, in_order
 from draftline.batch.earlier import Earlier
 from draftline.batch.results import Result, Results
 from draftline.batch.rows import Row, Rows
-from draftline.engine.engine import desk_of, engine_with
+from draftline.engine.engine import Engine
 from draftline.errors import InputError
 from draftline.placement.pair import note_no_draft, with_draft_on_disk
 from draftline.reporting import Reporter
@@ -51,13 +51,13 @@ def _answer(
     """Answers and stores the rows that are due. `present` is how many results the file has already."""
     left, settings = outcome.rows - outcome.kept, with_draft_on_disk(earlier.settings, reporter)
     with (
-        engine_with(settings, reporter, batch_size=min(left, _BATCH_SIZE)) as engine,
+        Engine.from_settings(settings, reporter, batch_size=min(left, _BATCH_SIZE)) as engine,
         reporter.progress(f"Answering {left:,} of {outcome.rows:,} prompts") as advance,
     ):
 
         def answered(pairs: Iterable[tuple[Row, Result | None]]) -> Iterator[Result]:
             tasks = (Task(row, before, is_due=earlier.is_due(row, before)) for row, before in pairs)
-            for task in in_order(desk_of(engine), tasks):
+            for task in in_order(engine, tasks):
                 if task.new:
                     outcome.failed += "error" in task.new
                     outcome.answered += "error" not in task.new

@@ -9,7 +9,7 @@ from draftline.bench.compare import USUAL_TOKENS, affordable_tokens, interleave,
 from draftline.bench.prompts import Case, built_in
 from draftline.bench.report import Report, report_on
 from draftline.bench.systems import Options, Ours, Sample
-from draftline.engine.engine import Engine, desk_of
+from draftline.engine.engine import Engine
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
@@ -30,7 +30,7 @@ def measure(
 
     Without `repeats`, rounds are added while the result is undecided, within the limits above.
     """
-    settings = desk_of(engine).with_model_defaults(settings)
+    settings = engine.with_model_defaults(settings)
     cases = [*(own_cases or built_in())] * (repeats or 1)
     for case in cases:
         engine.tokenize(case.prompt)  # This refuses a prompt that is too long now, not minutes later.

@@ -51,12 +51,10 @@ class Ours:
 
     def run(self, prompt: str, max_tokens: int) -> Sample:
         self.engine.reset()
-        stream = self.engine.stream(prompt, max_tokens=max_tokens, **self.options)
-        text, reply = "".join(stream), stream.reply
+        handle = self.engine.submit(prompt, max_tokens=max_tokens, **self.options)
+        text, reply, passes = "".join(handle), handle.result(), handle.output.tally.passes[1:]
         times = reply.prompt_tokens, reply.prompt_seconds, reply.decode_seconds
-        return Sample(
-            text, reply.generated_tokens, *times, reply.tokens, stream.tally.passes[1:], reply.drafters
-        )
+        return Sample(text, reply.generated_tokens, *times, reply.tokens, passes, reply.drafters)
 
     def peak_memory(self) -> int | None:
         return peak_memory_of("self")

@@ -74,7 +74,7 @@ def bench(
     from draftline.bench.systems import line_up
     from draftline.commands.terminal.bench_report import show
     from draftline.commands.terminal.reporter import TerminalReporter
-    from draftline.engine.engine import engine_with, pull
+    from draftline.engine.engine import Engine, pull
     from draftline.settings import saving
     from draftline.settings.resolve import request_settings, resolve
 
@@ -93,7 +93,7 @@ def bench(
     ways = line_up(settings, fixed_lengths)
     tried = {name: request_settings(settings, options) for name, options in ways.items()}
     seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
-    with engine_with(replace(settings, parallel=None, prompt_cache=False), reporter) as engine:
+    with Engine.from_settings(replace(settings, parallel=None, prompt_cache=False), reporter) as engine:
         report = measure(engine, seeded, ways, commands, cases, repeats, reporter)
     if settings.json:
         print(json.dumps(asdict(report)), flush=True)

@@ -79,7 +79,7 @@ def run(
     to_messages(prompt, settings.system, settings.prompt_template)  # A mistake is found before any download.
 
     from draftline.commands.chat.session import Session
-    from draftline.engine.engine import engine_with
+    from draftline.engine.engine import Engine
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
 
     settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
@@ -93,7 +93,7 @@ def run(
         except RunError as error:
             reporter.note(f"This answer cannot be kept for --continue ({brief(error.__cause__ or error)}).")
 
-    with engine_with(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
+    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if resume:
             Session(engine, settings, reporter, conversation, None if no_save else autosave, view=view).say(
                 prompt

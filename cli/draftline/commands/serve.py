@@ -81,21 +81,21 @@ def serve(
         keys = [key]
     access = checked_access(host, keys or (), hosts or (), origins or (), no_key=no_key)
 
-    from draftline.engine.engine import desk_of, engine_with
+    from draftline.engine.engine import Engine
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
     from draftline.server.app import App
     from draftline.server.service import Service
 
     with (
         bound(host, port) as listener,
-        engine_with(
+        Engine.from_settings(
             settings := with_draft_on_disk(with_open_draft(settings, profile, flags), reporter),
             reporter,
             batch_size=_BATCH_SIZE,
         ) as engine,
     ):
-        engine.stream("Hi").close()  # Defaults that no request could use are an error now.
-        service = Service(desk_of(engine), alias or desk_of(engine).runtime.model_name, most_answers)
+        engine.validate("Hi")  # Defaults that no request could use are an error now.
+        service = Service(engine, alias or engine.model_name, most_answers)
         app = App(
             service, access, lambda line: reporter.aside(line) if settings.stats or "\n" in line else None
         )

@@ -51,7 +51,7 @@ class Tally:
 
 
 class Listener(Protocol):
-    """Where a job's tokens go. The scheduler's thread calls it."""
+    """Where a job's tokens go. The engine loop calls it."""
 
     has_ended: bool
 

@@ -28,12 +28,16 @@ class Store(Protocol):
 
     def give_up(self, slot: Slot) -> None: ...
 
+    def finish(self, slot: Slot) -> None:
+        """Copies as much of a queued slot as it can without waiting for the disk, and gives up the rest."""
+
     @property
     def has_work(self) -> bool:
         """Whether anything is queued. The two models share one queue, which `write_some` works through."""
         ...
 
-    def write_some(self) -> None: ...
+    def write_some(self, *, is_idle: bool) -> None:
+        """Does a little of the work. It pauses for the disk only if no request would wait (`is_idle`)."""
 
 
 class KvCache:
@@ -67,8 +71,8 @@ class KvCache:
         )
         is_last_place = self._idle == [best] and len(self.slots) == self.model.most_slots
         if best and (is_spare or is_last_place):
-            if self.model.can_branch:
-                self._finish_storing(best)
+            if self.store:
+                self.store.finish(best)
             self._idle.remove(slot := best)
         else:
             if len(self._idle) > _MOST_IDLE or len(self.slots) == self.model.most_slots:
@@ -142,12 +146,9 @@ class KvCache:
         if slot.is_mid_prompt and not reading.more and (state := self.model.save(slot.number, 0, length)):
             slot.snapshot = length, state
 
-    def _finish_storing(self, slot: Slot) -> None:
-        while self.store and self.store.awaits(slot):
-            self.store.write_some()
-
     def _drop(self, slot: Slot) -> None:
-        self._finish_storing(slot)
+        if self.store:
+            self.store.finish(slot)
         self._idle.remove(slot)
         self.model.close_slot(slot.number)
 

@@ -83,7 +83,7 @@ class Scheduler:
                 self._run(active)
             # A prompt is stored a block at a time, and never while a request waits for its first token.
             if self.cache.store and all(one.is_writing for one in self._running):
-                self.cache.store.write_some()
+                self.cache.store.write_some(is_idle=not active)
         except AbortedError:
             pass
         except Exception as error:

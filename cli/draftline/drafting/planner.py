@@ -10,7 +10,8 @@ width is worth and the less they draft, until on a CPU they do not draft at all.
 objective for one round.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from draftline.drafting.policies import Policy, policy_for
 from draftline.drafting.round import Round
 from draftline.drafting.search import chances, deepen
 from draftline.drafting.tree import Tree, likeliest_nodes
+from draftline.errors import RunError
 from draftline.settings.schema import MAX_PARALLEL
 
 _LONGEST_CHAIN = 32
@@ -46,10 +48,20 @@ _FEWEST_REQUESTS, _SATURATION = 8, 1.05
 
 
 class Planner:
-    """Implements `decoding.proposer.Proposer`. `slope` is assumed for costs that are not known."""
+    """Implements `decoding.proposer.Proposer`. `slope` is assumed for costs that are not known.
 
-    def __init__(self, main: Model, clock: Callable[[], float], slope: float = GENTLE) -> None:
-        self._main, self.clock, self.slope = main, clock, slope
+    If a draft model fails, the planner goes on without it, and tells `note` why.
+    """
+
+    def __init__(
+        self,
+        main: Model,
+        clock: Callable[[], float],
+        slope: float = GENTLE,
+        note: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._main, self.clock, self.slope, self._note = main, clock, slope, note
+        self.has_lost_draft = False
         self.sources: dict[str, Source] = {}
         self._policies: dict[Job, Policy] = {}
         self._rows: list[tuple[Tree, list[Node]] | None] = []
@@ -77,21 +89,50 @@ class Planner:
         return int(counts[np.argmax(each <= _SATURATION * each.min())])
 
     def join(self, job: Job) -> None:
-        self._policies[job] = policy_for(job, self.sources, self.state.pool)
-        for drafter in self._policies[job].drafters:
-            drafter.follow(job.history)
+        with self._surviving_the_draft():
+            self._start_policy(job)
+        if job not in self._policies:
+            self._start_policy(job)
 
     def leave(self, job: Job, *, store: bool) -> None:
-        for name in self._policies.pop(job).models:
-            self.sources[name].leave(job, store=store)
+        with self._surviving_the_draft():
+            for name in self._policies.pop(job).models:
+                self.sources[name].leave(job, store=store)
 
     def read_prompts(self, lengths: Mapping[Job, int], batch_size: int) -> None:
         """Lets the model drafters read the prompts, unless the jobs are too many for drafting to pay.
 
         A drafter that skips a prompt can catch up later.
         """
-        if not lengths:
-            return
+        if lengths:
+            with self._surviving_the_draft():
+                self._read_prompts(lengths, batch_size)
+
+    def propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
+        with self._surviving_the_draft():
+            return self._propose(jobs, load)
+        return self._propose(jobs, load)
+
+    @contextmanager
+    def _surviving_the_draft(self) -> Iterator[None]:
+        """Drops the model drafters if the block fails, and restarts every job's policy without them."""
+        try:
+            yield
+        except RunError as error:
+            if not self.sources:
+                raise
+            self._note(f"Going on without the draft model. {error}")
+            self.sources, self.has_lost_draft = {}, True
+            self.start_from(self.known)
+            for job in self._policies:
+                self._start_policy(job)
+
+    def _start_policy(self, job: Job) -> None:
+        self._policies[job] = policy_for(job, self.sources, self.state.pool)
+        for drafter in self._policies[job].drafters:
+            drafter.follow(job.history)
+
+    def _read_prompts(self, lengths: Mapping[Job, int], batch_size: int) -> None:
         for name in self.sources:
             stats, load = self.state.drafters[name], Load(batch_size, batch_size, MAX_WIDTH, MAX_WIDTH)
             will_draft = batch_size == 1 or self._best_chain(stats, load, batch_size, _LONGEST_CHAIN, 0)[0]
@@ -104,7 +145,7 @@ class Planner:
                 }
             )
 
-    def propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
+    def _propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
         self._plain_width = load.width if any(self._policies[job].is_planned for job in jobs) else 0
         for job in jobs:
             for drafter in self._policies[job].drafters:

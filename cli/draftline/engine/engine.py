@@ -1,23 +1,31 @@
-"""The public API."""
+"""`Engine`, the public API: it loads a pair of models, and takes requests from any thread."""
 
 import os
 import threading
-import weakref
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
-from draftline.engine.desk import Desk
+from draftline.engine.handle import Handle
+from draftline.engine.input_processor import InputProcessor, check_options
+from draftline.engine.loaded_pair import LoadedPair
+from draftline.engine.loop import forked_while_busy
+from draftline.engine.notes import Notes
+from draftline.engine.output import Output
 from draftline.engine.reply import Reply
-from draftline.engine.runtime import Runtime
+from draftline.engine.request import Completion, Request
 from draftline.engine.stream import AsyncStream, Stream
+from draftline.errors import RunError
 from draftline.placement.pair import fetch_pair
 from draftline.reporting import Reporter
-from draftline.settings.resolve import engine_settings
+from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
-from draftline.text.detokenizer import Piece
 from draftline.text.messages import Prompt
+from draftline.text.template import Sandbox
 
-__all__ = ["AsyncStream", "Engine", "Piece", "Stream", "pull"]
+__all__ = ["AsyncStream", "Engine", "Handle", "Stream", "pull"]
 
 Profile = str | os.PathLike[str] | None
 
@@ -33,13 +41,16 @@ def pull(
 class Engine:
     """A loaded pair. Any number of threads and tasks may use it at once, and their requests share its passes.
 
-    Options are the command line's long names, with underscores: `Engine(model="a.gguf", draft_max=8)`.
+    Options are the command line's long names, with underscores:
+
+        with Engine("smollm2", ctx_size=2048) as engine:
+            print(engine.generate("Why is the sky blue?", max_tokens=100).text)
     """
 
     def __init__(
         self, profile: Profile = None, *, reporter: Reporter | None = None, **options: object
     ) -> None:
-        self._start(engine_settings(profile, options), reporter or Reporter(), batch_size=1)
+        self._load(engine_settings(profile, options), reporter or Reporter(), batch_size=1)
 
     @classmethod
     def from_profile(
@@ -48,34 +59,52 @@ class Engine:
         """Load a profile, by name or path, with `options` on top. Models are downloaded if need be."""
         return cls(profile, reporter=reporter, **options)
 
+    @classmethod
+    def from_settings(cls, settings: Settings, reporter: Reporter, *, batch_size: int = 1) -> Self:
+        """Load resolved settings. The caches get room for `batch_size` requests, unless `parallel` is set."""
+        engine = cls.__new__(cls)
+        engine._load(settings, reporter, batch_size)
+        return engine
+
     @property
     def context_size(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return self._runtime.main.context_size
+        return self._pair.main.context_size
+
+    @property
+    def model_name(self) -> str:
+        return self._pair.model_name
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._desk.settings.chat_template or self._runtime.vocabulary.chat_template)
+        return self._inputs.usual_template is not None
+
+    @property
+    def can_reason(self) -> bool:
+        """Whether the chat template has a place for reasoning."""
+        return bool(self._inputs.usual_template and self._inputs.usual_template.reasoning)
+
+    def submit(self, prompt: Prompt | Completion, **options: object) -> Handle:
+        """Queue a prompt, or a list of messages. `options` hold for this request only.
+
+        Bad input raises here. The answer is written in the background, whether or not anybody reads it.
+        """
+        with self._open():
+            handle = Handle(output := self._prepare(prompt, options), self._pair.loop, self._notes, self)
+            try:
+                self._pair.loop.submit(output.job)
+            except BaseException:
+                handle.cancel()
+                raise
+            return handle
 
     def generate(self, prompt: Prompt, **options: object) -> Reply:
-        """Answer a prompt, or a list of messages. `options` hold for this request only."""
-        stream = self.stream(prompt, **options)
-        try:
-            for _ in stream:
-                pass
-        finally:
-            stream.close()
-        return stream.reply
+        """Submit a request, and wait for its reply."""
+        return self.submit(prompt, **options).result()
 
     def stream(self, prompt: Prompt, **options: object) -> Stream:
-        """Like `generate`, piece by piece.
-
-        It cuts off this thread's earlier stream, if that is unfinished.
-        """
-        stream = self._stream(prompt, options)
-        self._cut_off_own_stream()
-        self._of_thread.stream = weakref.ref(stream)
-        return stream
+        """Submit a request that keeps pace with its reader, and stops if the stream is dropped."""
+        return Stream(self.submit(prompt, **options))
 
     async def agenerate(self, prompt: Prompt, **options: object) -> Reply:
         """`generate` for asyncio. Cancelling it stops the request."""
@@ -85,27 +114,42 @@ class Engine:
         return stream.reply
 
     def astream(self, prompt: Prompt, **options: object) -> AsyncStream:
-        """`stream` for asyncio. Unlike `stream`, it neither cuts off other streams nor is cut off by them."""
-        return AsyncStream(lambda: self._stream(prompt, options))
+        """`stream` for asyncio."""
+        return AsyncStream(lambda: self.stream(prompt, **options))
+
+    def validate(self, prompt: Prompt, **options: object) -> None:
+        """Raise whatever `submit` would, without starting a request."""
+        with self._open():
+            self._prepare(prompt, options)
 
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
-        """The ids that `generate` would read for the same arguments, template included."""
-        return self._desk.tokenize(self._desk.request(prompt, options))
+        """The ids that `submit` would read for the same arguments, template included."""
+        with self._open():
+            return self._inputs.encode(self._request(prompt, options)).tokens
+
+    def count_tokens(self, prompt: Prompt | Completion, **options: object) -> int:
+        """The length of a prompt, even of one that is too long for the context."""
+        with self._open():
+            return len(self._inputs.encode(self._request(prompt, options), must_fit=False).tokens)
+
+    def with_model_defaults(self, settings: Settings) -> Settings:
+        """Fill in the sampling options that `settings` leave to the model."""
+        return settings.with_defaults(self._pair.sampling_defaults)
 
     def reset(self) -> None:
         """Forget all that has been read and learnt, so that the next request runs as the first one did."""
-        self._cut_off_own_stream()
-        with self._desk.lock:
-            if not self._desk.is_closed:
-                self._runtime.reset()
+        if not self._is_closed:
+            with self._open():
+                self._pair.reset()
 
     def close(self) -> None:
-        with self._desk.lock:
-            for stream in [*self._streams]:
-                stream._cut_off()
-            if not self._desk.is_closed:
-                self._desk.is_closed = True
-                self._runtime.close()
+        """Stop every request, and free the models."""
+        self._is_closed = True
+        caller = _this_thread()
+        with self._closing:
+            while any(other[0] == caller[0] for other in self._callers - {caller}):
+                time.sleep(0.001)
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,33 +157,46 @@ class Engine:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Whoever pressed Ctrl-C does not want to wait for the disk.
         if kind and not issubclass(kind, Exception):
-            self._runtime.prompt_cache.is_written = False
+            self._pair.prompt_cache.is_written = False
         self.close()
 
-    def _start(self, settings: Settings, reporter: Reporter, batch_size: int) -> None:
-        self._reporter, self._runtime = reporter, Runtime(settings, reporter, batch_size)
-        self._desk = Desk(self._runtime, settings)
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
-        self._of_thread = threading.local()
+    def _load(self, settings: Settings, reporter: Reporter, batch_size: int) -> None:
+        self._settings, self._notes = settings, Notes(reporter)
+        self._is_closed, self._closing = False, threading.RLock()
+        self._callers: set[tuple[int, int]] = set()
+        """The threads that are preparing a request. They use the vocabulary, so `close` waits for them."""
+        check_options(settings)
+        with ExitStack() as undo:
+            undo.callback(self._notes.flush)
+            undo.callback((sandbox := Sandbox()).close)
+            self._pair = LoadedPair(settings, self._notes, batch_size)
+            undo.callback(self._pair.close)
+            self._inputs = InputProcessor(self._pair, settings, sandbox, self._notes)
+            self._resources = undo.pop_all()
 
-    def _stream(self, prompt: Prompt, options: dict[str, object]) -> Stream:
-        with self._desk.opened():
-            answer = self._desk.prepare(self._desk.request(prompt, options))
-            self._streams.add(stream := Stream(answer, self._runtime.passes, self._reporter, self))
-        return stream
+    def _request(self, prompt: Prompt | Completion, options: Mapping[str, object]) -> Request:
+        return Request.of(prompt, self.with_model_defaults(request_settings(self._settings, options)))
 
-    def _cut_off_own_stream(self) -> None:
-        if (earlier := getattr(self._of_thread, "stream", None)) and (stream := earlier()):
-            stream._cut_off()
+    def _prepare(self, prompt: Prompt | Completion, options: Mapping[str, object]) -> Output:
+        self._pair.main.weights.check()  # Every pass checks this too, but here it fails sooner.
+        output = self._inputs.prepare(request := self._request(prompt, options))
+        self._pair.ready_drafters(request.settings, output.job.prompt_length)
+        return output
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        """Keeps the engine open. It takes no lock, so a large request holds up no other."""
+        caller = _this_thread()
+        if self._pair.loop.is_orphan or any(other[0] != caller[0] for other in self._callers.copy()):
+            raise forked_while_busy()
+        try:
+            self._callers.add(caller)
+            if self._is_closed:
+                raise RunError("This engine is closed: make a new one.")
+            yield
+        finally:
+            self._callers.discard(caller)
 
 
-def engine_with(settings: Settings, reporter: Reporter, *, batch_size: int = 1) -> Engine:
-    """Makes an engine from settings that a command has already resolved. See `Runtime` for `batch_size`."""
-    engine = Engine.__new__(Engine)
-    engine._start(settings, reporter, batch_size)
-    return engine
-
-
-def desk_of(engine: Engine) -> Desk:
-    """Returns the engine's desk, for commands that need more than the public API."""
-    return engine._desk
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()

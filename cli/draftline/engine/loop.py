@@ -12,10 +12,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 
 from draftline.decoding.job import Job
 from draftline.decoding.scheduler import Scheduler
-from draftline.engine.doorbell import Doorbell
 from draftline.errors import RunError
 
 
@@ -41,20 +41,24 @@ class EngineLoop:
         self._send(partial(self._scheduler.submit, job), job)
 
     def call(self, function: Callable[[], None]) -> None:
-        """Runs `function` on the pass thread between two steps, and waits for it."""
-        done, errors = Doorbell(), []
+        """Runs `function` on the loop's thread between two steps, and waits for it."""
+        outcome: SimpleQueue[Exception | None] = SimpleQueue()
 
         def run() -> None:
             try:
                 function()
+                outcome.put(None)
             except Exception as error:
-                errors.append(error)
-            done.ring()
+                outcome.put(error)
 
         self._send(run)
-        done.wait()
-        if errors:
-            raise errors[0]
+        if error := outcome.get():
+            raise error
+
+    def check_process(self, job: Job) -> None:
+        """Raises if a fork has left `job` without the thread that would end it."""
+        if self.is_orphan and not job.listener.has_ended:
+            raise forked_while_busy()
 
     def wake(self) -> None:
         """Restarts the thread if it has stopped. Call this when a paused job may be able to go on."""
@@ -87,7 +91,7 @@ class EngineLoop:
                 self._jobs.add(job)
             if not self._thread:
                 thread = threading.Thread(target=self._run, name="draftline", daemon=False)
-                # `start` waits on an Event, which is not safe where Ctrl-C can land: see doorbell.py.
+                # `start` waits on an Event, whose lock Ctrl-C could leave held for ever.
                 _thread.start_new_thread(thread.start, ())
                 self._thread = thread
 
@@ -124,8 +128,8 @@ _ALL: weakref.WeakSet[EngineLoop] = weakref.WeakSet()
 
 
 def _for_each(method: Callable[[EngineLoop], None]) -> None:
-    for passes in [*_ALL]:
-        method(passes)
+    for loop in [*_ALL]:
+        method(loop)
 
 
 os.register_at_fork(

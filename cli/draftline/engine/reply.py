@@ -1,13 +1,24 @@
-"""One finished answer. Its fields are those of `run --json`."""
+"""What a request gives its caller: pieces of text as it runs, and a `Reply` at its end."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "context"]
 
 
+class Piece(NamedTuple):
+    """Some text of a reply."""
+
+    text: str
+    source: str | None
+    """The drafter that proposed it, if one did."""
+    thinking: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
+    """One finished answer. Its fields are those of `run --json`."""
+
     text: str
     thinking: str
     tokens: list[int]

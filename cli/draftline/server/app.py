@@ -134,14 +134,15 @@ class App:
         return Answering(exchange, self.service.admit(exchange), self._on_failure)
 
     async def _count_tokens(self, protocol: type[Exchange], request: Request) -> Response:
-        count = await self.service.count_tokens(await self._exchange(protocol, request))
+        exchange = await self._exchange(protocol, request)
+        count = await self.service.in_thread(partial(self.service.count_tokens, exchange))
         kind = {"object": "response.input_tokens"} if protocol is OpenAiResponse else {}
         return json_response({"input_tokens": count, **kind})
 
     async def _exchange(self, protocol: type[Exchange], request: Request) -> Exchange:
         try:
             body = await asyncio.wait_for(_body(request), BODY_SECONDS)
-            return protocol(Fields.parsed(body), self.service.model)
+            return await self.service.in_thread(lambda: protocol(Fields.parsed(body), self.service.model))
         except TimeoutError:
             raise RefusedError(
                 408, f"The body did not arrive within {BODY_SECONDS:g} s: send it again."
@@ -159,7 +160,7 @@ class App:
         return json_response(self._about_model())
 
     def _about_model(self) -> Json:
-        name, size = self.service.model, self.service.desk.runtime.main.context_size
+        name, size = self.service.model, self.service.engine.context_size
         created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
         return {
             "id": name,

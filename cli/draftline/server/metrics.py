@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from draftline.engine.answer import Answer
+from draftline.engine.output import Output
 
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts that the main model has read.",
@@ -23,9 +23,9 @@ class Metrics:
         """By route and status."""
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
 
-    def record(self, answer: Answer) -> None:
+    def record(self, output: Output) -> None:
         """Counts an answer that has ended, for whatever reason."""
-        job, tally = answer.job, answer.tally
+        job, tally = output.job, output.tally
         has_begun = bool(tally.passes)
         amounts = {
             "prompt_tokens": tally.read,

@@ -13,12 +13,12 @@ _Part = tuple[str, Literal["answer", "thinking", "markup"]]
 _Place = Literal["start", "opened", "thinking", "closed", "answer"]
 
 
-class Piece(NamedTuple):
+class Span(NamedTuple):
     """Some text of a reply."""
 
     text: str
-    source: str | None
-    """The drafter that proposed it, if one did."""
+    at: int
+    """The index, in the reply, of the token that it comes from."""
     thinking: bool = False
 
 
@@ -26,7 +26,7 @@ class _Share(NamedTuple):
     """One token's share of the held text."""
 
     length: int
-    source: str | None
+    at: int
     is_mark: bool
 
 
@@ -55,10 +55,10 @@ class Detokenizer:
         self._held = ""
         self._shares: deque[_Share] = deque()
 
-    def push(self, piece: bytes | str, source: str | None = None) -> list[Piece]:
+    def push(self, piece: bytes | str, at: int = 0) -> list[Span]:
         """Returns the text that this token makes final. A `str` is a control token's mark, never shown."""
         text = piece if isinstance(piece, str) else self._decoder.decode(piece)
-        self._shares.append(_Share(len(text), source, isinstance(piece, str)))
+        self._shares.append(_Share(len(text), at, isinstance(piece, str)))
         self._held += text
         return [one for part in self._parts() for one in self._release(part)]
 
@@ -66,7 +66,7 @@ class Detokenizer:
     def is_thinking(self) -> bool:
         return self._place in ("opened", "thinking")
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[Span]:
         """Returns the text still held back at the end. Half a character or half a header is dropped."""
         headers = tuple(one.header_opens for one in self._formats if one.header_opens)
         if self._place == "closed" or (self._place == "start" and self._held.lstrip().startswith(headers)):
@@ -142,15 +142,15 @@ class Detokenizer:
     def _through(self, marker: str) -> _Part:
         return self._held[: self._held.index(marker) + len(marker)], "markup"
 
-    def _release(self, part: _Part) -> Iterator[Piece]:
+    def _release(self, part: _Part) -> Iterator[Span]:
         text, kind = part
         self._held = self._held[len(text) :]
         while text:
-            length, source, is_mark = share = self._shares.popleft()
+            length, at, is_mark = share = self._shares.popleft()
             if length > len(text):
                 self._shares.appendleft(share._replace(length=length - len(text)))
             if length and kind != "markup" and not is_mark:
-                yield Piece(text[:length], source, kind == "thinking")
+                yield Span(text[:length], at, kind == "thinking")
             text = text[length:]
 
 

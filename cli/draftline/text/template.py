@@ -1,4 +1,4 @@
-"""A chat template. Templates come from downloaded files, so they run in a sandbox: see `renderer.py`."""
+"""Renders chat templates. They come from downloaded files, so they run in a separate, limited process."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from draftline.errors import InputError, RunError, brief
@@ -25,16 +26,44 @@ class Thinking(NamedTuple):
 
 
 _TEMPLATE_DEFAULT = Thinking()
+_MOST_RENDERERS, _PATIENCE_SECONDS = 4, 0.1
 
 
 class Sandbox:
-    """The process that renders. It starts at once, so that it is ready when the models are."""
+    """The processes that render. One starts at once, and more only while a slow template makes others wait."""
 
+    def __init__(self) -> None:
+        self._idle: SimpleQueue[_Renderer] = SimpleQueue()
+        self._all: weakref.WeakSet[_Renderer] = weakref.WeakSet()
+        self._idle.put(self._new())
+
+    def render(self, source: str, variables: dict[str, object]) -> dict[str, str]:
+        """Returns a dict with one key: `text` or `error`. Several threads may call it at once."""
+        renderer = None
+        while not renderer:
+            try:
+                renderer = self._idle.get(timeout=_PATIENCE_SECONDS)
+            except Empty:
+                renderer = self._new() if len(self._all) < _MOST_RENDERERS else None
+        try:
+            return renderer.render(source, variables)
+        finally:
+            self._idle.put(renderer)
+
+    def close(self) -> None:
+        for renderer in [*self._all]:
+            renderer.close()
+
+    def _new(self) -> "_Renderer":
+        self._all.add(renderer := _Renderer())
+        return renderer
+
+
+class _Renderer:
     def __init__(self) -> None:
         self._start()
 
     def render(self, source: str, variables: dict[str, object]) -> dict[str, str]:
-        """Returns a dict with one key: `text` or `error`."""
         if self._process.poll() is not None:
             self.close()
             self._start()

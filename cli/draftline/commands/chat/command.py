@@ -46,7 +46,7 @@ def chat(
     from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused, read_files
     from draftline.commands.terminal.reporter import TerminalReporter
-    from draftline.engine.engine import engine_with
+    from draftline.engine.engine import Engine
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
 
     reporter, path = TerminalReporter(), store.latest() if resume else None
@@ -61,7 +61,7 @@ def chat(
     attached = read_files(files or ())
     settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
 
-    with engine_with(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
+    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if not engine.has_chat_template:
             raise InputError(
                 "This model has no chat template: give one with --chat-template FILE, or use run."

@@ -97,7 +97,7 @@ class Session:
         """Changes settings, and perhaps the conversation. Nothing changes if the engine refuses them."""
         settings = request_settings(self.settings, values)
         check_for_chat(settings)
-        self.engine.stream("Hi", **as_options(settings, "request")).close()
+        self.engine.validate("Hi", **as_options(settings, "request"))
         self.settings = settings
         if loaded:
             self.start(loaded)

@@ -12,7 +12,6 @@ from draftline.commands.chat.conversation import Conversation
 from draftline.commands.chat.session import SETTABLE, Session
 from draftline.commands.terminal import desktop
 from draftline.commands.terminal.answer import details
-from draftline.engine.engine import desk_of
 from draftline.errors import InputError, suggestion
 from draftline.settings.resolve import as_options
 from draftline.settings.saving import toml, written
@@ -93,7 +92,7 @@ def _set(session: Session, text: str) -> str:
 
 
 def _in_effect(session: Session) -> dict[str, object]:
-    settings = desk_of(session.engine).with_model_defaults(session.settings)
+    settings = session.engine.with_model_defaults(session.settings)
     return {name: getattr(settings, name) for name in SETTABLE}
 
 

@@ -15,7 +15,7 @@ from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.reply import Reply
 from draftline.settings.schema import Settings
 from draftline.text.code_blocks import first_code_block
-from draftline.text.detokenizer import Piece
+from draftline.engine.reply import Piece
 
 if TYPE_CHECKING:
     from draftline.engine.stream import Stream

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from draftline.commands.terminal.escape import inert
 from draftline.engine.reply import Reply
-from draftline.text.detokenizer import Piece
+from draftline.engine.reply import Piece
 
 
 class _Look(NamedTuple):

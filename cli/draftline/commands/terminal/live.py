@@ -9,7 +9,7 @@ from draftline.commands.terminal.drafts import spaced
 from draftline.commands.terminal.escape import inert
 from draftline.commands.terminal.markdown import Markdown, Rows
 from draftline.commands.terminal.screen import Screen
-from draftline.text.detokenizer import Piece
+from draftline.engine.reply import Piece
 
 _DRAWING_SHARE = 0.015
 """At most this share of the time goes to redrawing unfinished lines. Finished lines are always drawn."""

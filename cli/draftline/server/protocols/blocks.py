@@ -8,7 +8,7 @@ from draftline.engine.reply import Reply
 from draftline.server.protocols.exchange import Exchange, Json
 from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
-from draftline.text.detokenizer import Piece
+from draftline.text.detokenizer import Span
 from draftline.text.messages import Message
 
 
@@ -37,34 +37,34 @@ class WithBlocks(Exchange):
     def on_start(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError
 
-    def on_text(self, block: Block, text: str) -> Iterable[Json]:
+    def on_text(self, block: Block, text: str, at: int) -> Iterable[Json]:
         raise NotImplementedError
 
     def on_stop(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError
 
-    def on_piece(self, choice: int, piece: Piece | CallPiece) -> Iterable[Json]:
+    def on_piece(self, choice: int, piece: Span | CallPiece) -> Iterable[Json]:
         if block := self._begun_by(piece):
             yield from self.on_stop(self.blocks[-1]) if self.blocks else ()
             self.blocks.append(block)
             yield from self.on_start(block)
-        if text := piece.text if isinstance(piece, Piece) else piece.arguments:
+        if text := piece.text if isinstance(piece, Span) else piece.arguments:
             self.blocks[-1].parts.append(text)
-            yield from self.on_text(self.blocks[-1], text)
+            yield from self.on_text(self.blocks[-1], text, piece.at)
 
     def on_end(self, choice: int, reply: Reply) -> Iterable[Json]:
         if not self.blocks:  # Clients take it for granted that there is one.
-            yield from self.on_piece(choice, Piece("", None))
+            yield from self.on_piece(choice, Span("", 0))
         self.blocks[-1].is_cut = reply.finish_reason != "stop"
         yield from self.on_stop(self.blocks[-1])
 
     def gather(self, replies: Sequence[Reply]) -> None:
         """Make the blocks of a reply that is not streamed."""
-        for piece in self.answers[0].unread:
+        for piece in self.outputs[0].parts:
             [*self.on_piece(0, piece)]
         [*self.on_end(0, replies[0])]
 
-    def _begun_by(self, piece: Piece | CallPiece) -> Block | None:
+    def _begun_by(self, piece: Span | CallPiece) -> Block | None:
         if isinstance(piece, CallPiece):
             return Block(len(self.blocks), "call", self.new_id(""), piece) if piece.is_first else None
         block = Block(len(self.blocks), "thinking" if piece.thinking else "text", "", None)

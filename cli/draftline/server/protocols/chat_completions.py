@@ -8,7 +8,7 @@ from draftline.server.protocols.choices import WithChoices, finish_reason
 from draftline.server.protocols.exchange import Json, read_effort, read_openai_tools
 from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
-from draftline.text.detokenizer import Piece
+from draftline.text.detokenizer import Span
 from draftline.text.messages import Prompt
 
 
@@ -49,9 +49,9 @@ class ChatCompletion(WithChoices):
             self.chunk({"index": at, "delta": delta, "finish_reason": None}) for at in range(self.choices)
         )
 
-    def on_piece(self, choice: int, piece: Piece | CallPiece) -> Iterable[Json]:
+    def on_piece(self, choice: int, piece: Span | CallPiece) -> Iterable[Json]:
         delta: Json
-        if isinstance(piece, Piece):
+        if isinstance(piece, Span):
             delta = {"reasoning_content" if piece.thinking else "content": piece.text}
         elif piece.is_first:
             function = {"name": piece.name, "arguments": ""}
@@ -62,12 +62,12 @@ class ChatCompletion(WithChoices):
             }
         else:
             delta = {"tool_calls": [{"index": piece.number, "function": {"arguments": piece.arguments}}]}
-        yield self.chunk(self._choice(choice) | {"delta": delta})
+        yield self.chunk(self._choice(choice, piece.at) | {"delta": delta})
 
     def on_end(self, choice: int, reply: Reply) -> Iterable[Json]:
         yield self.last_chunk(self._choice(choice) | {"delta": {}}, reply)
 
-    def _choice(self, at: int) -> Json:
-        found = self.new_logprobs(at)
+    def _choice(self, at: int, through: int | None = None) -> Json:
+        found = self.new_logprobs(at, through)
         logprobs = None if found is None else {"content": found, "refusal": None}
         return {"index": at, "logprobs": logprobs, "finish_reason": None}

@@ -1,18 +1,10 @@
 """What OpenAI's two protocols with `choices` have in common."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from draftline.engine.reply import Reply
-from draftline.server.protocols.exchange import (
-    Exchange,
-    Json,
-    openai_logprobs,
-    read_choices,
-    read_extras,
-    timings,
-)
+from draftline.server.protocols.exchange import Exchange, Json, read_choices, read_extras, timings
 from draftline.server.protocols.fields import Fields
 
 
@@ -23,7 +15,6 @@ class WithChoices(Exchange):
         read_extras(fields)
         self.choices = read_choices(fields)
         self._has_usage_chunk = fields.inner("stream_options").get("include_usage", bool, False)
-        self._scored: Counter[int] = Counter()
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -45,14 +36,6 @@ class WithChoices(Exchange):
             yield self.envelope(self.chunk_object, []) | self.totals(replies)
         yield "[DONE]"
 
-    def new_logprobs(self, choice: int) -> list[Json] | None:
-        """Returns the log probabilities that have not been sent yet, or None if none were asked for."""
-        if self.answers[choice].job.settings.logprobs is None:
-            return None
-        found = openai_logprobs(self.answers[choice], self._scored[choice])
-        self._scored[choice] += len(found)
-        return found
-
     def totals(self, replies: Sequence[Reply]) -> Json:
         """Adds up the tokens of all choices. A prompt counts once, however many choices it has."""
         firsts = replies[:: self.choices]
@@ -64,7 +47,7 @@ class WithChoices(Exchange):
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(one.cached_tokens for one in firsts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(answer.thinking_tokens for answer in self.answers),
+                "reasoning_tokens": sum(output.thinking_tokens for output in self.outputs),
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": sum(one.drafted for one in replies) - accepted,
             },

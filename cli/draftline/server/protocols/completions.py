@@ -11,7 +11,7 @@ from draftline.server.protocols.choices import WithChoices, finish_reason
 from draftline.server.protocols.exchange import MOST_CHOICES, Json
 from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
-from draftline.text.detokenizer import Piece
+from draftline.text.detokenizer import Span
 
 _ONLY_FOR_CHAT = ("system", "think", "reasoning_effort", "reasoning_budget", "tools", "chat_template")
 
@@ -47,20 +47,20 @@ class TextCompletion(WithChoices):
         return self.envelope("text_completion", choices) | self.totals(replies)
 
     def opening(self) -> Iterable[Json]:
-        for at in range(len(self.answers)):
+        for at in range(len(self.outputs)):
             if echo := self._echoes[at // self.choices]:
-                yield self.chunk(self._choice(at, echo))
+                yield self.chunk(self._choice(at, echo, through=-1))
 
-    def on_piece(self, choice: int, piece: Piece | CallPiece) -> Iterable[Json]:
-        assert isinstance(piece, Piece)
-        yield self.chunk(self._choice(choice, piece.text))
+    def on_piece(self, choice: int, piece: Span | CallPiece) -> Iterable[Json]:
+        assert isinstance(piece, Span)
+        yield self.chunk(self._choice(choice, piece.text, piece.at))
 
     def on_end(self, choice: int, reply: Reply) -> Iterable[Json]:
         yield self.last_chunk(self._choice(choice, ""), reply)
 
-    def _choice(self, at: int, text: str) -> Json:
+    def _choice(self, at: int, text: str, through: int | None = None) -> Json:
         choice: Json = {"index": at, "text": text, "logprobs": None, "finish_reason": None}
-        if (found := self.new_logprobs(at)) is not None:
+        if (found := self.new_logprobs(at, through)) is not None:
             *offsets, self._offsets[at] = accumulate(
                 (len(one["token"]) for one in found), initial=self._offsets[at]
             )

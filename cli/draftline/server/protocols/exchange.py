@@ -3,17 +3,18 @@
 import json
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from draftline.engine.answer import Answer
+from draftline.engine.output import Output
 from draftline.engine.reply import Reply
 from draftline.engine.request import Completion
 from draftline.server.problems import RefusedError, unsupported
 from draftline.server.protocols.fields import Fields
 from draftline.settings.schema import MAX_SEED
 from draftline.structured.tool_calls.reading import CallPiece
-from draftline.text.detokenizer import Piece
+from draftline.text.detokenizer import Span
 from draftline.text.files import Text
 from draftline.text.messages import Prompt, text_of
 
@@ -48,8 +49,9 @@ class Exchange:
         self.options = fields.options
         self.choices = 1
         """The number of answers to each prompt."""
-        self.answers: Sequence[Answer] = ()
+        self.outputs: Sequence[Output] = ()
         """The service fills these in before anything is written."""
+        self._scored: Counter[int] = Counter()
         fields.ignore("model", "metadata", "user", "service_tier")
         self.prompts = self.read(fields)
         fields.finish()
@@ -63,7 +65,7 @@ class Exchange:
     def opening(self) -> Iterable[Json]:
         return ()
 
-    def on_piece(self, choice: int, piece: Piece | CallPiece) -> Iterable[Json]:
+    def on_piece(self, choice: int, piece: Span | CallPiece) -> Iterable[Json]:
         raise NotImplementedError
 
     def on_end(self, choice: int, reply: Reply) -> Iterable[Json]:
@@ -85,6 +87,14 @@ class Exchange:
             return ": ping\n\n"
         name = f"event: {event['type']}\n" if self.names_events and isinstance(event, dict) else ""
         return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+
+    def new_logprobs(self, choice: int, through: int | None = None) -> list[Json] | None:
+        """Returns the unsent log probabilities up to token `through`, or None if none were asked for."""
+        output, start = self.outputs[choice], self._scored[choice]
+        if output.job.settings.logprobs is None:
+            return None
+        self._scored[choice] = len(output.tokens) if through is None else max(start, through + 1)
+        return openai_logprobs(output, start, self._scored[choice])
 
     @staticmethod
     def new_id(prefix: str) -> str:
@@ -223,14 +233,14 @@ def timings(replies: Sequence[Reply]) -> Json:
     }
 
 
-def openai_logprobs(answer: Answer, start: int) -> list[Json]:
-    """Returns the log probabilities from token `start` on, without the token that ends the turn."""
+def openai_logprobs(output: Output, start: int = 0, end: int | None = None) -> list[Json]:
+    """Returns the log probabilities of a slice of the tokens, without the token that ends the turn."""
 
     def entry(found: Json) -> Json:
-        return {"token": found["token"], "logprob": found["logprob"], "bytes": [*answer.piece(found["id"])]}
+        return {"token": found["token"], "logprob": found["logprob"], "bytes": [*output.piece(found["id"])]}
 
     return [
         entry(found) | {"top_logprobs": [*map(entry, found["top"])]}
-        for found in answer.logprobs(start)
-        if found["id"] not in answer.job.end_tokens
+        for found in output.logprobs(start, end)
+        if found["id"] not in output.job.end_tokens
     ]

@@ -58,7 +58,7 @@ class AnthropicMessage(WithBlocks):
         return self._message(content, usage) | self._ending(replies[0]) | {"timings": timings(replies)}
 
     def opening(self) -> Iterable[Json]:
-        usage = {"input_tokens": self.answers[0].job.prompt_length, "output_tokens": 0}
+        usage = {"input_tokens": self.outputs[0].job.prompt_length, "output_tokens": 0}
         yield {"type": "message_start", "message": self._message([], usage)}
 
     def on_start(self, block: Block) -> Iterable[Json]:
@@ -87,7 +87,7 @@ class AnthropicMessage(WithBlocks):
         return about | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
 
     def _ending(self, reply: Reply) -> Json:
-        stop = self.answers[0].stop_string
+        stop = self.outputs[0].stop_string
         reason = {"length": "max_tokens", "context": "model_context_window_exceeded"}.get(
             reply.finish_reason, "tool_use" if reply.tool_calls else "stop_sequence" if stop else "end_turn"
         )

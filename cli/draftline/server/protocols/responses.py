@@ -29,7 +29,6 @@ class OpenAiResponse(WithBlocks):
 
     def read(self, fields: Fields) -> Sequence[Prompt]:
         self._numbers = count()
-        self._scored = 0
         self._echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True} | fields.copies(
             "instructions",
             "tools",
@@ -93,9 +92,8 @@ class OpenAiResponse(WithBlocks):
         if not block.call:
             yield self._event("content_part.added", **_place(block), part=self._part(block, is_done=False))
 
-    def on_text(self, block: Block, text: str) -> Iterable[Json]:
-        logprobs = openai_logprobs(self.answers[0], self._scored)
-        self._scored += len(logprobs)
+    def on_text(self, block: Block, text: str, at: int) -> Iterable[Json]:
+        logprobs = self.new_logprobs(0, at) or []
         more = {"logprobs": logprobs} if block.kind == "text" else {}
         yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **more)
 
@@ -137,7 +135,7 @@ class OpenAiResponse(WithBlocks):
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": reply.generated_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.answers[0].thinking_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.outputs[0].thinking_tokens},
             "total_tokens": reply.prompt_tokens + reply.generated_tokens,
         }
         return self._response("incomplete" if is_cut else "completed") | {
@@ -165,7 +163,7 @@ class OpenAiResponse(WithBlocks):
     def _part(self, block: Block, *, is_done: bool) -> Json:
         part: Json = {"type": _EVENTS[block.kind], "text": block.text}
         if block.kind == "text":
-            part |= {"annotations": [], "logprobs": openai_logprobs(self.answers[0], 0) if is_done else []}
+            part |= {"annotations": [], "logprobs": openai_logprobs(self.outputs[0]) if is_done else []}
         return part
 
 

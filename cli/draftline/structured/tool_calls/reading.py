@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from draftline.structured import symbols
 from draftline.structured.tool_calls.calls import SPACE, Calls, Prose
-from draftline.text.detokenizer import Detokenizer, Piece
+from draftline.text.detokenizer import Detokenizer, Span
 
 
 class CallPiece(NamedTuple):
@@ -18,6 +18,8 @@ class CallPiece(NamedTuple):
     name: str
     arguments: str
     is_first: bool = False
+    at: int = 0
+    """The index, in the reply, of the token that it comes from."""
 
 
 class CallReader:
@@ -26,16 +28,16 @@ class CallReader:
     def __init__(self, place: Prose, detokenizer: Detokenizer, identity: object) -> None:
         self._place: Prose | Calls = place
         self._detokenizer, self._identity = detokenizer, identity
-        self._held: deque[tuple[bytes | str, str | None]] = deque()
+        self._held: deque[tuple[bytes | str, int]] = deque()
         self._spelt = ""
         """The symbols of what is held."""
         self._calls: list[list[CallPiece]] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def push(self, token: int, piece: bytes | str, source: str | None) -> list[Piece | CallPiece]:
+    def push(self, token: int, piece: bytes | str, at: int) -> list[Span | CallPiece]:
         """`piece` is as for `Detokenizer.push`."""
-        found: list[Piece | CallPiece] = []
-        self._held.append((piece, source))
+        found: list[Span | CallPiece] = []
+        self._held.append((piece, at))
         for symbol in symbols.of_control(token) if isinstance(piece, str) else symbols.of_bytes(piece):
             self._spelt += symbol
             if isinstance(before := self._place, Prose):
@@ -43,17 +45,17 @@ class CallReader:
                 if isinstance(self._place, Calls):
                     found += self._release(before.doubtful + 1)
             elif not self._detokenizer.stopped:
-                found += self._in_calls(before, symbol)
+                found += self._in_calls(before, symbol, at)
         if isinstance(self._place, Prose):
             found += self._release(self._place.doubtful)
         elif self._calls:
             self._held, self._spelt = deque(), ""
         return _joined(found)
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[Span]:
         """Returns the text that was held back but began no call. An opening cut off by a limit is dropped."""
         held = self._held if isinstance(self._place, Prose) and not self._detokenizer.stopped else ()
-        return [one for piece, source in held for one in self._detokenizer.push(piece, source)]
+        return [one for piece, at in held for one in self._detokenizer.push(piece, at)]
 
     @property
     def calls(self) -> list[dict[str, Any]]:
@@ -67,7 +69,7 @@ class CallReader:
             for pieces in self._calls
         ]
 
-    def _in_calls(self, place: Calls, symbol: str) -> list[CallPiece]:
+    def _in_calls(self, place: Calls, symbol: str, at: int) -> list[CallPiece]:
         if not (step := place.step(symbol)):  # A marker in an answer that follows a schema is only text.
             self._place = Prose(place.plan, "")
             return []
@@ -75,30 +77,30 @@ class CallReader:
         if step.begun:
             number = len(self._calls)
             digest = hashlib.sha256(repr((self._identity, number)).encode()).hexdigest()
-            found.append(CallPiece(number, f"call_{digest[:24]}", step.begun.name, "", True))
+            found.append(CallPiece(number, f"call_{digest[:24]}", step.begun.name, "", True, at))
             self._calls.append([*found])
         if text := self._decoder.decode(symbols.to_bytes(step.json) or b""):
-            found.append(self._calls[-1][0]._replace(arguments=text, is_first=False))
+            found.append(self._calls[-1][0]._replace(arguments=text, is_first=False, at=at))
             self._calls[-1].append(found[-1])
         return found
 
-    def _release(self, doubtful: int) -> list[Piece]:
+    def _release(self, doubtful: int) -> list[Span]:
         """Releases all but the last few symbols. White space before them stays, as a call may follow."""
         count = len(self._spelt[: max(len(self._spelt) - doubtful, 0)].rstrip(SPACE))
         self._spelt, found = self._spelt[count:], []
         while count and not self._detokenizer.stopped:
-            piece, source = self._held.popleft()
+            piece, at = self._held.popleft()
             if isinstance(piece, bytes) and len(piece) > count:
-                self._held.appendleft((piece[count:], source))
+                self._held.appendleft((piece[count:], at))
                 piece = piece[:count]
             count -= 1 if isinstance(piece, str) else len(piece)
-            found += self._detokenizer.push(piece, source)
+            found += self._detokenizer.push(piece, at)
         return found
 
 
-def _joined(pieces: list[Piece | CallPiece]) -> list[Piece | CallPiece]:
+def _joined(pieces: list[Span | CallPiece]) -> list[Span | CallPiece]:
     """Joins the parts of a call's arguments that came from one token into one piece."""
-    joined: list[Piece | CallPiece] = []
+    joined: list[Span | CallPiece] = []
     for piece in pieces:
         last = joined[-1] if joined else None
         if (

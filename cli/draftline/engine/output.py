@@ -1,27 +1,21 @@
-"""A running request. It turns the scheduler's tokens into text, and finally into a `Reply`."""
+"""A request's output so far: it turns the scheduler's tokens into text, and finally into a `Reply`."""
 
-from collections import deque
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draftline.decoding.constraint import Constraint
 from draftline.decoding.job import Job, Tally, Token
-from draftline.engine.doorbell import Doorbell
 from draftline.engine.reply import FinishReason, Reply
-from draftline.errors import RunError
 from draftline.settings.schema import Settings
-from draftline.text.detokenizer import Detokenizer, Piece
+from draftline.text.detokenizer import Detokenizer, Span
 from draftline.text.reasoning import mark_of
 
 if TYPE_CHECKING:
     from draftline.structured.tool_calls.reading import CallPiece, CallReader
 
-_MOST_UNREAD = 64
-"""A job pauses when this many pieces are unread, so a stream that nobody reads costs nothing more."""
-
 
 class ModelFacts(NamedTuple):
-    """What an `Answer` needs to know about the main model."""
+    """What an `Output` needs to know about the main model."""
 
     context_size: int
     end_tokens: Container[int]
@@ -33,8 +27,8 @@ class ModelFacts(NamedTuple):
     """Returns whether the logits may have depended on a pass's width. It is called when the answer ends."""
 
 
-class Answer:
-    """Implements `decoding.job.Listener`. The scheduler's thread writes it, and any other may read it."""
+class Output:
+    """Implements `decoding.job.Listener`. The engine loop writes it, and any other may read it."""
 
     def __init__(
         self,
@@ -55,74 +49,71 @@ class Answer:
             tally=self.tally,
             constraint=constraint,
         )
-        self.unread: deque[Piece | CallPiece] = deque()
-        self.waits_for_reader = True
-        self.is_followed = True
-        """Whether anybody reads the answer while it is being written."""
+        self.tokens: list[Token] = []
+        self.parts: list[Span | CallPiece] = []
+        self.taken = 0
+        """How many of the `parts` the reader has taken."""
+        self.most_unread: int | None = None
+        """If it is set, the job pauses while this many parts are unread."""
         self.has_ended = False
-        self.changed = Doorbell()
-        self.notify: Callable[[], None] = self.changed.ring
-        """Called at the end, and after each token if `is_followed`."""
+        self.outcome: Reply | BaseException | None = None
+        """It stays None if the job is cancelled."""
+        self.watchers: dict[Callable[[], object], bool] = {}
+        """Whom to call at the end, and whether also after each new part."""
         self.thinking_tokens = 0
         self.piece = model.piece
         self._model = model
         self._detokenizer, self._calls = detokenizer, calls
-        self._tokens: list[Token] = []
-        self._pieces: list[Piece] = []
-        self._outcome: Reply | BaseException = RunError("This request was cancelled before its end.")
 
     @property
     def is_behind(self) -> bool:
-        return self.waits_for_reader and len(self.unread) >= _MOST_UNREAD
+        return self.most_unread is not None and len(self.parts) - self.taken >= self.most_unread
 
     def take(self, token: Token) -> bool:
-        self._tokens.append(token)
+        at, before = len(self.tokens), len(self.parts)
+        self.tokens.append(token)
         if token.id not in self._model.end_tokens:
             piece = mark_of(token.id) if token.id in self._model.marked else self._model.piece(token.id)
-            calls, source = self._calls, token.source
-            self._add(calls.push(token.id, piece, source) if calls else self._detokenizer.push(piece, source))
+            calls = self._calls
+            self.parts += calls.push(token.id, piece, at) if calls else self._detokenizer.push(piece, at)
             self.thinking_tokens += self._detokenizer.is_thinking
-        if self.is_followed:
-            self.notify()
+        if len(self.parts) > before:
+            self.notify_readers()
         return not self._detokenizer.stopped
 
     def end(self, error: BaseException | None) -> None:
         if self.has_ended:
             return
         if error:
-            self._outcome = error
+            self.outcome = error
         elif not self.job.cancelled:
-            self._add([*(self._calls.finish() if self._calls else ()), *self._detokenizer.finish()])
-            self._outcome = self._reply()
+            self.parts += [*(self._calls.finish() if self._calls else ()), *self._detokenizer.finish()]
+            self.outcome = self._reply()
         self.has_ended = True
-        self.notify()
+        watchers, self.watchers = self.watchers, {}
+        for callback in watchers.copy():
+            callback()
 
-    def result(self) -> Reply:
-        """Waits until the answer ends, then returns its reply or raises its error."""
-        while not self.has_ended:
-            self.changed.wait()
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        return self._outcome
+    def notify_readers(self) -> None:
+        for callback, wants_parts in self.watchers.copy().items():
+            if wants_parts:
+                callback()
 
     @property
     def stop_string(self) -> str | None:
         """The stop string that ended the answer, if one did."""
         return self._detokenizer.stopped or None
 
-    def _add(self, pieces: "Sequence[Piece | CallPiece]") -> None:
-        self._pieces += (piece for piece in pieces if isinstance(piece, Piece))
-        self.unread += pieces
-
     def _reply(self) -> Reply:
         job, tally, settings = self.job, self.tally, self.job.settings
-        reason: FinishReason = "length" if len(self._tokens) == settings.max_tokens else "context"
-        if self._detokenizer.stopped or self._tokens[-1].id in job.end_tokens:
+        reason: FinishReason = "length" if len(self.tokens) == settings.max_tokens else "context"
+        if self._detokenizer.stopped or self.tokens[-1].id in job.end_tokens:
             reason = "stop"
+        spans = [part for part in self.parts if isinstance(part, Span)]
         return Reply(
-            text="".join(one.text for one in self._pieces if not one.thinking),
-            thinking="".join(one.text for one in self._pieces if one.thinking),
-            tokens=[token.id for token in self._tokens],
+            text="".join(one.text for one in spans if not one.thinking),
+            thinking="".join(one.text for one in spans if one.thinking),
+            tokens=[token.id for token in self.tokens],
             finish_reason=reason,
             seed=job.sampler.seed,
             strategy=settings.strategy,
@@ -144,8 +135,8 @@ class Answer:
             tool_calls=self._calls.calls if self._calls else [],
         )
 
-    def logprobs(self, start: int = 0) -> list[dict[str, Any]]:
-        """Returns the log-probabilities of the tokens generated so far, from index `start` on."""
+    def logprobs(self, start: int = 0, end: int | None = None) -> list[dict[str, Any]]:
+        """Returns the log-probabilities of the tokens generated so far, or of a slice of them."""
 
         def entry(token: int, logprob: float) -> dict[str, Any]:
             return {
@@ -156,6 +147,6 @@ class Answer:
 
         return [
             entry(token, found.own) | {"top": [entry(*rival) for rival in found.top]}
-            for token, _, found in self._tokens[start:]
+            for token, _, found in self.tokens[start:end]
             if found
         ]
