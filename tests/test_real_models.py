@@ -74,9 +74,7 @@ def test_rows_that_share_passes_have_the_tokens_that_they_have_alone(pair):
         for seed in range(3)
         for prompt in PROMPTS
     ]
-    together = [
-        answer.result() for answer in [pair.submit(prompt, **options) for prompt, options in asked]
-    ]
+    together = [answer.result() for answer in [pair.submit(prompt, **options) for prompt, options in asked]]
     alone = [pair.generate(prompt, strategy="off", **options) for prompt, options in asked]
     assert [reply.tokens for reply in together] == [reply.tokens for reply in alone]
 

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NoReturn
 
+CUT_SHORT = 3
+"""The exit status when a limit ends an answer that is of no use unless it is whole, such as JSON."""
+
 
 class DraftlineError(Exception):
     """Anything that draftline reports on purpose."""

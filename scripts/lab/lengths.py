@@ -6,7 +6,7 @@ answers.
 
 import json
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -18,9 +18,8 @@ from draftline.bench.prompts import read_prompts
 from draftline.bench.systems import AUTO, PLAIN
 from draftline.commands.options import whole_numbers, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
-from draftline.engine.request import Request
 from draftline.engine.engine import Engine
-from draftline.settings.resolve import request_settings, resolve
+from draftline.settings.resolve import resolve
 from draftline.settings.schema import MAX_DRAFT
 from lab.fresh import PAIR_OPTIONS
 

@@ -92,13 +92,13 @@ def test_a_long_prompt_is_read_in_chunks_beside_the_writing_of_others():
 
 def test_a_request_that_is_not_read_pauses_and_gives_up_its_place():
     rig = rig_of(1)
-    rig.scheduler.submit((unread := rig.answer(n=400)).job)
+    (unread := rig.queue(n=400)).most_unread = 64
     rig.run()
     assert 30 < len(unread.job.history) < 200
     other = rig.queue([7])
     rig.run()
     assert other.result().tokens == by_hand(MAIN, prompt=[7])
-    unread.waits_for_reader = False
+    unread.most_unread = None
     rig.run()
     assert unread.result().tokens == by_hand(MAIN, 400)
 

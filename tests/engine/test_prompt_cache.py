@@ -113,7 +113,7 @@ def test_the_next_request_does_not_wait_for_the_last_one_to_be_stored(ask, main_
     with Engine(model=main_gguf, ctx_size=2048, parallel=1) as engine:
         extend, stored = engine._pair.main.extend, []
         engine._pair.main.extend = lambda reads: (stored.append(len(files())), extend(reads))[1]
-        for answer in [engine.submit(text, **{"max_tokens": 1}) for text in (DOCUMENT, OTHER)]:
+        for answer in [engine.submit(text, max_tokens=1) for text in (DOCUMENT, OTHER)]:
             answer.result()
     assert max(stored) <= 1
     assert [ask(text).cached_tokens > 500 for text in (DOCUMENT, OTHER)] == [True, True]

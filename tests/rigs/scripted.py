@@ -16,9 +16,9 @@ from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.planner import Planner
 from draftline.drafting.planner_state import SavedState
-from draftline.engine.output import ModelFacts, Output
 from draftline.engine.handle import Handle
 from draftline.engine.notes import Notes
+from draftline.engine.output import ModelFacts, Output
 from draftline.engine.stream import Stream
 from draftline.settings.schema import Settings
 from draftline.text.detokenizer import Detokenizer

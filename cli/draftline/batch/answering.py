@@ -1,7 +1,9 @@
-"""Answer many rows together, and give their results in order."""
+"""Answers many rows together, and hands over each result as soon as it is finished."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from draftline.batch.results import Result
@@ -10,73 +12,78 @@ from draftline.engine.engine import Engine, Handle
 from draftline.errors import DraftlineError, WorkerError
 
 _WINDOW = 256
-"""Rows that are queued ahead of the first unfinished one. Among them, those that start alike go together."""
-_POLL_SECONDS = 0.2
-"""How often the rows behind the first are looked at, if they have further turns to start."""
+"""How many rows are queued at once. Among them, those that start alike go together."""
 
 
-class Task:
-    """A row, and the result that it has from an earlier run. If it `is_due`, it gets a `new` one."""
-
-    def __init__(self, row: Row, before: Result | None, *, is_due: bool) -> None:
-        self.row, self.before, self.is_due = row, before, is_due
-        self.new: Result | None = {"error": row.error} if is_due and row.error else None
-        self.answer: Handle | None = None
-        self._said: list[str] = []
+@dataclass(eq=False)
+class _Task:
+    number: int
+    row: Row
+    said: list[str] = field(default_factory=list)
+    """The answers to its turns so far."""
 
     @property
-    def is_done(self) -> bool:
-        return bool(self.new) or not self.is_due
+    def prompt(self) -> Any:
+        messages = [{"role": "user", "content": self.row.prompt}]
+        for said, asked in zip(self.said, self.row.later_turns, strict=False):
+            messages += [{"role": "assistant", "content": said}, {"role": "user", "content": asked}]
+        return messages if self.said else self.row.prompt
 
-    def go_on(self, engine: Engine) -> None:
-        """Take any answer that has ended, and start the next turn. It never waits."""
-        row = self.row
-        if self.is_done or (self.answer and not self.answer.done()):
+
+class Answerer:
+    """Calls `keep` with a row's number, the row, and its reply or error."""
+
+    def __init__(self, engine: Engine, keep: Callable[[int, Row, Result], None]) -> None:
+        self._engine, self._keep = engine, keep
+        self._running: dict[_Task, Handle] = {}
+        self._ended: SimpleQueue[_Task] = SimpleQueue()
+
+    def answer(self, rows: Iterable[tuple[int, Row]]) -> None:
+        try:
+            for number, row in rows:
+                self._start(_Task(number, row))
+                while len(self._running) >= _WINDOW or not self._ended.empty():
+                    self._take(self._ended.get())
+            while self._running:
+                self._take(self._ended.get())
+        finally:  # After Ctrl-C or a failure, whatever has finished is still kept.
+            for task, handle in [*self._running.items()]:
+                handle.cancel()
+                is_last_turn = len(task.said) >= len(task.row.later_turns)
+                if is_last_turn and handle.done() and not isinstance(handle.output.outcome, Exception | None):
+                    self._take(task)
+
+    def _start(self, task: _Task) -> None:
+        row = task.row
+        if row.error:
+            self._keep(task.number, row, {"error": row.error})
+            return
+        system = {} if row.system is None else {"system": row.system}
+        try:
+            handle = self._running[task] = self._engine.submit(task.prompt, **{**system, **row.options})
+        except DraftlineError as error:
+            self._fail(task, error)
+        else:
+            handle.watch(partial(self._ended.put, task))
+
+    def _take(self, task: _Task) -> None:
+        if not ((handle := self._running.get(task)) and handle.done()):
             return
         try:
-            if self.answer:
-                reply = self.answer.result()
-                self._said.append(reply.text)
-                if len(self._said) > len(row.later_turns) or reply.finish_reason == "context":
-                    self.new = reply.to_dict() | ({"turns": self._said} if row.later_turns else {})
-                    return
-            system = {} if row.system is None else {"system": row.system}
-            self.answer = engine.submit(self._prompt(), **{**system, **row.options})
-        except WorkerError:  # Every other row would fail too.
-            raise
+            reply = handle.result()
         except DraftlineError as error:
-            self.new = {"error": f"Line {row.line}: {error}"}
+            self._fail(task, error)
+            return
+        said, turns = [*task.said, reply.text], task.row.later_turns
+        if len(said) > len(turns) or reply.finish_reason == "context":
+            self._keep(task.number, task.row, reply.to_dict() | ({"turns": said} if turns else {}))
+            del self._running[task]
+        else:
+            del self._running[task]
+            self._start(_Task(task.number, task.row, said))
 
-    def _prompt(self) -> Any:
-        messages = [{"role": "user", "content": self.row.prompt}]
-        for said, asked in zip(self._said, self.row.later_turns, strict=False):
-            messages += [{"role": "assistant", "content": said}, {"role": "user", "content": asked}]
-        return messages if self._said else self.row.prompt
-
-
-def in_order(engine: Engine, tasks: Iterable[Task]) -> Iterator[Task]:
-    """Answers the tasks, and yields each when it is done, in the order in which they came."""
-    queued: deque[Task] = deque()
-
-    def first() -> Task:
-        task = queued[0]
-        while not task.is_done:
-            assert task.answer
-            going_on = [other for other in queued if other.row.later_turns]
-            if not task.answer.done():
-                task.answer.wait(_POLL_SECONDS if going_on else None)
-            for one in (task, *going_on):
-                one.go_on(engine)
-        return queued.popleft()
-
-    for task in tasks:
-        task.go_on(engine)
-        queued.append(task)
-        # One that is ready is not held back while the window fills.
-        while queued:
-            queued[0].go_on(engine)
-            if len(queued) <= _WINDOW and not queued[0].is_done:
-                break
-            yield first()
-    while queued:
-        yield first()
+    def _fail(self, task: _Task, error: DraftlineError) -> None:
+        if isinstance(error, WorkerError):  # Every other row would fail too.
+            raise error
+        self._running.pop(task, None)
+        self._keep(task.number, task.row, {"error": f"Line {task.row.line}: {error}"})

@@ -3,12 +3,11 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from draftline.batch.results import Result
 from draftline.batch.rows import Row
 from draftline.settings.saving import standalone
 from draftline.settings.schema import FILES, Settings, key
@@ -19,18 +18,9 @@ VERSION = 1
 _OF_THE_MACHINE = (
     *("offline", "threads", "instruction-set", "parallel", "prompt-cache", "prompt-cache-size"),
     *("gpu-layers", "gpu-layers-draft", "ctx-size", "ctx-size-draft"),
-    *("tensor-split", "n-cpu-moe", "rpc", "rpc-timeout"),
+    *("tensor-split", "n-cpu-moe", "rpc", "rpc-timeout", "encoding"),
 )
 _SAMPLE_BYTES = 2**20
-
-
-class Fingerprint(NamedTuple):
-    version: str
-    settings: str
-    input: str
-
-    def __str__(self) -> str:
-        return ":".join(self)
 
 
 def of_settings(settings: Settings) -> str:
@@ -43,7 +33,9 @@ def of_settings(settings: Settings) -> str:
     values = {name: value for name, value in plain.items() if name not in _OF_THE_MACHINE}
     for name in FILES:
         if key(name) in values:
-            values[key(name)] = read_setting(getattr(settings, name), f"--{key(name)} file")
+            values[key(name)] = read_setting(
+                getattr(settings, name), f"--{key(name)} file", settings.encoding
+            )
     for name in values.keys() & {"model", "draft"}:
         values[name] = _sample(str(values[name]))
     if settings.lora:
@@ -51,19 +43,33 @@ def of_settings(settings: Settings) -> str:
     return _digest(values)
 
 
-def of_row(row: Row, settings: str) -> Fingerprint:
-    more = [row.options, row.later_turns] if row.options or row.later_turns else []
-    return Fingerprint(str(VERSION), settings, _digest([row.id, row.prompt, row.system, *more]))
+def of_row(row: Row, settings: str) -> str:
+    """Returns a result's `fingerprint`, given the digest of its settings."""
+    return f"{VERSION}:{settings}:{_digest([row.id, *_question(row)])}"
 
 
-def is_of_row(result: Result, row: Row) -> bool:
-    """Whether a stored result belongs to this row.
+def source_of(row: Row) -> str:
+    """Returns a result's `source`: digests of what the row asks and of all its cells, wherever it stands."""
+    return f"{_digest(_question(row))}:{_digest(row.record and row.record.cells)}"
 
-    The first release, whose results have no `tool_calls`, read fewer of a row's fields. Its results stay
-    valid.
-    """
-    found = result["fingerprint"].split(":", 2)[2:]
-    return found in ([of_row(row, "").input], *[[_digest(row.plain)]] * ("tool_calls" not in result))
+
+def first_release_digest(row: Row) -> str:
+    """The first release read fewer of a row's fields. Its results, which have no `tool_calls`, stay valid."""
+    return _digest(row.plain)
+
+
+def digest_as_number(row: Row) -> Callable[[int], str]:
+    """Returns the digest that a row without an id had at any other place in the file."""
+    rest = json.dumps(_question(row), sort_keys=True)[1:].encode()
+    return lambda number: hashlib.sha256(b"[%d, %s" % (number, rest)).hexdigest()[:12]
+
+
+def _question(row: Row) -> list[object]:
+    return [
+        row.prompt,
+        row.system,
+        *([row.options, row.later_turns] if row.options or row.later_turns else []),
+    ]
 
 
 def _sample(name: str) -> object:

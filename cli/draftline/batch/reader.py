@@ -3,16 +3,29 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, islice, tee, zip_longest
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 from draftline.errors import InputError
 from draftline.text.files import MAX_PROMPT_BYTES, read_chunks, read_lines
 
-_TITLE_LINES = 30
+TITLE_LINES = 30
 _DELIMITERS = "\t,;|"
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+class TypedCell(str):
+    """A workbook's cell as text. It keeps its value and number format for a table that is a workbook too."""
+
+    value: object
+    number_format: str
+
+    @classmethod
+    def of(cls, text: str, value: object, number_format: str) -> Self:
+        cell = cls(text)
+        cell.value, cell.number_format = value, number_format
+        return cell
 
 
 class Record(NamedTuple):
@@ -30,24 +43,27 @@ class Record(NamedTuple):
 
 
 def read_records(
-    stream: IO[bytes], suffix: str, subject: str, column: str | None = None, others: Sequence[str] = ()
+    reopen: Callable[[], IO[bytes]],
+    suffix: str,
+    subject: str,
+    encoding: str | None,
+    column: str | None,
+    others: Sequence[str],
 ) -> Iterator[Record]:
-    """Reads `stream` from its start. A flaw that leaves the rest of the file in doubt is an error.
+    """Reads a text file. A flaw that leaves the rest of the file in doubt is an error.
 
     A table's header is the first line that names `column`, or without that `prompt` or one of the `others`.
     """
-    stream.seek(0)
-    start = next((chunk for chunk in read_chunks(stream, subject) if chunk.strip()), "").lstrip()
-    stream.seek(0)
+    start = next((chunk for chunk in read_chunks(reopen(), subject, encoding) if chunk.strip()), "").lstrip()
     is_table, is_json = suffix in (".csv", ".tsv"), suffix in (".json", ".jsonl", ".ndjson")
     may_be_json = is_json or not (is_table or _is_about_json(start.partition("\n")[0]))
     if may_be_json and re.match(r'\[\s*[{"\]]|\{[ \t]*\n\s*"', start):
-        return _json_values(read_chunks(stream, subject), subject, in_array=start[0] == "[")
-    lines = read_lines(stream, subject)
+        return _json_values(read_chunks(reopen(), subject, encoding), subject, in_array=start[0] == "[")
+    lines = read_lines(reopen(), subject, encoding)
     if is_json or (may_be_json and re.match(r'\{\s*"', start)):
         return _json_lines(lines)
-    head, is_table = list(islice(lines, _TITLE_LINES)), is_table or bool(column)
-    wanted = {column} if column else {"prompt", *others, *["instruction"] * is_table}
+    head, is_table = list(islice(lines, TITLE_LINES)), is_table or bool(column)
+    wanted = header_names(column, others, is_table=is_table)
     # Plain text may well have a line that looks like a header, so there only the first one counts.
     for at in islice((at for at, line in enumerate(head) if line.strip()), None if is_table else 1):
         end = at + 1
@@ -61,15 +77,35 @@ def read_records(
             (next(csv.reader([start[:2000].partition("\n")[0]], delimiter=one)) for one in _DELIMITERS),
             key=len,
         )
-        raise InputError(
-            f"{subject} has no column named {column or 'prompt'} in its first {_TITLE_LINES} lines, "
-            f"the first of which has {listed(first)}: name the right one with --column, or add a header."
-        )
+        raise no_header(subject, column, first)
     return (
         Record(at, [("prompt", line.strip())])
         for at, line in enumerate(chain(head, lines), 1)
         if line.strip()
     )
+
+
+def header_names(column: str | None, others: Sequence[str], *, is_table: bool = True) -> set[str]:
+    return {column} if column else {"prompt", *others, *["instruction"] * is_table}
+
+
+def no_header(subject: str, column: str | None, first: Sequence[str]) -> InputError:
+    return InputError(
+        f"{subject} has no column named {column or 'prompt'} in its first {TITLE_LINES} lines, "
+        f"the first of which has {listed(first)}: name the right one with --column, or add a header."
+    )
+
+
+def table_record(line: int, names: list[str], written: Sequence[str], delimiter: str) -> Record | None:
+    """Returns a row of a table, or None if it is blank or repeats the header."""
+    cells, columns = [_trimmed(cell) for cell in written], max(at for at, name in enumerate(names, 1) if name)
+    if not any(cells) or cells == names:
+        return None
+    fields: list[tuple[str, object]] = [pair for pair in zip(names, cells, strict=False) if all(pair)]
+    has_more = any(cells[columns:])
+    problem = "has more cells than the header: put it in quotes" if has_more and delimiter else ""
+    kept = islice(zip_longest(names, written, fillvalue=""), len(cells) if has_more else columns)
+    return Record(line, fields, problem, [*kept], delimiter)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -153,7 +189,6 @@ def _table(
     lines: Iterator[str], skipped: int, names: list[str], delimiter: str, subject: str
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_PROMPT_BYTES)
-    columns = max(at for at, name in enumerate(names, 1) if name)
     lines, copy = tee(lines)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -172,14 +207,8 @@ def _table(
                 "double those inside it."
             )
         written = raw[0].removesuffix("\n").split(delimiter) if parsed is None else parsed
-        cells = [_trimmed(cell) for cell in written]
-        if any(cells) and cells != names:
-            fields: list[tuple[str, object]] = [pair for pair in zip(names, cells, strict=False) if all(pair)]
-            problem = "has more cells than the header: put it in quotes" if any(cells[columns:]) else ""
-            kept = max(columns, len(cells)) if problem else columns
-            yield Record(
-                line, fields, problem, [*islice(zip_longest(names, written, fillvalue=""), kept)], delimiter
-            )
+        if record := table_record(line, names, written, delimiter):
+            yield record
 
 
 def _trimmed(cell: str) -> str:

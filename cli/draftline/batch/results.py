@@ -1,4 +1,9 @@
-"""The results file: one JSON object a line, in the order of the input."""
+"""A batch's results on disk, as JSON Lines.
+
+For `--output out.jsonl` there are up to three files. `out.jsonl` has results in the order of the input.
+`.out.jsonl.partial` has those that finished before their turn, until the batch ends. `out.jsonl.replaced`
+has the answers of rows that have since been changed or deleted.
+"""
 
 import fcntl
 import json
@@ -6,7 +11,6 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -17,20 +21,120 @@ Result = dict[str, Any]
 _OPENING = b'{"id": '
 
 
+class ResultFile:
+    """One file of results. It is created when the first is appended."""
+
+    def __init__(self, path: Path, like: Path) -> None:
+        self.path, self._like = path, like
+        self._file: IO[bytes] | None = None
+        self._whole: int | None = None
+        """The bytes up to the end of the last whole result. A kill may leave half a line after it."""
+
+    def open(self) -> IO[bytes]:
+        if not self._file:
+            self._file = self._locked(self.path)
+        return self._file
+
+    def close(self) -> None:
+        if file := self._file:
+            self._file = None
+            with suppress(OSError):
+                file.close()
+
+    def entries(self) -> Iterator[tuple[int, Result]]:
+        """Yields each result with its offset."""
+        if not self.path.exists():
+            return
+        offset = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    result = json.loads(line) if line.strip() else None
+                except (ValueError, RecursionError):
+                    if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
+                        break
+                    result = {}
+                if isinstance(result, dict) and isinstance(result.get("fingerprint"), str):
+                    yield offset, result
+                elif line.strip():
+                    raise self.conflict(f"has something other than a batch result on line {number}")
+                offset += len(line)
+        self._whole = offset
+
+    def __iter__(self) -> Iterator[Result]:
+        return (result for _, result in self.entries())
+
+    def at(self, offset: int) -> Result:
+        (file := self.open()).seek(offset)
+        return dict(json.loads(file.readline()))
+
+    def append(self, result: Result) -> int:
+        """Returns the result's offset. It is with the operating system at once, and on disk after `sync`."""
+        file = self.open()
+        if self._whole is not None:
+            file.truncate(self._whole)
+            if self._whole and os.pread(file.fileno(), 1, self._whole - 1) != b"\n":
+                file.write(b"\n")
+            self._whole = None
+        offset = file.seek(0, os.SEEK_END)
+        file.write(_line(result))
+        file.flush()
+        return offset
+
+    def sync(self) -> None:
+        if self._file:
+            os.fsync(self._file.fileno())
+
+    def rewrite(self, results: Iterable[Result]) -> None:
+        """Replaces the whole file in one step. `results` may be read from it meanwhile."""
+        target = self.path.resolve()
+        temporary = target.with_name(f".{target.name}.new")
+        try:
+            (file := self._locked(temporary)).truncate(0)
+            file.writelines(map(_line, results))
+            file.flush()
+            os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+        self.close()
+        self._file, self._whole = file, None
+
+    def delete(self) -> None:
+        self.close()
+        self._whole = None
+        self.path.unlink(missing_ok=True)
+
+    def conflict(self, cause: str) -> InputError:
+        fix = "start it again with --overwrite" if self.path == self._like else "move that file away"
+        return InputError(f"{self.path} {cause}: choose another --output, or {fix}.")
+
+    def _locked(self, path: Path) -> IO[bytes]:
+        file = path.open("a+b")
+        try:
+            with suppress(OSError):  # Nobody may read here who may not read the results.
+                shutil.copymode(self._like, path)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise
+        except OSError:  # A network folder may have no locks.
+            pass
+        return file
+
+
 class Results:
-    """The file of results, open and locked against another run."""
+    """The three files, locked against another run."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._whole = 0
-        """The bytes up to the end of the last whole result."""
         if path.exists() and not path.is_file():
             raise InputError(
                 f"The output {path} is not a plain file, so no rerun could continue it: name one."
             )
-        self._is_new = not os.path.lexists(path)
+        self.path, self._is_new = path, not os.path.lexists(path)
+        self.ordered = ResultFile(path, path)
         try:
-            self._file = _locked(path, "a+b")
+            self.ordered.open()
         except BlockingIOError:
             raise InputError(
                 f"Another run is writing {path}: wait for it, or choose another --output."
@@ -39,100 +143,24 @@ class Results:
             raise InputError(
                 f"The output {path} cannot be written ({brief(error)}): check its path."
             ) from None
+        self.early = ResultFile(self.hidden_file("partial"), path)
+        self.replaced = ResultFile(path.with_name(f"{path.name}.replaced"), path)
 
     def __enter__(self) -> Self:
-        self._partial = self.path.resolve().with_name(f".{self.path.name}.partial")
-        if self._partial.exists():  # A run was killed while it tried failed rows again.
-            if self._is_new:
-                self._partial.unlink()
-            else:
-                self._take_partial()
+        if self._is_new:  # Whoever deleted the results wants to start again.
+            self.early.delete()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(OSError), self._file:
-            if self._is_new and not self.path.stat().st_size:
+        with suppress(OSError):
+            if self._is_new and not self.path.stat().st_size and not self.early.path.exists():
                 self.path.unlink()
+        for file in (self.early, self.replaced, self.ordered):
+            file.close()
 
-    def read(self) -> Iterator[Result]:
-        """Yields the stored results, except for a last line that a killed run left half written."""
-        self._file.seek(0)
-        self._whole = 0
-        for number, line in enumerate(self._file, 1):
-            try:
-                result = json.loads(line) if line.strip() else None
-            except (ValueError, RecursionError):
-                if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
-                    return
-                result = {}
-            if line.strip() and not (isinstance(result, dict) and isinstance(result.get("fingerprint"), str)):
-                raise self.conflict(f"has something other than a batch result on line {number}")
-            self._whole += len(line)
-            if result:
-                yield result
-
-    def conflict(self, cause: str) -> InputError:
-        return InputError(
-            f"{self.path} {cause}: choose another --output, or start it again with --overwrite."
-        )
-
-    def replace(self, results: Iterable[Result]) -> None:
-        """Replaces the results of the first rows.
-
-        The new ones are collected in a second file, and merged in at the end, even after an error.
-        """
-        try:
-            with self._partial.open("wb") as file:
-                for result in results:
-                    file.write(_line(result))
-                    file.flush()
-        finally:
-            self._take_partial()
-
-    def _take_partial(self) -> None:
-        file = _locked(self._partial, "a+b")
-        file.seek(0)
-        lengths = (len(line) for line in file if line.endswith(b"\n"))
-        count, size = max(enumerate(accumulate(lengths), 1), default=(0, 0))
-        file.truncate(size)
-        self._file.seek(0)
-        file.writelines(islice((line for line in self._file if line.strip()), count, None))
-        _sync(file)
-        shutil.copymode(self.path, self._partial)
-        self._partial.replace(self.path.resolve())
-        self._file.close()
-        self._file = file
-
-    def tidy(self, *, keep: bool) -> None:
-        """Drops a last line that is half written. Without `keep`, it drops every line."""
-        self._whole = 0
-        for _ in self.read() if keep else ():
-            pass
-        self._file.truncate(self._whole)
-        if self._whole and os.pread(self._file.fileno(), 1, self._whole - 1) != b"\n":
-            self._file.write(b"\n")
-
-    def append(self, result: Result) -> None:
-        self._file.write(_line(result))
-        _sync(self._file)
-
-
-def _locked(path: Path, mode: str) -> IO[bytes]:
-    file = path.open(mode)
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise
-    except OSError:  # A network folder may have no locks.
-        pass
-    return file
+    def hidden_file(self, ending: str) -> Path:
+        return self.path.resolve().with_name(f".{self.path.name}.{ending}")
 
 
 def _line(result: Result) -> bytes:
     return json.dumps(result).encode() + b"\n"
-
-
-def _sync(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())

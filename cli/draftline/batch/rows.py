@@ -3,18 +3,20 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from draftline.batch.reader import Record, listed, read_records
 from draftline.batch.shapes import OF_TOOLS, Asked, Values, shape_of, tool_options
 from draftline.batch.source import opened_copy
 from draftline.engine.request import Completion
 from draftline.errors import InputError
+from draftline.reporting import Reporter
+from draftline.text.files import COMPRESSIONS, unless_unicode
 from draftline.text.wrapping import INPUT, filled, names_in
 
 _KEYS = ("id", "prompt", "messages", "system", *OF_TOOLS)
@@ -39,14 +41,19 @@ class Row:
     plain: tuple[object, ...] = field(default=(), compare=False)
     """Its id, prompt and system prompt under those very keys. The first release read nothing else."""
 
+    @property
+    def system_key(self) -> str:
+        """The column or key of its own system prompt, as the file spells it."""
+        names = (name for name, _ in self.record.fields) if self.record and self.system is not None else ()
+        return next((name for name in names if _key(name) == "system"), "")
+
 
 @dataclass
 class Rows:
     """Each iteration reads the file from its start. The prompts are in `column`, if that is given."""
 
-    _stream: IO[bytes]
-    _path: Path
-    _subject: str
+    _read: Callable[[str | None, Sequence[str]], Iterator[Record]]
+    """Yields the records, given the columns by which a header is known."""
     column: str | None
     _template: str
 
@@ -71,15 +78,10 @@ class Rows:
         return [name for name in names_in(self._template) if name != "input"]
 
     def _records(self) -> Iterator[Record]:
-        name = re.sub(r"\.(gz|bz2|xz)$", "", self._path.name.lower())
-        return read_records(self._stream, Path(name).suffix, self._subject, self.column, self._names)
+        return self._read(self.column, self._names)
 
     def _row(self, number: int, record: Record, filled_in: list[str]) -> Row:
-        named = [
-            (_SYSTEM.sub("system", name.strip().lower()), value)
-            for name, value in record.fields
-            if value is not None
-        ]
+        named = [(_key(name), value) for name, value in record.fields if value is not None]
         values: Values = dict(named)
         # Released versions number the rows that have a prompt and no `id`.
         has_prompt = not self.column and not values.keys().isdisjoint(("prompt", "messages"))
@@ -158,10 +160,35 @@ class Rows:
 
 @contextmanager
 def open_rows(
-    path: Path, column: str | None = None, template: str | None = None, role: str = "batch file"
+    path: Path,
+    column: str | None = None,
+    template: str | None = None,
+    role: str = "batch file",
+    *,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    reporter: Reporter | None = None,
 ) -> Iterator[Rows]:
-    with opened_copy(path, role) as stream:
-        yield Rows(stream, path, f"The {role} {path}", column and column.strip().lower(), template or "")
+    subject, column = f"The {role} {path}", column and column.strip().lower()
+    suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    with opened_copy(path, role) as copy:
+        stream = copy.reader()
+        if (start := stream.read(4)) == b"PK\x03\x04":
+            from draftline.batch.workbook import opened_sheet  # Slow to import.
+
+            with opened_sheet(copy.whole(), subject, sheet, reporter or Reporter()) as read:
+                yield Rows(read, column, template or "")
+            return
+        if start == b"\xd0\xcf\x11\xe0":
+            raise InputError(f"{subject} is an old .xls file, or has a password: save it as a plain .xlsx.")
+        if sheet is not None:
+            raise InputError(f"{subject} is not an .xlsx workbook, so it has no sheets: leave out --sheet.")
+        encoding = unless_unicode(copy.reader(), encoding)
+        yield Rows(partial(read_records, copy.reader, suffix, subject, encoding), column, template or "")
+
+
+def _key(name: str) -> str:
+    return _SYSTEM.sub("system", name.strip().lower())
 
 
 def _as_text(value: object) -> str:

@@ -18,10 +18,10 @@ def built_in() -> list[Case]:
     return [Case(prompt.strip(), kind) for kind, prompt in table.items()]
 
 
-def read_prompts(path: Path) -> list[Case]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[Case]:
     """Read prompts from any format that `batch` reads. If a row has several turns, the first is taken."""
     cases = []
-    with open_rows(path, role="prompt file") as rows:
+    with open_rows(path, role="prompt file", encoding=encoding) as rows:
         for row in rows:
             if row.error or not (isinstance(row.prompt, str) and row.prompt.strip()):
                 raise InputError(

@@ -1,6 +1,7 @@
 """`draftline batch`."""
 
 import json
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from draftline.commands.options import with_options
-from draftline.errors import InputError, RunError
+from draftline.errors import CUT_SHORT, InputError, RunError
 from draftline.settings.schema import OPTIONS
 
 _PANEL = "Batch"
@@ -22,7 +23,7 @@ def batch(
         Path,
         typer.Argument(
             metavar="FILE",
-            help="One prompt a line, a CSV or TSV table, JSON, or a batch file of OpenAI's or vLLM's.",
+            help="One prompt a line, an .xlsx, CSV or TSV table, JSON, or a batch of OpenAI's or vLLM's.",
         ),
     ],
     output: Annotated[
@@ -44,12 +45,18 @@ def batch(
             rich_help_panel=_PANEL,
         ),
     ] = None,
+    sheet: Annotated[
+        str | None,
+        typer.Option(
+            "--sheet", metavar="NAME", help="The workbook's sheet, if not the first.", rich_help_panel=_PANEL
+        ),
+    ] = None,
     table: Annotated[
         Path | None,
         typer.Option(
             "--table",
-            metavar="OUT.csv",
-            help="Also write the input's columns with the answers beside them.",
+            metavar="FILE",
+            help="Also write the input's columns with the answers beside them, as .xlsx, .csv or .tsv.",
             rich_help_panel=_PANEL,
         ),
     ] = None,
@@ -68,8 +75,9 @@ def batch(
     """
     from draftline.batch.results import Results
     from draftline.batch.rows import open_rows
-    from draftline.batch.run import run_batch
-    from draftline.batch.table import check_table, write_table
+    from draftline.batch.run import Batch
+    from draftline.batch.survey import survey
+    from draftline.batch.table import Table, check_table_path
     from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
     from draftline.commands.terminal.reporter import TerminalReporter
@@ -84,18 +92,28 @@ def batch(
     if str(output) == "-" or (output.exists() and prompts.exists() and output.samefile(prompts)):
         raise InputError("The results need a file of their own: name another with --output.")
     if table:
-        check_table(table, prompts, output, overwrite=overwrite)
+        check_table_path(table, prompts, output)
     elif output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         reporter.note(f"{output} will hold JSON Lines, whatever its name. For a spreadsheet, use --table.")
-    with open_rows(prompts, column, settings.prompt_template) as rows, Results(output) as results:
-        outcome = run_batch(rows, results, settings, reporter, overwrite=overwrite)
-        if table:
-            write_table(table, rows, results, settings, reporter)
+    reading = open_rows(
+        prompts, column, settings.prompt_template, encoding=settings.encoding, sheet=sheet, reporter=reporter
+    )
+    with reading as rows, Results(output) as results:
+        is_begun = not overwrite and any(results.ordered)
+        survey(rows, settings, reporter, needs_system="system" in flags and not is_begun)
+        work = Batch(rows, results, settings, reporter, overwrite=overwrite)
+        spreadsheet = table and Table(table, rows, results, settings)
+        with closing(work.matching):
+            if spreadsheet:
+                spreadsheet.claim(work.matching, work.outcome.rows, overwrite=overwrite)
+            outcome = work.run()
+        if spreadsheet:
+            spreadsheet.write(reporter)
     if settings.json:
         print(json.dumps(asdict(outcome)), flush=True)
-    if outcome.cut and settings.constrained:
+    if work.unusable:
         reporter.note(
-            f"{outcome.cut:,} of the answers were cut short, and do not fit the schema or grammar. "
+            f"{work.unusable:,} of the answers were cut short, and do not fit the schema or grammar. "
             "Rerun with a larger --max-tokens or --ctx-size, which redoes only those."
         )
     if settings.stats:
@@ -107,3 +125,5 @@ def batch(
         raise RunError(
             f"{outcome.failed:,} of {outcome.rows:,} rows failed: see each `error` in {output}, then rerun."
         )
+    if work.unusable:
+        raise typer.Exit(CUT_SHORT)

@@ -83,7 +83,7 @@ def bench(
     fixed_lengths = whole_numbers(lengths, "--lengths", MAX_DRAFT)
     if peer and settings.constrained:
         raise InputError("A peer would not get the grammar, and so do other work: drop one of the two.")
-    cases = read_prompts(prompts) if prompts else []
+    cases = read_prompts(prompts, settings.encoding) if prompts else []
     commands = parse_commands(peer or ())
     target = None if save is None else saving.new_path(save)
 

@@ -1,6 +1,8 @@
 """A command that catches what the parser would misread, and groups its options in its help."""
 
+import os
 from collections import Counter, deque
+from itertools import pairwise, takewhile
 from typing import Any
 
 from typer.core import TyperCommand
@@ -38,7 +40,9 @@ class CarefulCommand(TyperCommand):
         }
         if ctx.resilient_parsing:  # The shell is completing a word.
             return super().parse_args(ctx, args)
-        pasted, rest = Pasted(self.name or "", options), deque(args)
+        words = [part for word in args for part in word.split("=", 1)]
+        pasted = Pasted(self.name or "", options, dict(pairwise(words)).get("--encoding"))
+        rest = deque(args)
         parts: list[list[str]] = []
         given: Counter[str | None] = Counter()
         while rest and rest[0] != "--":
@@ -51,6 +55,8 @@ class CarefulCommand(TyperCommand):
                     parts.append([word])
                 else:
                     parts.append([flag, value if equals else rest.popleft()])
+                    if options[flag].name == "files":
+                        parts += ([flag, name] for name in _more_files(rest))
             elif not word.startswith("-") or len(word) == 1 or (word[:2] in options and word[2:].isdecimal()):
                 parts.append([word])
             elif len(flag.split()) > 1:
@@ -79,3 +85,16 @@ class CarefulCommand(TyperCommand):
         return InputError(
             f"{flag} is not an option: {suggestion(flag, options, f'see `{ctx.command_path} --help`')}"
         )
+
+
+def _more_files(rest: deque[str]) -> list[str]:
+    """Takes the names that follow `-f FILE`, as the shell leaves them after expanding `-f *.py`."""
+    bare = [*takewhile(lambda word: not word.startswith("-"), rest)]
+    names = [*takewhile(os.path.lexists, bare)]
+    if not any(map(os.path.isfile, names)):
+        return []
+    if len(bare) > len(names) + 1:
+        raise InputError(
+            f"{names[0]} could be another file for -f, or the prompt's first word: put the prompt in quotes."
+        )
+    return [rest.popleft() for _ in names]

@@ -19,8 +19,8 @@ _OF_CHAT = "use `draftline chat`"
 class Pasted:
     """Translates the flags of one command line. `ours` are those of the command."""
 
-    def __init__(self, command: str, ours: Container[str]) -> None:
-        self._command, self._ours = command, ours
+    def __init__(self, command: str, ours: Container[str], encoding: str | None) -> None:
+        self._command, self._ours, self._encoding = command, ours, encoding
         self._dropped: dict[str, list[str]] = {}
         self._hf_file: str | None = None
         self._has_escapes = False
@@ -77,9 +77,9 @@ class Pasted:
             case "--prompt":
                 self._has_escapes = True
             case "--system":
-                return ["--system", read_setting(Path(value), "system prompt").strip("\n")]
+                return ["--system", read_setting(Path(value), "system prompt", self._encoding).strip("\n")]
             case "--api-key":
-                lines = (line.strip() for line in read_setting(Path(value), "file of keys").splitlines())
+                lines = map(str.strip, read_setting(Path(value), "file of keys", self._encoding).splitlines())
                 keys = [line for line in lines if line and not line.startswith("#")] or [""]
                 return [word for key in keys for word in ("--api-key", key)]
             case _:

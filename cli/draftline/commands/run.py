@@ -58,7 +58,7 @@ def run(
     from draftline.commands.chat import store
     from draftline.commands.intent import note_prompt, with_open_draft
     from draftline.commands.prompt_input import gather
-    from draftline.commands.terminal.answer import View, deliver
+    from draftline.commands.terminal.answer import View, deliver, require_whole
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.text.messages import to_messages
 
@@ -74,6 +74,8 @@ def run(
             "--continue needs the chat template, which --raw skips: add --no-raw, or start anew."
         )
     check_logprobs(settings, flags)
+    if path:
+        reporter.aside(store.continuing(path, conversation))
     note_prompt(words or (), profile, flags, settings, reporter)
     prompt = gather(" ".join(words) if words else settings.prompt, files or (), settings, reporter)
     to_messages(prompt, settings.system, settings.prompt_template)  # A mistake is found before any download.
@@ -95,10 +97,13 @@ def run(
 
     with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if resume:
-            Session(engine, settings, reporter, conversation, None if no_save else autosave, view=view).say(
-                prompt
+            session = Session(
+                engine, settings, reporter, conversation, None if no_save else autosave, view=view
             )
+            session.say(prompt)
+            replies = session.replies
         else:
             stream = engine.stream(prompt)
             note_no_draft(settings, reporter)
-            deliver(stream, settings, reporter, keep=None if no_save else keep, view=view)
+            replies = [deliver(stream, settings, reporter, keep=None if no_save else keep, view=view)]
+    require_whole(replies, settings, view)

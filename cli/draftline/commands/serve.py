@@ -1,16 +1,19 @@
 """`draftline serve`."""
 
 import os
+import sys
 from typing import Annotated, Any
 
 import typer
 
 from draftline.commands.options import with_options
 from draftline.errors import InputError
-from draftline.settings.schema import OPTIONS
+from draftline.settings.schema import OPTIONS, Settings
 
 _LEFT_OUT = ("prompt", "file", "raw", "prediction", "logprobs", "json", "show_drafts")
 _BATCH_SIZE = 8
+_SWITCH_SECONDS = 0.0005
+"""The engine loop lets go of the GIL often, and waits this long for it while a large request is read."""
 
 
 def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
@@ -73,7 +76,9 @@ def serve(
     from draftline.settings.addresses import address_text
     from draftline.settings.resolve import resolve
 
-    host, reporter, settings = host.strip("[]"), TerminalReporter(), resolve(profile, flags)
+    host, reporter = host.strip("[]"), TerminalReporter()
+    # Clients' prompts reach the disk only if the operator asks for that.
+    settings = resolve(profile, flags, defaults=Settings(prompt_cache="prompt_cache_size" in flags))
     if settings.raw:
         raise InputError("The profile sets raw: drop that, and send such prompts to /v1/completions.")
     note_unused(settings, reporter)
@@ -105,4 +110,5 @@ def serve(
             f"Serving {service.model} at http://{address}/v1 (context: {engine.context_size:,} tokens).",
             flush=True,
         )
+        sys.setswitchinterval(_SWITCH_SECONDS)
         Server(app, most_connections=most_connections, grace=grace).serve_on(listener)

@@ -18,13 +18,13 @@ from draftline.text.tools.formats import TAUGHT
 
 def check_options(settings: Settings) -> None:
     """Reads the files that options name, so that a mistake in them is reported before any download."""
-    read_grammar(settings.grammar, settings.json_schema)
+    read_grammar(settings)
     if settings.tools:
-        read_offer(settings.tools, settings.tool_choice, parallel=True)
+        read_offer(settings)
     if settings.chat_template:
-        read_template(settings.chat_template)
+        read_template(settings.chat_template, settings.encoding)
     if settings.prediction:
-        read_setting(settings.prediction, "prediction")
+        read_setting(settings.prediction, "prediction", settings.encoding)
 
 
 class InputProcessor:
@@ -38,9 +38,9 @@ class InputProcessor:
         )
         self._parsers = OutputParsers(vocabulary)
         self.usual_template = self._encoder.template(
-            read_template(settings.chat_template) if settings.chat_template else None
+            read_template(settings.chat_template, settings.encoding) if settings.chat_template else None
         )
-        if settings.grammar and isinstance(grammar := read_grammar(settings.grammar, None), Grammar):
+        if settings.grammar and isinstance(grammar := read_grammar(settings), Grammar):
             self._parsers.grammars.start(*grammar)
 
     def prepare(self, request: Request) -> Output:

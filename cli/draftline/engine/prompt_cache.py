@@ -50,7 +50,7 @@ class PromptCache:
         return sum(size for size, _ in self.unwritten.copy()) >= _MOST_UNWRITTEN_BYTES
 
     def copy_block(self) -> bool:
-        """Hands one more block to the writer. Returns False if there is none, or the disk is too far behind."""
+        """Hands one more block to the writer. Returns False if there is none, or the disk is behind."""
         can_copy = bool(self.queue) and not self.is_backlogged
         if can_copy and next(self.queue[0][1], _DONE) is _DONE:
             self.queue.popleft()
@@ -146,7 +146,9 @@ class _ModelStore:
                 self._incomplete.discard(name)
                 yield name, slot.model.save(slot.number, at * self._block, (at + 1) * self._block)
 
-    def _steps(self, used: Sequence[str], wanted: Sequence[str], blocks: Iterator[tuple[str, bytes | None]]) -> Iterator[None]:
+    def _steps(
+        self, used: Sequence[str], wanted: Sequence[str], blocks: Iterator[tuple[str, bytes | None]]
+    ) -> Iterator[None]:
         files, unwritten = self._cache.files, self._cache.unwritten
         if not all(map(self._is_stored, wanted)):
             unwritten.append((0, partial(files.begin, wanted)))

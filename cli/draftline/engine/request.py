@@ -49,10 +49,10 @@ class Request:
         return cls(
             tuple(messages),
             completion,
-            read_template(settings.chat_template) if settings.chat_template else None,
-            read_grammar(settings.grammar, settings.json_schema),
-            read_offer(settings.tools, settings.tool_choice, parallel=settings.parallel_tool_calls),
-            read_setting(settings.prediction, "prediction") if settings.prediction else "",
+            read_template(settings.chat_template, settings.encoding) if settings.chat_template else None,
+            read_grammar(settings),
+            read_offer(settings),
+            read_setting(settings.prediction, "prediction", settings.encoding) if settings.prediction else "",
             replace(
                 settings,
                 seed=secrets.randbits(32) if settings.seed is None else settings.seed,

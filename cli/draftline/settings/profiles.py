@@ -26,7 +26,7 @@ def available() -> dict[str, Path]:
     return _listing(folders.bundled_profiles()) | _listing(folders.personal_profiles())
 
 
-def load(name: str) -> list[Profile]:
+def load(name: str, encoding: str | None = None) -> list[Profile]:
     """Returns the profile and all that it extends, the most basic first."""
     loaded: list[Profile] = []
     parent: str | None = name
@@ -36,7 +36,7 @@ def load(name: str) -> list[Profile]:
         if path in chain:
             loop = " extends ".join(link.name for link in [*chain, path])
             raise InputError(f"Profiles extend each other in a circle ({loop}): remove one extends.")
-        loaded.append(_read(path))
+        loaded.append(_read(path, encoding))
         parent = loaded[-1].extends
     return loaded[::-1]
 
@@ -107,8 +107,8 @@ def _find(name: str, child: Path | None) -> Path:
     )
 
 
-def _read(path: Path) -> Profile:
-    text = read_text(path, "profile", MAX_SETTING_BYTES)
+def _read(path: Path, encoding: str | None = None) -> Profile:
+    text = read_text(path, "profile", MAX_SETTING_BYTES, encoding)
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

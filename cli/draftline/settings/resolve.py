@@ -26,17 +26,19 @@ def check_flags(flags: Mapping[str, object]) -> Layer:
 
 
 def resolve(
-    profile: str | os.PathLike[str] | None, overrides: Mapping[str, object], stored: Layer | None = None
+    profile: str | os.PathLike[str] | None,
+    overrides: Mapping[str, object],
+    stored: Layer | None = None,
+    defaults: Settings | None = None,
 ) -> Settings:
     """The final settings for a profile and its flags. No profile means `stored`, or else the default one."""
     flags = check_flags(overrides)
     if profile is None and stored and "model" in stored:
         layers = [stored]
     else:
-        layers = [
-            one.layer for one in profiles.load(default_profile() if profile is None else os.fspath(profile))
-        ]
-    settings = reduce(_apply, layers, Settings())
+        name = default_profile() if profile is None else os.fspath(profile)
+        layers = [one.layer for one in profiles.load(name, flags.get("encoding"))]
+    settings = reduce(_apply, layers, defaults or Settings())
     if profile is None and "model" in flags:
         settings = replace(settings, draft=None)
     settings = _checked(_apply(settings, flags))

@@ -148,6 +148,8 @@ class Settings:
 
     prompt: str | None = _option(None, _PROMPT, "command", "The same as PROMPT.", "TEXT", ("-p",))
     file: Path | None = _option(None, _PROMPT, "command", "Read the prompt from a file.", "FILE", ("-f",))
+    encoding: str | None = _option(
+        None, _PROMPT, "request", "How to read text files that are not Unicode, such as cp1252.", "NAME")
     system: str | None = _option(
         None, _PROMPT, "request", "The system prompt, which tells the model how to behave.", "TEXT", ("-s",))
     raw: bool = _option(False, _PROMPT, "request", "Skip the chat template: continue the prompt as it is.")
@@ -217,7 +219,8 @@ class Settings:
         "The most requests to answer at once. Default, or -1: as many as fit in memory and make it faster.",
         "N", ("-np",), low=1, high=MAX_PARALLEL)
     prompt_cache: bool = _option(
-        True, _MACHINE, "engine", "Keep long prompts on disk, so that later commands need not read them.")
+        True, _MACHINE, "engine",
+        "Keep long prompts on disk, so that they need not be read again. Default: on, but off for serve.")
     prompt_cache_size: float = _option(
         4.0, _MACHINE, "engine", "The most disk that the prompt cache takes.", "GB", low=0, high=10**6)
     kernels: Literal["auto", "on", "off"] = _option(

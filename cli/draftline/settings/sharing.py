@@ -22,7 +22,8 @@ def portable(settings: Settings, parent: str | None, path: Path, reporter: Repor
     base = origins(str(bundled[-1]))[0] if bundled else Settings()
     for name in _INLINED:
         if isinstance(file := getattr(settings, name), Path):
-            settings = replace(settings, **{name: Text(read_setting(file, f"--{key(name)} file"))})  # type: ignore[arg-type]
+            text = Text(read_setting(file, f"--{key(name)} file", settings.encoding))
+            settings = replace(settings, **{name: text})  # type: ignore[arg-type]
     layer = {
         name: getattr(settings, name)
         for name in OPTIONS

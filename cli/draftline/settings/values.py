@@ -104,7 +104,9 @@ def _convert(name: str, value: object) -> Any:
         return None
     if name in MODEL_DEFAULTS and value is None:
         return None
-    if (name in FILES or name == "reasoning_effort") and value == "":  # It undoes a lower level's.
+    if (
+        name in FILES or name in ("reasoning_effort", "encoding")
+    ) and value == "":  # It undoes a lower level's.
         return None
     if name in FILES:
         return _source(name, value)
@@ -126,6 +128,11 @@ def _convert(name: str, value: object) -> Any:
         result = tuple(word.strip().lower() for words in result for word in words.split(","))
         if not set(result) <= set(DRAFTERS):
             raise ValueError
+    if name == "encoding":
+        try:
+            "a".encode(result)
+        except LookupError:
+            raise ValueError from None
     if name == "logit_bias":
         dict(map(parse_bias, result))
     if name == "rpc":
@@ -203,6 +210,8 @@ def _expected(name: str) -> str:
         return f"text with {INPUT} in it, or in a batch with a column's name in braces"
     if name in _INLINE:
         return "the path of a file, or what that would hold"
+    if name == "encoding":
+        return "the name of an encoding, such as cp1252, cp1250, mac-roman or shift-jis"
     if name == "stop":
         return "text that is not empty"
     return "true or false" if name in SWITCHES else "the path of a file" if name in FILES else "text"

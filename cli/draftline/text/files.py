@@ -1,23 +1,23 @@
-"""Read text as people really save it: in any common encoding, with any line ending, perhaps compressed."""
+"""Reads users' text files: Unicode as it is, and any other encoding only if `--encoding` names it."""
 
+import codecs
 import io
-import re
+import json
 import stat
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO
 
 from draftline.errors import InputError, brief
-from draftline.reporting import Reporter
-from draftline.text.encodings import Decoder
 
 MAX_PROMPT_BYTES, MAX_SETTING_BYTES = 16 * 2**20, 2**20
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 
 _CHUNK = 2**16
-_PACKINGS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", rb"\xfd7zXZ\0": "lzma"}
 
 
 class Text(str):
@@ -29,17 +29,27 @@ def readable(path: Path, role: str) -> Iterator[None]:
     """Turns a failure to open or read a file into a clear error, which calls the file by its `role`."""
     try:
         yield
-    except (OSError, ValueError) as error:
-        raise InputError(f"The {role} {path} cannot be read ({brief(error)}): check its path.") from None
+    except InputError:
+        raise
+    except Exception as error:  # Each decompressor has errors of its own.
+        is_damaged = path.suffix.lower() in COMPRESSIONS and not getattr(error, "errno", None)
+        fix = "it is not compressed as its name says, or is damaged" if is_damaged else "check its path"
+        raise InputError(f"The {role} {path} cannot be read ({brief(error)}): {fix}.") from None
 
 
-def read_text(path: Path, role: str, limit: int) -> str:
+def open_bytes(path: Path) -> IO[bytes]:
+    """Opens a file, and decompresses it if its name ends in .gz, .bz2 or .xz."""
+    module = COMPRESSIONS.get(path.suffix.lower())
+    return import_module(module).open(path) if module else path.open("rb")
+
+
+def read_text(path: Path, role: str, limit: int, encoding: str | None = None) -> str:
     """Returns a file's text. A file of more than `limit` bytes is refused."""
-    with readable(path, role), path.open("rb") as stream:
-        return read_stream(stream, f"The {role} {path}", limit)
+    with readable(path, role), open_bytes(path) as stream:
+        return read_stream(stream, f"The {role} {path}", limit, encoding)
 
 
-def read_setting(path: Path | Text, role: str) -> str:
+def read_setting(path: Path | Text, role: str, encoding: str | None) -> str:
     """Returns the text of a file that every request needs.
 
     It is read again only if it has changed, since a pipe can be read just once.
@@ -49,7 +59,7 @@ def read_setting(path: Path | Text, role: str) -> str:
     with readable(path, role):
         found = path.stat()
     changes = (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else ()
-    return _read_version(path, role, (found.st_dev, found.st_ino, *changes))
+    return _read_version(path, role, encoding, (found.st_dev, found.st_ino, *changes))
 
 
 def _checked(text: str, role: str) -> str:
@@ -65,62 +75,66 @@ def _checked(text: str, role: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _read_version(path: Path, role: str, _version: tuple[int, ...]) -> str:
-    if not (text := read_text(path, role, MAX_SETTING_BYTES)).strip():
+def _read_version(path: Path, role: str, encoding: str | None, _version: tuple[int, ...]) -> str:
+    if not (text := read_text(path, role, MAX_SETTING_BYTES, encoding)).strip():
         raise InputError(f"The {role} {path} is empty: write it first.")
     return text
 
 
-def read_stream(stream: IO[bytes], subject: str, limit: int) -> str:
-    data = unpacked(stream, subject).read(limit + 1)
+def read_stream(stream: IO[bytes], subject: str, limit: int, encoding: str | None = None) -> str:
+    data = stream.read(limit + 1)
     if len(data) > limit:
         raise InputError(f"{subject} is larger than the limit of {limit >> 20} MiB: give a shorter one.")
-    return "".join(read_chunks(io.BytesIO(data), subject))
+    copy = io.BytesIO(data)
+    return "".join(read_chunks(copy, subject, unless_unicode(copy, encoding)))
 
 
-def read_chunks(stream: IO[bytes], subject: str) -> Iterator[str]:
+def unless_unicode(stream: IO[bytes], encoding: str | None) -> str | None:
+    """Returns `encoding` if the stream needs it, since one command's files need not all be saved alike."""
+    if not encoding:
+        return None
+    try:
+        deque(read_chunks(stream, ""), maxlen=0)
+    except _UndecodableError:
+        return encoding
+    finally:
+        stream.seek(0)
+    return None
+
+
+class _UndecodableError(InputError):
+    pass
+
+
+def read_chunks(stream: IO[bytes], subject: str, encoding: str | None = None) -> Iterator[str]:
     """Yields text as it arrives, with every line ending turned into a line feed."""
-    read = getattr(stream, "read1", stream.read)
+    read, line = getattr(stream, "read1", stream.read), 1
     data = read(_CHUNK)
-    decoder, endings, started = Decoder(data, subject), io.IncrementalNewlineDecoder(None, True), False
+    name = encoding or json.detect_encoding(data)  # UTF-8, unless the start shows UTF-16 or UTF-32.
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
     while True:
-        text = endings.decode(decoder.decode(data), not data)
-        yield text if started else text.lstrip("\ufeff")
+        try:
+            text = decoder.decode(data, not data)
+        except UnicodeError as error:
+            line += data.count(b"\n", 0, getattr(error, "start", 0))
+            raise _UndecodableError(
+                f"{subject} is not {name.upper().removesuffix('-SIG')} text (line {line}): save it as UTF-8, "
+                "or name its encoding, as in --encoding cp1252."
+            ) from None
+        if "\0" in text:
+            raise _UndecodableError(
+                f"{subject} holds binary data: give plain text, saved as UTF-8 or named with --encoding."
+            )
+        yield text.lstrip("\ufeff") if line == 1 else text
         if not data:
             return
-        started, data = started or bool(text), read(_CHUNK)
+        line, data = line + text.count("\n"), read(_CHUNK)
 
 
-def unpacked(stream: IO[bytes], subject: str) -> IO[bytes]:
-    """Decompresses a gzip, bzip2 or xz stream. Any other stream is returned as it is."""
-    start = getattr(stream, "peek", lambda size: b"")(16)
-    packing = next((name for magic, name in _PACKINGS.items() if re.match(magic, start)), None)
-    if packing is None:
-        return stream
-    Reporter().note(f"{subject} is compressed, so it is unpacked as it is read.")
-    return cast("IO[bytes]", io.BufferedReader(_Unpacking(import_module(packing).open(stream), subject)))
-
-
-class _Unpacking(io.RawIOBase):
-    def __init__(self, packed: IO[bytes], subject: str) -> None:
-        self._packed, self._subject = packed, subject
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._packed.read(len(buffer))
-        except Exception as error:  # Each of the three modules has errors of its own.
-            raise InputError(f"{self._subject} cannot be unpacked ({brief(error)}): get it again.") from None
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def read_lines(stream: IO[bytes], subject: str) -> Iterator[str]:
+def read_lines(stream: IO[bytes], subject: str, encoding: str | None = None) -> Iterator[str]:
     """Yields each line with its line feed, if it has one. Memory does not grow with the number of lines."""
     held, number = "", 1
-    for chunk in read_chunks(stream, subject):
+    for chunk in read_chunks(stream, subject, encoding):
         first, *others = chunk.split("\n")
         *lines, held = held + first, *others
         number += len(lines)

@@ -189,13 +189,13 @@ def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
     return message
 
 
-def read_template(file: Path) -> Template:
+def read_template(file: Path, encoding: str | None = None) -> Template:
     if not file.suffix and not os.path.lexists(file):  # Such as chatml, which llama.cpp knows by name.
         raise InputError(
             f"The chat template {file} does not exist, and none is built in: "
             "give a .jinja file, or leave the option out to use the model's own."
         )
-    source = read_setting(file, "chat template")
+    source = read_setting(file, "chat template", encoding)
     if "\n" not in source.strip():
         source = _unescaped(source)
     if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):

@@ -30,7 +30,7 @@ _MOST_RENDERERS, _PATIENCE_SECONDS = 4, 0.1
 
 
 class Sandbox:
-    """The processes that render. One starts at once, and more only while a slow template makes others wait."""
+    """The processes that render. One starts at once, and more only if a slow template makes others wait."""
 
     def __init__(self) -> None:
         self._idle: SimpleQueue[_Renderer] = SimpleQueue()

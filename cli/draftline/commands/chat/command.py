@@ -45,6 +45,7 @@ def chat(
     from draftline.commands.chat.session import Session, check_for_chat
     from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused, read_files
+    from draftline.commands.terminal.answer import require_whole
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.engine.engine import Engine
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
@@ -58,7 +59,7 @@ def chat(
     note_unused(settings, reporter)
     if Path("-") in (files or ()):
         raise InputError("A chat reads its messages from standard input, so -f cannot: name a file.")
-    attached = read_files(files or ())
+    attached = read_files(files or (), settings)
     settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
 
     with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
@@ -76,7 +77,10 @@ def chat(
         for text in attached:
             session.attach(text)
         if not (sys.stdin and sys.stdin.isatty()):
-            return repl.from_pipe(session)
+            if path:
+                reporter.aside(store.continuing(path, conversation))
+            repl.from_pipe(session)
+            return require_whole(session.replies, session.settings)
         note_no_draft(settings, reporter)
         reporter.aside(f"Chatting with {settings.model}. Type /help for commands, Ctrl-D to leave.")
         reporter.say(f"{recap(conversation)}\n" if path else "")

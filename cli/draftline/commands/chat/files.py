@@ -1,7 +1,6 @@
 """The commands of a chat that read and write files: `/file`, `/save` and `/load`."""
 
 import os
-import time
 from pathlib import Path
 
 from draftline.commands.chat import store
@@ -21,7 +20,8 @@ def attach(session: Session, name: str) -> str:
         session.attached.clear()
         return "No file will go before your next message."
     path = Path(os.path.expanduser(_needed(name, "/file notes.txt")))  # noqa: PTH111 (It never raises.)
-    if not (content := read_text(path, "file", MAX_PROMPT_BYTES).strip("\n")).strip():
+    content = read_text(path, "file", MAX_PROMPT_BYTES, session.settings.encoding).strip("\n")
+    if not content.strip():
         raise InputError(f"The file {path} is empty: choose another.")
     return f"{path} will go before your next message ({session.attach(content):,} tokens so far)."
 
@@ -59,7 +59,7 @@ def load(session: Session, name: str) -> str:
         if not 1 <= int(name) <= len(listed):
             raise InputError(f"There is no chat {name}: type /load to list them.")
         path = listed[int(name) - 1]
-    conversation, layer, _ = store.read(path)
+    conversation, layer, _ = store.read(path, session.settings.encoding)
     ours = "model" in layer
     values = (as_options(Settings(), "request") if ours else {}) | layer
     session.change({key: values[key] for key in SETTABLE if key in values}, conversation)
@@ -73,7 +73,8 @@ def load(session: Session, name: str) -> str:
 def recap(conversation: Conversation) -> str:
     turns = len(conversation.turns)
     last = [
-        f"{message['role']}: {_shortened(message['content'], 190)}" for message in conversation.messages[-2:]
+        f"{message['role']}: {store.shortened(message['content'], 190)}"
+        for message in conversation.messages[-2:]
     ]
     return "\n".join([f"Continuing a chat of {turns} turn{'s' * (turns != 1)}.", *last])
 
@@ -86,25 +87,19 @@ def _listing(session: Session) -> str:
         try:
             messages = store.read(path).conversation.messages
             first = (
-                _shortened(messages[0]["content"].strip().partition("\n")[0], _FIRST_LINE)
+                store.shortened(messages[0]["content"].strip().partition("\n")[0], _FIRST_LINE)
                 if messages
                 else "(empty)"
             )
         except InputError:
             first = "(cannot be opened)"
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime([*store.version(path), 0][0] / 1e9))
         name = f"[{path.stem}] " * (path == store.path_of(path.stem))
-        lines.append(f"{number:>3}  {when}  {name}{first}")
+        lines.append(f"{number:>3}  {store.saved_at(path)}  {name}{first}")
     return (
         "\n".join([*reversed(lines), "Open one with /load NUMBER."])
         if lines
         else "There are no earlier chats."
     )
-
-
-def _shortened(text: str, most: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
 def _markdown(session: Session) -> str:

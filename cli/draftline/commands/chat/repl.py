@@ -1,12 +1,13 @@
 """Read messages and commands until the input ends, from a keyboard or a pipe."""
 
+import io
 import sys
 
 from draftline.commands.chat import slash
 from draftline.commands.chat.session import Session
 from draftline.errors import DraftlineError, WorkerError
 from draftline.storage import folders
-from draftline.text.files import read_lines
+from draftline.text.files import MAX_PROMPT_BYTES, read_lines, read_stream
 
 
 def from_keyboard(session: Session) -> None:
@@ -36,8 +37,11 @@ def from_keyboard(session: Session) -> None:
 
 def from_pipe(session: Session) -> None:
     """Runs a chat from piped lines. An error ends it, since later lines may rely on the one that failed."""
+    source, encoding = sys.stdin.buffer if sys.stdin else io.BytesIO(), session.settings.encoding
+    if encoding:  # Whether it is needed shows only in the whole of the input.
+        source = io.BytesIO(read_stream(source, "Standard input", MAX_PROMPT_BYTES, encoding).encode())
     try:
-        for line in read_lines(sys.stdin.buffer, "Standard input") if sys.stdin else ():
+        for line in read_lines(source, "Standard input"):
             slash.take(session, line.removesuffix("\n"))
     except EOFError:
         return

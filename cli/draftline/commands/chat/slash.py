@@ -125,7 +125,7 @@ def _edit(session: Session, text: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "message.md")).write_text(before, encoding="utf-8")
         desktop.edit(file)
-        message = read_text(file, "message", MAX_PROMPT_BYTES).strip("\n")
+        message = read_text(file, "message", MAX_PROMPT_BYTES, session.settings.encoding).strip("\n")
     if not message.strip():
         return "The message is empty, so nothing is sent."
     session.reporter.aside(message)

@@ -67,12 +67,12 @@ def latest_chat_or_answer() -> Path | None:
     )
 
 
-def read(path: Path) -> Saved:
+def read(path: Path, encoding: str | None = None) -> Saved:
     def flaw(cause: str) -> InputError:
         return InputError(f"The chat {path} cannot be opened, as {cause}.")
 
     try:
-        data = json.loads(read_text(path, "chat", _MAX_BYTES))
+        data = json.loads(read_text(path, "chat", _MAX_BYTES, encoding))
     except (ValueError, RecursionError) as error:
         raise flaw(f"it is not valid JSON ({brief(error)}): correct it") from None
     data = data if isinstance(data, dict) else {"messages": data}
@@ -147,6 +147,22 @@ def resume(
     if settings.system is None:  # It belongs to the conversation, even under another profile.
         settings = replace(settings, system=stored.get("system"))
     return conversation, settings, Autosave(path if is_whole else None)
+
+
+def continuing(path: Path, conversation: Conversation) -> str:
+    """Says which conversation goes on. After a run that failed, it is not the last thing that was asked."""
+    asked = next((one["content"] for one in reversed(conversation.messages) if one["role"] == "user"), "")
+    shown = shortened(asked.strip().rpartition("\n")[2], 70)  # The question comes after any files.
+    return f'Continuing the conversation of {saved_at(path)}, which last asked "{shown}".'
+
+
+def saved_at(path: Path) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime([*version(path), 0][0] / 1e9))
+
+
+def shortened(text: str, most: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
 def version(path: Path) -> tuple[int, ...]:

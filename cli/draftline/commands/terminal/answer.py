@@ -7,15 +7,16 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Literal
 
+import typer
 from rich.console import Console
 
 from draftline.commands.terminal import drafts
 from draftline.commands.terminal.escape import inert
 from draftline.commands.terminal.reporter import TerminalReporter
-from draftline.engine.reply import Reply
+from draftline.engine.reply import Piece, Reply
+from draftline.errors import CUT_SHORT
 from draftline.settings.schema import Settings
-from draftline.text.code_blocks import first_code_block
-from draftline.engine.reply import Piece
+from draftline.text.code_blocks import first_code_block, has_whole_code_block
 
 if TYPE_CHECKING:
     from draftline.engine.stream import Stream
@@ -61,7 +62,7 @@ def deliver(
         drafts.write_marked(() if in_place else seen, reporter.console)
         coloured = drafts.has_colour(Console() if in_place else reporter.console)
         reporter.console.print(drafts.legend(reply, coloured=coloured), soft_wrap=True)
-    if note := shortfall(reply, settings):
+    if note := shortfall(reply, settings, view):
         reporter.note(note)
     if settings.stats:
         reporter.aside(summary(reply))
@@ -112,16 +113,32 @@ def write_answer(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
-def shortfall(reply: Reply, settings: Settings) -> str | None:
+def shortfall(reply: Reply, settings: Settings, view: View) -> str | None:
     """Returns a note if the answer was cut short for a reason that is easy to miss."""
     if reply.finish_reason == "context":
         fix = "shorten the prompt" if settings.ctx_size == 0 else "raise --ctx-size"
         return f"The context is full, so the answer ends here: {fix} for more."
     if reply.finish_reason == "length" and reply.thinking and not reply.text:
         return "The model was still thinking at the last token: raise --max-tokens, or use --no-think."
-    if reply.finish_reason == "length" and (settings.json_schema or settings.grammar or reply.tool_calls):
+    if is_unusable(reply, settings) and reply.finish_reason == "length":
         return "The answer was cut short, so it does not fit its schema or grammar: raise --max-tokens."
+    if view == "code" and is_unusable(reply, settings, view):
+        return "The answer was cut short before the end of its code: raise --max-tokens."
     return None
+
+
+def is_unusable(reply: Reply, settings: Settings, view: View = "text") -> bool:
+    """Whether a limit has cut off something that a program is going to read."""
+    must_call = settings.tool_choice not in ("auto", "none")
+    is_structured = settings.json_schema or settings.grammar or reply.tool_calls or must_call
+    is_open_code = view == "code" and not has_whole_code_block(reply.text)
+    return reply.finish_reason != "stop" and bool(is_structured or is_open_code)
+
+
+def require_whole(replies: Sequence[Reply], settings: Settings, view: View = "text") -> None:
+    """Ends the command with a status of its own if an answer is unusable. `deliver` has said why."""
+    if any(is_unusable(reply, settings, view) for reply in replies):
+        raise typer.Exit(CUT_SHORT)
 
 
 def summary(reply: Reply) -> str:

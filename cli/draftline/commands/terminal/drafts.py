@@ -9,8 +9,7 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from draftline.commands.terminal.escape import inert
-from draftline.engine.reply import Reply
-from draftline.engine.reply import Piece
+from draftline.engine.reply import Piece, Reply
 
 
 class _Look(NamedTuple):

@@ -64,7 +64,7 @@ class AnthropicMessage(WithBlocks):
     def on_start(self, block: Block) -> Iterable[Json]:
         yield {"type": "content_block_start", "index": block.number, "content_block": _content(block, "")}
 
-    def on_text(self, block: Block, text: str) -> Iterable[Json]:
+    def on_text(self, block: Block, text: str, at: int) -> Iterable[Json]:
         kind, key = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.number, "delta": {"type": kind, key: text}}
 

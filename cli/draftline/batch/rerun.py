@@ -1,12 +1,12 @@
-"""What a rerun makes of the results that are there already."""
+"""Decides which stored answers a rerun may keep, from the settings that they were made with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from draftline.batch import fingerprint
-from draftline.batch.results import Result, Results
-from draftline.batch.rows import Row, Rows
+from draftline.batch.results import Result, ResultFile
+from draftline.batch.rows import Row
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import main_context
 from draftline.placement.pair import find_pair
@@ -15,11 +15,11 @@ from draftline.settings import profiles
 from draftline.settings.schema import MODEL_DEFAULTS, Settings
 
 
-class Earlier:
-    """The results of an earlier run of this batch. `results` is None if they are to be dropped."""
+class Rerun:
+    """Raises if the answers in `files` were made with other settings."""
 
-    def __init__(self, results: Results | None, given: Settings, reporter: Reporter) -> None:
-        self._results, self._reporter = results, reporter
+    def __init__(self, files: Sequence[ResultFile], given: Settings, reporter: Reporter) -> None:
+        self._files, self._reporter = files, reporter
         # A batch that was begun before a default changed goes on as it began.
         for settings in _as_they_once_were(given) if any(self._answers()) else ():
             self._limits = self._limits_used(settings)
@@ -32,27 +32,14 @@ class Earlier:
         self.settings = replace(settings, chosen=frozenset(MODEL_DEFAULTS))
         """The settings with which the batch goes on."""
         self.made_with = fingerprint.of_settings(self.settings)
-
-    def check(self, rows: Rows) -> tuple[int, int]:
-        """Returns how many results there are, and how many can stay. Raises if they are another batch's."""
-        results, waiting = self._results, iter(rows)
-        count = kept = 0
-        for count, result in enumerate(results.read() if results else (), 1):
-            assert results
-            if (row := next(waiting, None)) is None:
-                raise results.conflict("has more results than this input has prompts")
-            if "error" in result:
-                continue
+        for result in self._answers():
             if result["fingerprint"].partition(":")[0] != str(fingerprint.VERSION):
-                raise results.conflict("was written by a later draftline")
-            if _digest_of(result) not in self._limits:
-                raise results.conflict("was made with other settings")
-            if not fingerprint.is_of_row(result, row):
-                raise results.conflict(
-                    f"was made from other input (result {count} is not for line {row.line})"
-                )
-            kept += not self.is_due(row, result)
-        return count, kept
+                raise files[0].conflict("was written by a later draftline")
+            if not self.accepts(result):
+                raise files[0].conflict("was made with other settings")
+
+    def accepts(self, result: Result) -> bool:
+        return "error" not in result and _digest_of(result) in self._limits
 
     def is_due(self, row: Row, result: Result | None) -> bool:
         """Whether there is no result, or it failed, or it was cut short and there is now more room."""
@@ -63,22 +50,27 @@ class Earlier:
         is_raised = "max_tokens" not in row.options and _digest_of(result) != self.made_with
         return is_raised and result.get("finish_reason") == "length"
 
-    def stamped(self, result: Result, *, is_new: bool) -> Result:
-        """Adds the `max_tokens` that a result was made with, so that a rerun with more can recognise it.
+    def stamped(self, row: Row, result: Result, *, is_new: bool = False) -> Result:
+        """Returns a result as it is stored for `row`. A kept one changes only if its row or the limit has.
 
-        A kept result stays exactly as it is unless the limit has been raised.
+        It has the `max_tokens` that it was made with, so that a rerun with more can recognise it.
         """
-        if "error" in result or (not is_new and _digest_of(result) == self.made_with):
-            return result
-        limit = self._limits.get(_digest_of(result))
-        return result if limit is None else result | {"max_tokens": limit}
+        made_with = self.made_with if is_new else _digest_of(result)
+        if is_new or "source" in result or result.get("id") != row.id:
+            custom_id = dict(row.record.fields).get("custom_id") if row.record else None
+            ids = {"id": row.id} | ({"custom_id": custom_id} if isinstance(custom_id, str | int) else {})
+            marks = {"fingerprint": fingerprint.of_row(row, made_with), "source": fingerprint.source_of(row)}
+            result = ids | {key: result[key] for key in result if key not in ("id", "custom_id")} | marks
+        limit = self._limits.get(made_with)
+        is_marked = limit is not None and "error" not in result and (is_new or made_with != self.made_with)
+        return result | {"max_tokens": limit} if is_marked else result
 
     @cached_property
     def _context_size(self) -> int:
         return self.settings.ctx_size or main_context(self.settings, self._reporter)
 
     def _answers(self) -> Iterator[Result]:
-        return (result for result in (self._results.read() if self._results else ()) if "error" not in result)
+        return (result for file in self._files for result in file if "error" not in result)
 
     def _limits_used(self, settings: Settings) -> dict[str, int | None]:
         """Maps the digests of these settings, with their own `max_tokens` or a lower one, to that limit."""
