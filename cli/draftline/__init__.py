@@ -11,6 +11,8 @@ from draftline.reporting import Reporter
 if TYPE_CHECKING:
     from draftline.engine.engine import AsyncStream, Engine, Handle, Stream, pull
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AsyncStream",
     "DraftlineError",

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from draftline import __version__
 from draftline.commands.batch import batch
 from draftline.commands.bench import bench
 from draftline.commands.chat.command import chat
@@ -28,9 +29,7 @@ app.add_typer(models)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"draftline {version('draftline')}")
+        print(f"draftline {__version__}")
         raise typer.Exit
 
 
