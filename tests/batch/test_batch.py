@@ -148,13 +148,57 @@ def test_other_settings_or_input_are_never_mixed_in(batch, main_gguf):
     Path("moved.gguf").symlink_to(main_gguf)
     assert json_of(*batch, "-t", 1, "-m", "moved.gguf")["kept"] == 3
     assert_refused(draftline(*batch, "--temp", 0), "other settings", "--overwrite")
-    write("a", "B", "c")
-    assert_refused(draftline(*batch), "other input", "line 2")
+    write("x", "y", "z")
+    assert_refused(draftline(*batch), "other input", "--overwrite")
     write("a")
-    assert_refused(draftline(*batch), "more results")
     assert draftline(*batch, "--overwrite", "-m", "absent.gguf").returncode == 2
     assert OUTPUT.read_bytes() == before
     assert (json_of(*batch, "--overwrite")["answered"], len(results())) == (1, 1)
+
+
+@pytest.mark.parametrize("shape", [str, lambda text: {"id": text.lower(), "prompt": text}], ids=["", "ids"])
+def test_answers_follow_their_rows_as_the_input_is_edited(batch, shape):
+    def after(*prompts):
+        write(*map(shape, prompts))
+        counts = json_of(*batch)
+        return counts["answered"], [(row["tokens"], row["decode_seconds"]) for row in results()]
+
+    _, (a, b, c, d) = after("a", "b", "c", "d")
+    assert after("d", "a", "c", "b") == (0, [d, a, c, b])
+    assert after("d", "b") == (0, [d, b])
+    asked, (_, corrected, _) = after("d", "B", "a")
+    assert (asked, corrected[0] != b[0]) == (1, True)
+    replaced = map(json.loads, Path("out.jsonl.replaced").read_text().splitlines())
+    assert sorted(row["tokens"] for row in replaced) == sorted([b[0], c[0]])
+    assert after("a", "b", "c", "d", "B") == (0, [a, b, c, d, corrected])
+    assert sorted(path.name for path in Path().iterdir()) == [INPUT.name, OUTPUT.name]
+
+
+def test_rows_with_one_prompt_each_keep_an_answer_of_their_own(batch):
+    write("a", "b", "a")
+    json_of(*batch, "--seed", -1)
+    first, other, second = (row["seed"] for row in results())
+    write("new", "b", "a", "a", "a")
+    assert json_of(*batch, "--seed", -1)["answered"] == 2
+    seeds = [row["seed"] for row in results()]
+    assert (seeds[1], {first, second} < {*seeds[2:]}) == (other, True)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_answers_that_wait_behind_a_long_row_outlive_the_process(batch, how):
+    def asking(count):
+        return {"body": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": count}}
+
+    write(asking(2000), *[asking(2)] * 20)
+    partial, command = Path(".out.jsonl.partial"), [DRAFTLINE, *map(str, batch), "--strategy", "off"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as child:
+        while child.poll() is None and not (partial.exists() and partial.read_bytes().count(b"\n") == 20):
+            time.sleep(0.002)
+        child.send_signal(how)
+    assert OUTPUT.read_bytes() == b""
+    write(asking(3), *[asking(2)] * 20)
+    assert json_of(*command[1:])["kept"] == 20
+    assert [result["id"] for result in results()] == list(range(1, 22))
 
 
 def test_a_file_that_is_not_ours_or_is_in_use_is_left_alone(batch):

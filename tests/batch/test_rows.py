@@ -83,7 +83,7 @@ def test_a_bad_row_names_its_line(tmp_path, name, text, words):
         ("a.csv", 'id,prompt\n1,a\n2,"Hi\n3,b', "stray quote in the row at line 3"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2 .it is cut short"),
         ("a.json", '[{"prompt": "a"},\n{"prompt" "b"}]', "line 2 .Expecting ':'"),
-        ("a.xlsx", "PK\x03\x04", "not text"),
+        ("a.xlsx", "PK\x03\x04", "not a readable workbook"),
         ("a.txt", "\xff\xfea\0\n\0b", "not UTF-16 text .line"),
     ],
 )

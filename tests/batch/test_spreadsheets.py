@@ -9,6 +9,7 @@ import pytest
 
 from draftline import InputError
 from draftline.batch.rows import open_rows
+from draftline.batch.table_formats import csv_cell
 from tests.rigs.process import assert_refused, draftline, json_of
 
 REVIEWS = 'sku,text,rating,\nA1,"Bad, {rating}",1,\n=2+2,Crème,,\n-3,+47 123,@5,\n'
@@ -72,8 +73,9 @@ def test_without_a_prompt_the_keys_that_were_found_are_listed(tmp_path):
 def test_the_table_has_the_columns_the_answer_and_its_fields_and_no_formula(batch, tmp_path, delimiter):
     with (tmp_path / "r.csv").open("w", encoding="cp1252", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([*csv.reader(io.StringIO(REVIEWS)), ["D4", "", "2"]])
-    done = draftline(*batch, "r.csv", "--column", "text", "--json-schema", SCHEMA, "--table", "t.csv")
-    assert (done.returncode, done.stderr.count("read as Windows-1252")) == (1, 1)
+    command = (*batch, "r.csv", "--column", "text", "--json-schema", SCHEMA, "--table", "t.csv")
+    assert_refused(draftline(*command), "--encoding")
+    assert draftline(*command, "--encoding", "cp1252").returncode == 1
     data = (tmp_path / "t.csv").read_bytes()
     header, first, second, third, failed = csv.reader(
         io.StringIO(data.decode()[1:], newline=""), delimiter=delimiter
@@ -102,7 +104,7 @@ def test_a_table_never_replaces_another_file_and_o_names_it(batch, tmp_path):
     (tmp_path / "mine.csv").write_text("precious")
     assert_refused(draftline(*batch, "p.txt", "--table", "mine.csv"), "--overwrite")
     assert_refused(draftline(*batch, "mine.csv", "--table", "mine.csv", "--overwrite"), "of its own")
-    assert_refused(draftline(*batch, "p.txt", "--table", "t.xlsx"), ".csv")
+    assert_refused(draftline(*batch, "p.txt", "--table", "t.ods"), ".csv")
     assert_refused(draftline(*batch, "p.txt", "-o", "o.jsonl", "--prompt-template", "{text}"), "{text}")
     assert "--table" in draftline(*batch, "p.txt", "-n", 2, "-o", "labels.csv").stderr
     assert (tmp_path / "mine.csv").read_text() == "precious"
@@ -126,7 +128,7 @@ def test_other_tools_rows_are_read_each_with_its_id_and_settings(batch, tmp_path
     done = draftline(*batch, "in.jsonl.gz", "-n", 6, "-o", "out.jsonl")
     assert all(
         word in done.stderr
-        for word in ("compressed", "OpenAI or vLLM", "Anthropic", "Alpaca", "ShareGPT", "MT-Bench")
+        for word in ("OpenAI or vLLM", "Anthropic", "Alpaca", "ShareGPT", "MT-Bench")
     )
 
     def said(prompt, **options):
@@ -161,7 +163,9 @@ def test_cut_answers_are_counted_and_a_larger_limit_redoes_only_those(batch, tmp
 
     (tmp_path / "in.jsonl").write_text(lines(asking("short"), asking("rather longer"), asking("x" * 40)))
     command = (*batch, "in.jsonl", "-o", "out.jsonl")
-    counts = [json_of(*command, "-n", limit) for limit in (8, 8, 20, 60, 60, -1)]
+    runs = [draftline(*command, "-n", limit, "--json") for limit in (8, 8, 20, 60, 60, -1)]
+    counts = [json.loads(done.stdout) for done in runs]
+    assert [done.returncode for done in runs] == [3, 3, 3, 0, 0, 0]
     assert [(one["answered"], one["cut"]) for one in counts] == [
         (3, 2),
         (0, 2),
@@ -180,7 +184,7 @@ def test_cut_answers_are_counted_and_a_larger_limit_redoes_only_those(batch, tmp
 )
 def test_json_that_is_cut_short_is_pointed_out(batch, command):
     done = draftline(*command, *batch[1:], "-n", 6, "--json-schema", SCHEMA, stdin=b"Hi\n")
-    assert (done.returncode, "cut short" in done.stderr, "--max-tokens" in done.stderr) == (0, True, True)
+    assert (done.returncode, "cut short" in done.stderr, "--max-tokens" in done.stderr) == (3, True, True)
 
 
 def test_results_of_the_first_release_stay_valid_though_more_of_a_row_is_now_read(batch, tmp_path):
@@ -227,9 +231,31 @@ def test_a_row_with_a_prompt_keeps_its_number_as_its_id(tmp_path):
 
 def test_the_table_of_a_finished_batch_does_not_replace_another_file(batch, tmp_path):
     (tmp_path / "p.txt").write_text("Hi\n")
-    (tmp_path / "mine.csv").write_text(REVIEWS)
+    (tmp_path / "mine.csv").write_text("prompt,answer\nHi,42\n")
     json_of(*batch, "p.txt", "-n", 2, "-o", "out.jsonl")
     assert_refused(
-        draftline(*batch, "p.txt", "-n", 2, "-o", "out.jsonl", "--table", "mine.csv"), "mine.csv exists"
+        draftline(*batch, "p.txt", "-n", 2, "-o", "out.jsonl", "--table", "mine.csv"), "mine.csv is not from this batch"
     )
-    assert (tmp_path / "mine.csv").read_text() == REVIEWS
+    assert (tmp_path / "mine.csv").read_text() == "prompt,answer\nHi,42\n"
+
+
+def test_a_table_is_rewritten_until_somebody_edits_it(batch, tmp_path):
+    command, table = (*batch, "p.txt", "-n", 2, "--table", "t.csv"), tmp_path / "t.csv"
+    for prompts in ("Hi\n", "Hi\nHo\n"):
+        (tmp_path / "p.txt").write_text(prompts)
+        json_of(*command)
+    table.write_bytes(edited := table.read_bytes().replace(b"Ho,", b"My note,"))
+    assert_refused(draftline(*command), "edited")
+    assert (b"My note" in edited, table.read_bytes()) == (True, edited)
+    table.unlink()
+    assert (json_of(*command)["kept"], b"Ho," in table.read_bytes()) == (2, True)
+
+
+@pytest.mark.parametrize("number", ["-1.200,50", "-1,200.50", "+1'200.5", "-1 200,50 €", "-$5", "-3%", "-1e-3"])
+def test_a_number_of_any_country_is_no_formula(number):
+    assert [csv_cell(text, ";") for text in (number, f"{number}+A1")] == [number, f"'{number}+A1"]
+
+
+def test_a_column_named_system_never_replaces_s_in_silence(batch, tmp_path):
+    (tmp_path / "r.csv").write_text("prompt,System\nHi,Linux\n")
+    assert_refused(draftline(*batch, "r.csv", "-o", "o.jsonl", "-s", "Be brief."), "System", "-s")

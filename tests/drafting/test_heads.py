@@ -147,7 +147,7 @@ def test_requests_that_share_passes_get_the_drafts_that_they_get_alone(pairs, ki
         engine.reset()
         answers = [engine.submit(prompt, **asked) for prompt in prompts]
         assert drafts(answer.result() for answer in answers) == alone
-        assert max(one.width for one in answers[0].tally.passes[1:]) >= 16
+        assert max(one.width for one in answers[0].output.tally.passes[1:]) >= 16
         assert engine._pair.planner.sources["model"].states.missed == 0
 
 

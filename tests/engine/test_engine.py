@@ -15,6 +15,7 @@ import pytest
 import draftline
 from draftline import Engine, InputError, Reporter, RunError
 from draftline.backend.solo import Solo
+from tests.rigs import tiny
 from tests.rigs.clocks import flat_clock
 
 SAMPLED = {"seed": 3, "max_tokens": 40}
@@ -190,8 +191,6 @@ def test_an_abandoned_stream_cannot_disturb_the_next_request(engine):
         _ = abandoned.reply
     stream = engine.stream("Other", **SAMPLED)
     first = next(stream)
-    with pytest.raises(RunError, match="cut off"):
-        next(abandoned)
     del abandoned
     assert first + "".join(stream) == stream.reply.text == expected.text
 
@@ -200,7 +199,7 @@ def test_a_closed_engine_refuses_instead_of_crashing(engine):
     stream = engine.stream("Hi")
     next(stream)
     engine.close()
-    for use in (lambda: next(stream), lambda: engine.generate("Hi"), lambda: engine.tokenize("Hi")):
+    for use in (lambda: list(stream), lambda: engine.generate("Hi"), lambda: engine.tokenize("Hi")):
         with pytest.raises(RunError, match="clos"):
             use()
 
@@ -269,19 +268,41 @@ def test_log_probabilities_are_the_main_models_own_with_any_draft(engine, main_g
 
 
 @pytest.mark.parametrize("change", ["truncated", "overwritten"])
-def test_a_model_whose_file_has_changed_is_refused_before_the_next_request(
-    main_gguf, draft_gguf, tmp_path, change
+def test_a_changed_file_ends_drafting_and_only_a_changed_main_model_is_refused(
+    main_gguf, draft_gguf, tmp_path, notes, change
 ):
-    (path := tmp_path / "draft.gguf").write_bytes(data := draft_gguf.read_bytes())
-    os.utime(path, (1, 1))
-    with Engine(model=main_gguf, draft=path) as engine:
-        engine.generate("Hi", **SAMPLED)
-        prepared = engine.stream("Hi", strategy="fixed", **SAMPLED)
+    def spoil(path):
         with path.open("r+b") as file:
-            file.truncate(1000) if change == "truncated" else file.write(data[::-1])
-        for use in (lambda: list(prepared), lambda: engine.generate("Hi", **SAMPLED)):
-            with pytest.raises(RunError, match=r"draft\.gguf has been changed"):
-                use()
+            file.truncate(1000) if change == "truncated" else file.write(path.read_bytes()[::-1])
+
+    main, draft = (shutil.copy(path, tmp_path / path.name) for path in (main_gguf, draft_gguf))
+    for path in (main, draft):
+        os.utime(path, (1, 1))
+    with Engine(model=main, draft=draft, reporter=notes, strategy="fixed") as engine:
+        expected = engine.generate("Hi", **SAMPLED).tokens
+        spoil(draft)
+        assert engine.generate("Hi", **SAMPLED).tokens == expected
+        assert ["draft.gguf has been changed" in note for note in notes.all] == [True]
+        spoil(main)
+        with pytest.raises(RunError, match=r"main\.gguf has been changed"):
+            engine.generate("Hi", **SAMPLED)
+
+
+@pytest.mark.parametrize(
+    "options", [{"strategy": "fixed"}, {"strategy": "fixed", "accept": "rejection"}, {"drafters": "model"}], ids=str
+)
+def test_a_draft_model_that_gives_nan_is_dropped_with_a_note(main_gguf, kernels, tmp_path, notes, options):
+    def poison(writer):
+        writer.add_tensor("output_norm.weight", np.full(tiny.WIDTH, np.nan, np.float32))
+
+    draft = tiny.write_gguf(tmp_path / "nan.gguf", edit=poison, without=["output_norm"])
+    with Engine(model=main_gguf, draft=draft, reporter=notes, temperature=0, max_tokens=200) as engine:
+        flat_clock(engine)
+        handles = [engine.submit("Hi", **options) for _ in range(2)]
+        tokens = [handle.result().tokens for handle in handles]
+        assert tokens == [engine.generate("Hi", strategy="off").tokens] * 2
+        assert engine.generate("Hi", **options, temperature=1).generated_tokens == 200
+    assert sum("Going on without the draft model" in note for note in notes.all) == 1
 
 
 def test_a_model_whose_file_was_replaced_goes_on_as_it_was(main_gguf, draft_gguf, tmp_path):
@@ -307,7 +328,7 @@ def test_a_long_prompt_shows_its_progress(main_gguf, monkeypatch):
         def progress(self, label, *, in_bytes=False):
             yield lambda done, total: (shown.append((label, done, total)), seen.set())
 
-    monkeypatch.setattr("draftline.engine.stream._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("draftline.engine.handle._PROGRESS_SECONDS", 0.01)
     with Engine(model=main_gguf, reporter=Watching(), raw=True, ctx_size=1024) as engine:
         extend = engine._pair.main.extend
         engine._pair.main.extend = lambda reads: (

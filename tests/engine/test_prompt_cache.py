@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from collections import namedtuple
 
 import gguf
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 
 from draftline import Engine
+from draftline.engine.block_files import BlockFiles
 from draftline.storage import folders
 from tests.rigs import architectures, tiny
-from tests.rigs.process import draftline, json_of
+from tests.rigs.process import SECONDS, draftline, json_of
 
 DOCUMENT = "".join(f"Line {number} of the document. " for number in range(24))
 OTHER = DOCUMENT[::-1]
@@ -178,3 +180,17 @@ def test_commands_use_it_unless_told_not_to_and_models_shows_and_clears_it(ask, 
     assert (draftline("models", "rm", "prompt-cache", "--yes").returncode, files()) == (0, [])
     again = draftline("models", "rm", "prompt-cache")
     assert (again.returncode, again.stderr) == (0, "prompt-cache is empty already.\n")
+
+
+def test_no_request_waits_for_the_disk(ask, main_gguf, monkeypatch):
+    ask(DOCUMENT)
+    size, stalled, go_on = sum(path.stat().st_size for path in files()), threading.Event(), threading.Event()
+    drop = BlockFiles.drop
+    monkeypatch.setattr(BlockFiles, "drop", lambda *both: (stalled.set(), go_on.wait(), drop(*both)))
+    with Engine(model=main_gguf, ctx_size=1024, parallel=1, prompt_cache_size=1.2 * size / 1e9) as engine:
+        try:
+            engine.generate(OTHER, **ASKED)
+            assert stalled.wait(SECONDS)
+            assert engine.submit(DOCUMENT.upper(), **ASKED).wait(SECONDS)
+        finally:
+            go_on.set()
