@@ -127,8 +127,7 @@ def test_other_tools_rows_are_read_each_with_its_id_and_settings(batch, tmp_path
     (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress(lines(*rows).encode()))
     done = draftline(*batch, "in.jsonl.gz", "-n", 6, "-o", "out.jsonl")
     assert all(
-        word in done.stderr
-        for word in ("OpenAI or vLLM", "Anthropic", "Alpaca", "ShareGPT", "MT-Bench")
+        word in done.stderr for word in ("OpenAI or vLLM", "Anthropic", "Alpaca", "ShareGPT", "MT-Bench")
     )
 
     def said(prompt, **options):
@@ -234,7 +233,8 @@ def test_the_table_of_a_finished_batch_does_not_replace_another_file(batch, tmp_
     (tmp_path / "mine.csv").write_text("prompt,answer\nHi,42\n")
     json_of(*batch, "p.txt", "-n", 2, "-o", "out.jsonl")
     assert_refused(
-        draftline(*batch, "p.txt", "-n", 2, "-o", "out.jsonl", "--table", "mine.csv"), "mine.csv is not from this batch"
+        draftline(*batch, "p.txt", "-n", 2, "-o", "out.jsonl", "--table", "mine.csv"),
+        "mine.csv is not from this batch",
     )
     assert (tmp_path / "mine.csv").read_text() == "prompt,answer\nHi,42\n"
 
@@ -251,7 +251,9 @@ def test_a_table_is_rewritten_until_somebody_edits_it(batch, tmp_path):
     assert (json_of(*command)["kept"], b"Ho," in table.read_bytes()) == (2, True)
 
 
-@pytest.mark.parametrize("number", ["-1.200,50", "-1,200.50", "+1'200.5", "-1 200,50 €", "-$5", "-3%", "-1e-3"])
+@pytest.mark.parametrize(
+    "number", ["-1.200,50", "-1,200.50", "+1'200.5", "-1 200,50 €", "-$5", "-3%", "-1e-3"]
+)
 def test_a_number_of_any_country_is_no_formula(number):
     assert [csv_cell(text, ";") for text in (number, f"{number}+A1")] == [number, f"'{number}+A1"]
 

@@ -57,7 +57,17 @@ def test_the_table_keeps_types_and_formats_and_its_text_is_never_a_formula(book,
     command = ("batch", book, "-m", main_gguf, "--table", table, "--json-schema", json.dumps(schema))
     assert [json_of(*command)["answered"] for _ in range(2)] == [2, 0]
     header, first, second = (saved := openpyxl.load_workbook(table)).active.rows
-    assert [cell.value for cell in header] == ["prompt", "zip", "sku", "day", "total", "paid", "answer", "n", "f"]
+    assert [cell.value for cell in header] == [
+        "prompt",
+        "zip",
+        "sku",
+        "day",
+        "total",
+        "paid",
+        "answer",
+        "n",
+        "f",
+    ]
     assert [(cell.value, cell.data_type) for cell in (*first[:6], *first[7:], second[0])] == [
         ("=Why?", "s"),
         (501, "n"),

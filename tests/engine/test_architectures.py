@@ -78,7 +78,7 @@ def test_going_back_and_forth_gives_the_bits_of_reading_token_by_token(files, ke
 @pytest.mark.parametrize(("name", "has_snapshots"), [("lfm2", True), ("qwen35", True), ("mamba", False)])
 def test_a_hybrid_goes_back_to_a_snapshot_and_reads_no_token_twice(files, kernels, name, has_snapshots):
     with Engine(model=files[name, "main"], draft=files["llama", "draft"], ctx_size=512) as engine:
-        stream = engine.stream("A question.", draft_max=8, **ASKED)
-        assert "".join(stream) == engine.generate("A question.", strategy="off", **ASKED).text
-        assert stream.reply.drafted > 4 * stream.reply.accepted
-        assert all(one.width == 1 + one.depth for one in stream.tally.passes[1:]) == has_snapshots
+        handle = engine.submit("A question.", draft_max=8, **ASKED)
+        assert "".join(handle) == engine.generate("A question.", strategy="off", **ASKED).text
+        assert handle.result().drafted > 4 * handle.result().accepted
+        assert all(one.width == 1 + one.depth for one in handle.output.tally.passes[1:]) == has_snapshots

@@ -289,7 +289,9 @@ def test_a_changed_file_ends_drafting_and_only_a_changed_main_model_is_refused(
 
 
 @pytest.mark.parametrize(
-    "options", [{"strategy": "fixed"}, {"strategy": "fixed", "accept": "rejection"}, {"drafters": "model"}], ids=str
+    "options",
+    [{"strategy": "fixed"}, {"strategy": "fixed", "accept": "rejection"}, {"drafters": "model"}],
+    ids=str,
 )
 def test_a_draft_model_that_gives_nan_is_dropped_with_a_note(main_gguf, kernels, tmp_path, notes, options):
     def poison(writer):

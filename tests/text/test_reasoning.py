@@ -139,7 +139,7 @@ def test_the_stop_string_that_is_reported_is_the_one_whose_control_token_came(mo
     options = {"raw": True, "stop": ["[TOOL_CALLS]", "[INST]"], "temperature": 0}
     model.says("One.[INST]Two.", "Go on", **options)
     answer = model.engine.submit("Go on", **options)
-    assert (answer.result().text, answer.stop_string) == ("One.", "[INST]")
+    assert (answer.result().text, answer.output.stop_string) == ("One.", "[INST]")
 
 
 @of("gpt-oss")
