@@ -1,6 +1,6 @@
-"""JSON Schemas, enforced with llguidance.
+"""Holds a reply to a JSON Schema.
 
-A schema goes through four steps. `document` reads and checks it. `narrowing` rewrites it in the few keywords
-that llguidance enforces. `matching` runs llguidance over the reply's bytes. If the schema has keywords that
-no grammar can express, such as `uniqueItems`, `guard` checks each value as it ends.
+`document` reads the schema, and `narrowing` rewrites it in the keywords that llguidance enforces. `matching`
+runs llguidance over the reply's bytes. For keywords that no grammar can express, such as `uniqueItems`,
+`guard` validates each value as it ends. `language` puts these together.
 """

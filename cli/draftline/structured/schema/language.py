@@ -1,31 +1,33 @@
-"""The texts that a schema allows, as something to be followed byte by byte."""
+"""Compiles a JSON Schema, and follows a reply through it byte by byte."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
 from draftline.errors import InputError, brief
 from draftline.structured import symbols
-from draftline.structured.schema.document import Document, Schema, UnsupportedError
+from draftline.structured.schema.document import Schema, read_schema
 from draftline.structured.schema.guard import Guard
-from draftline.structured.schema.matching import Matcher, compiled
-from draftline.structured.schema.narrowing import Narrowing
+from draftline.structured.schema.matching import Matcher, UnsupportedError, compiled
+from draftline.structured.schema.narrowing import Narrowed, Narrowing
 from draftline.structured.schema.partial import Partial
 
 _MOST_DIGITS = 20
 """The longest run of digits in a number. A small model that is left to itself may never end one."""
 _LONG_NUMBER = re.compile(rb"\d{%d}" % (_MOST_DIGITS + 1))
 _DIGITS = [b"%d" % digit for digit in range(10)]
+_TYPES: dict[type, str] = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
 
 @dataclass(frozen=True)
 class Language:
     """A compiled schema. It never changes, so requests may share it."""
 
-    narrowed: Schema
+    narrowed: dict[str, Any]
     fresh: LLMatcher
     guard: Guard | None
 
@@ -35,40 +37,27 @@ class Language:
 
     def types_of_property(self, name: str) -> frozenset[str]:
         """Returns the JSON types of a property of the outermost object. Integers count as numbers."""
-        found = [
-            one["properties"].get(name, one["additionalProperties"] or True)
-            for one in self._options(self.narrowed)
-            if one.get("type") == "object"
-        ]
         kinds: set[str] = set()
-        for option in (option for value in found for option in self._options(value)):
-            kinds |= (
-                {option["type"]} if "type" in option else {*map(_type_of, option.get("enum", _ONE_OF_EACH))}
-            )
-        return frozenset(kind.replace("integer", "number") for kind in kinds) or frozenset({"string"})
+        for outer in (one for one in self._options(self.narrowed) if "properties" in one):
+            for one in self._options(outer["properties"].get(name, outer["additionalProperties"] or True)):
+                kinds |= {_TYPES.get(type(value), "number") for value in one.get("enum", ())} or {
+                    one.get("type", "number").replace("integer", "number")
+                }
+        return frozenset(kinds or {"string"})
 
-    def _options(self, schema: Schema | bool) -> list[Schema]:
+    def _options(self, schema: Narrowed) -> Iterator[dict[str, Any]]:
         if isinstance(schema, bool):
-            return [{}] * schema
-        if "$ref" in schema:
-            return self._options(self.narrowed["$defs"][schema["$ref"].rpartition("/")[2]])
-        return (
-            [one for branch in schema["anyOf"] for one in self._options(branch)]
-            if "anyOf" in schema
-            else [schema]
-        )
-
-
-_TYPES: dict[type, str] = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
-_ONE_OF_EACH = [0, *(kind() for kind in _TYPES)]
-
-
-def _type_of(value: object) -> str:
-    return _TYPES.get(type(value), "number")
+            yield from ({"type": kind} for kind in (*_TYPES.values(), "number") if schema)
+        elif "$ref" in schema:
+            yield from self._options(self.narrowed["$defs"][schema["$ref"].rpartition("/")[2]])
+        elif "anyOf" in schema:
+            yield from (one for branch in schema["anyOf"] for one in self._options(branch))
+        else:
+            yield schema
 
 
 class JsonText(NamedTuple):
-    """The start of a valid text. Implements `decoding.spelling.Text`."""
+    """The start of a valid text. Implements `token_masks.Prefix`."""
 
     matcher: Matcher
     guard: Guard | None
@@ -121,20 +110,21 @@ class JsonText(NamedTuple):
 
 @lru_cache(maxsize=256)
 def language_of(text: str, subject: str, *, is_object: bool = False, sort_keys: bool = False) -> Language:
-    """`subject` is what an error calls the schema."""
-    document = Document(text, subject, is_bare=is_object)
-    narrowing = Narrowing(document, sort_keys=sort_keys)
+    """`subject` is what an error calls the schema. With `is_object`, it is a tool's parameters."""
+    schema, narrowing = read_schema(text, subject, is_bare=is_object), Narrowing(sort_keys=sort_keys)
     try:
-        narrowed = narrowing.whole([{"type": "object"}] * is_object)
-        guard = None
-        if narrowing.needs_guard or narrowing.has_long_integers:
-            guard = Guard(document, narrowing.patterns, checks_digits=narrowing.has_long_integers)
-        return Language(narrowed, compiled(narrowed), guard)
-    except UnsupportedError as error:
-        cause = str(error)
+        root = narrowing.value([schema, Schema(type="object")] if is_object else [schema])
+        narrowing.path = "$"
+        if not isinstance(root, dict):
+            raise UnsupportedError("no value can satisfy it")
+        narrowed = root | {"$defs": narrowing.definitions}
+        guard = Guard(schema, checks_digits=narrowing.has_long_integers)
+        is_guarded = narrowing.needs_guard or narrowing.has_long_integers
+        return Language(narrowed, compiled(narrowed), guard if is_guarded else None)
     except RecursionError:
         cause = "it is nested too deeply, or is defined as itself"
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
-        cause = f"a part that it refers to is malformed ({brief(error)})"
-    where = ".".join(["$", *narrowing.path[:10]])
-    raise InputError(f"{subject} cannot be enforced at {where}, as {cause}: simplify it, or use --grammar.")
+    except (UnsupportedError, ArithmeticError, re.error) as error:
+        cause = brief(error)
+    raise InputError(
+        f"{subject} cannot be enforced at {narrowing.path[:200]}, as {cause}: simplify it, or use --grammar."
+    )

@@ -1,4 +1,4 @@
-"""llguidance, run over bytes.
+"""Runs llguidance over the bytes of a reply, to say which may come next under a JSON Schema.
 
 Its vocabulary here is the 256 bytes, and not the model's. The sampler asks only about a few dozen likely
 tokens at each step, so no mask over the whole vocabulary is needed. And a tool call that is not written in
@@ -11,11 +11,13 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from draftline.structured.schema.document import Schema, UnsupportedError
-
 # Bounded, or a model that is kept from what it wants to say would write spaces for ever.
 _OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "json_allow_general_unicode_escapes": True}
-_UNSATISFIABLE = "Unsatisfiable"
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=500_000)
+
+
+class UnsupportedError(Exception):
+    """Its text says what in a schema cannot be enforced."""
 
 
 class _Bytes:
@@ -31,38 +33,26 @@ def _tokenizer() -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
 
 
-def compiled(schema: Schema) -> LLMatcher:
-    return _compiled(json.dumps(schema))
-
-
-def _compiled(text: str) -> LLMatcher:
-    limits = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=500_000)
-    try:
-        grammar = LLMatcher.grammar_from_json_schema(text, overrides=_OPTIONS)  # type: ignore[arg-type]
-    except ValueError as error:
-        raise UnsupportedError(f"llguidance refuses it ({_cause(str(error))})") from None
-    matcher = LLMatcher(_tokenizer(), grammar, log_level=0, limits=limits)
-    if matcher.is_error():
-        raise UnsupportedError(f"llguidance refuses it ({_cause(matcher.get_error())})")
+def compiled(schema: dict[str, Any]) -> LLMatcher:
+    """Returns a matcher at the start of a text. Other threads run while it is built."""
+    grammar = json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": _OPTIONS}}]})
+    if (matcher := LLMatcher(_tokenizer(), grammar, log_level=0, limits=_LIMITS)).is_error():
+        cause = matcher.get_error().strip().partition("\n")[0]
+        raise UnsupportedError(f"llguidance refuses it ({cause[:200]})")
     return matcher
 
 
-def _cause(message: Any) -> str:
-    lines = message.strip().splitlines()
-    return str(next((line for line in lines if line.startswith("error: ")), lines[0]))[:200]
-
-
-def is_possible(schema: Schema) -> bool:
+def is_possible(schema: dict[str, Any]) -> bool:
     """Whether any value satisfies the schema. Raises `UnsupportedError` if llguidance cannot enforce it."""
     return len(schema) == 1 or _is_possible(json.dumps(schema))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _is_possible(text: str) -> bool:
     try:
-        _compiled(text)
+        compiled(json.loads(text))
     except UnsupportedError as error:
-        if _UNSATISFIABLE in str(error):
+        if "Unsatisfiable" in str(error):
             return False
         raise
     return True

@@ -1,278 +1,276 @@
-"""Rewrite a schema in the keywords that llguidance enforces.
+"""Rewrites a JSON Schema in the keywords that llguidance enforces.
 
-`$ref` and `allOf` are merged away, and unions are multiplied out, so each value has one plain schema. The
-result is narrower than the original where that helps a model: an object gets only the properties that are
-named. It is wider where no grammar can express a keyword, and then `needs_guard` is set.
+`allOf` is merged away and unions are multiplied out, as llguidance cannot merge schemas that refer to
+themselves. The result is narrower than the original where that helps a model: an object gets only the
+properties that are named. It is wider where no grammar can express a keyword, and then `needs_guard` is set.
 """
 
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from draftline.structured.schema import scalars
-from draftline.structured.schema.document import Document, Schema, UnsupportedError, is_long_integer, types_of
-from draftline.structured.schema.guard import matches, validator_of
-from draftline.structured.schema.matching import is_possible
-from draftline.structured.schema.patterns import rewritten
-from draftline.structured.schema.scalars import counts, every
+from draftline.structured.schema.document import ANYTHING, KEYWORDS, MOST_PARTS, NOTHING, Schema
+from draftline.structured.schema.guard import Validator, hashable, is_long_integer
+from draftline.structured.schema.matching import UnsupportedError, is_possible
+from draftline.structured.schema.patterns import FORMATS, for_llguidance, matches
 
-Given = Sequence[Schema | bool]
+Narrowed = dict[str, Any] | bool
+"""A schema for llguidance. It is False if no value satisfies it."""
+_Parts = Sequence[Schema]
 """Schemas that must all hold."""
-_Taken = frozenset[tuple[int, str]]
-"""The unions from which a branch has been chosen already, by the id of their schema and their keyword."""
 
-MOST_VALUES = 20_000
+_ENDLESS = 100_000
+"""A larger limit on a length is lowered to this."""
+_LARGEST, _PLACES = 9 * 10**18, 10**18
+"""llguidance works bounds out in 64 bits."""
 _MOST_DEPENDENCIES = 4
 """How many of an object's dependencies become unions. Each doubles its branches. The guard gets the rest."""
-
 _GUARDED = {
     *("not", "if", "oneOf", "contains", "uniqueItems", "propertyNames", "minProperties", "maxProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+    *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
 }
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 class Narrowing:
     """With `sort_keys`, properties come in alphabetical order and not in the schema's."""
 
-    def __init__(self, document: Document, *, sort_keys: bool = False) -> None:
+    def __init__(self, *, sort_keys: bool) -> None:
         self.needs_guard = self.has_long_integers = False
-        self.patterns: set[str] = set()
-        self.path: list[str] = []
-        """The names of the properties that lead to the part in hand, for an error."""
-        self._document, self._sort_keys = document, sort_keys
-        self._validator = validator_of(document)
-        self._definitions: dict[str, Schema | bool] = {}
-        self._known: dict[object, Schema | bool] = {}
-        self._expansions: dict[int, list[Schema] | None] = {}
-        self._alive: list[object] = []
-        """Schemas are told apart by `id`, which is unique only while they exist."""
+        self.definitions: dict[str, Narrowed] = {}
+        self.path = "$"
+        """Where the part in hand is, for an error."""
+        self._sort_keys = sort_keys
+        self._known: dict[object, Narrowed] = {}
+        self._with_all_of = cache(self._with_all_of)  # type: ignore[method-assign]
 
-    def whole(self, also: Given = ()) -> Schema:
-        if (root := self._value([self._document.root, *also])) is False:
-            raise UnsupportedError("no value can satisfy it")
-        return ({} if root is True else root) | {"$defs": self._definitions}
-
-    def _value(self, given: Given, taken: _Taken = frozenset()) -> Schema | bool:
-        if (parts := self._expanded(given)) is None:
-            return False
-        if (key := (frozenset(map(id, parts)), taken)) in self._known:
+    def value(self, given: Iterable[Schema], taken: frozenset[tuple[Schema, str]] = frozenset()) -> Narrowed:
+        """Returns a reference into `definitions`. `taken` has the unions whose branch is chosen already."""
+        parts = self._merged(given)
+        if (key := (frozenset(parts), taken)) in self._known:
             return self._known[key]
-        if len(self._known) >= MOST_VALUES:
-            raise UnsupportedError(
-                f"it has more than {MOST_VALUES:,} parts once its unions are multiplied out"
-            )
-        self._alive.append(parts)
+        if len(self._known) >= MOST_PARTS:
+            raise UnsupportedError(f"it has more than {MOST_PARTS:,} parts once its unions are multiplied out")
         name = f"v{len(self._known)}"
         self._known[key] = {"$ref": f"#/$defs/{name}"}  # For any value inside that refers back to this one.
-        self.needs_guard |= any(
-            part[word] is not False and (word, part[word]) != ("propertyNames", {"type": "string"})
-            for part in parts
-            for word in _GUARDED & part.keys()
-        )
-        options = [option for option in self._options(parts, taken) if option is not False]
-        self._definitions[name] = options[0] if len(options) == 1 else bool(options) and {"anyOf": options}
+        self.needs_guard |= any(_restricts(word, part[word]) for part in parts for word in _GUARDED & {*part})
+        options = [option for option in self._options(parts, taken) if option]
+        self.definitions[name] = options[0] if len(options) == 1 else bool(options) and {"anyOf": options}
         if not options:
             self._known[key] = False
         return self._known[key]
 
-    def _expanded(self, given: Given, above: tuple[int, ...] = ()) -> list[Schema] | None:
-        """Returns the schemas and all that they refer to, or None if one of them allows no value."""
-        found: dict[int, Schema] = {}
-        for schema in given:
-            if isinstance(schema, bool) or schema.get("not") in ({}, True):
-                if schema is True:
-                    continue
-                return None
-            if id(schema) in above:
-                raise UnsupportedError("it is defined as itself")
-            if id(schema) not in self._expansions:
-                self._alive.append(schema)
-                targets = [self._document.target(schema[word]) for word in _REFERENCES if word in schema]
-                inner = [*targets, *schema.get("allOf", ()), *_implications(schema)]
-                self._expansions[id(schema)] = self._expanded(inner, (*above, id(schema)))
-            if (parts := self._expansions[id(schema)]) is None:
-                return None
-            found |= {id(part): part for part in (schema, *parts)}
-        return [*found.values()]
+    def _merged(self, given: Iterable[Schema]) -> _Parts:
+        found = dict.fromkeys(part for schema in given for part in self._with_all_of(schema))
+        return [part for part in found if part.keys() - {"allOf"}]
 
-    def _options(self, parts: list[Schema], taken: _Taken) -> list[Schema | bool]:
-        if (values := self._listed(parts)) is not None:
+    def _with_all_of(self, schema: Schema) -> _Parts:
+        return [schema, *self._merged([*schema.get("allOf", ()), *_implications(schema)])]
+
+    def _options(self, parts: _Parts, taken: frozenset[tuple[Schema, str]]) -> list[Narrowed]:
+        self.path = parts[0].path if parts else self.path
+        if not (types := _types(parts)):
+            return []
+        if (values := _listed(parts)) is not None:
             exact = [value for value in values if not is_long_integer(value)]
             self.has_long_integers |= (has_long := len(exact) < len(values))
             return [bool(exact) and {"enum": exact}, has_long and {"type": "integer"}]
         for part in parts:
             for keyword in ("anyOf", "oneOf"):
-                if keyword in part and (union := (id(part), keyword)) not in taken:
-                    return [self._value([*parts, branch], taken | {union}) for branch in part[keyword]]
-        return [self._of_type(kind, parts) for kind in types_of(parts)]
+                if keyword in part and (part, keyword) not in taken:
+                    return [self.value([*parts, one], taken | {(part, keyword)}) for one in part[keyword]]
+        return [self._of_type(kind, parts) for kind in types]
 
-    def _listed(self, parts: list[Schema]) -> list[object] | None:
-        """The values of an `enum` or a `const` that satisfy all the rest."""
-        lists = [*([value] for value in every(parts, "const")), *every(parts, "enum")]
-        if not lists:
-            return None
-        texts = [{json.dumps(value, sort_keys=True): value for value in values} for values in lists]
-        done = {"enum", "const", "allOf", *_REFERENCES}
-        rest = [{word: part[word] for word in part.keys() - done} for part in parts]
-        is_valid = self._validator.evolve(schema={"allOf": rest}).is_valid
-        return [
-            value
-            for text, value in texts[0].items()
-            if all(text in others for others in texts[1:]) and is_valid(value)
-        ]
-
-    def _of_type(self, kind: str, parts: list[Schema]) -> Schema | bool:
+    def _of_type(self, kind: str, parts: _Parts) -> Narrowed:
         match kind:
             case "object":
                 return self._object(parts)
             case "array":
                 return self._array(parts)
             case "string":
-                self._note_patterns(every(parts, "pattern"))
-                return scalars.string(parts)
+                return self._string(parts)
             case "number" | "integer":
-                return scalars.number(parts, kind)
+                return _number(parts, kind)
         return {"type": kind}
 
-    def _note_patterns(self, patterns: Sequence[str]) -> None:
-        self.patterns.update(patterns)
-        self.needs_guard |= not all(rewritten(pattern).is_exact for pattern in patterns)
+    def _pattern(self, pattern: str) -> str:
+        rewritten, is_exact = for_llguidance(pattern)
+        self.needs_guard |= not is_exact
+        return rewritten
 
-    def _object(self, parts: list[Schema]) -> Schema | bool:
-        required = [*dict.fromkeys(name for names in every(parts, "required") for name in names)]
-        keys = self._expanded(every(parts, "propertyNames"))
-        listed_keys = [] if keys is None else self._listed(keys)
-        named = [name for own in every(parts, "properties") for name in own]
-        names = [
-            *dict.fromkeys([*named, *(key for key in listed_keys or () if isinstance(key, str)), *required])
-        ]
+    def _string(self, parts: _Parts) -> Narrowed:
+        """By the standard a format only describes, so it gives way to a pattern or length that rules it out."""
+        patterns = [{"pattern": self._pattern(one)} for one in _every(parts, "pattern")]
+        formats = [FORMATS[name] for name in _every(parts, "format") if name in FORMATS]
+        plain = {"type": "string", **_counts(parts, "Length")}
+        choices = (plain | ({"allOf": rules} if rules else {}) for rules in (patterns + formats, patterns))
+        return next(filter(is_possible, choices), False)
+
+    def _object(self, parts: _Parts) -> Narrowed:
+        required = dict.fromkeys(name for names in _every(parts, "required") for name in names)
+        keys = self._merged(_every(parts, "propertyNames"))
+        listed_keys = _listed(keys)
+        named = [name for own in _every(parts, "properties") for name in own]
+        names = dict.fromkeys([*named, *(key for key in listed_keys or () if isinstance(key, str)), *required])
         properties = {}
         for name in sorted(names, key=str.lower) if self._sort_keys else names:
-            with self._inside(name):
-                value = self._value([one for part in parts for one in _of_property(part, name)])
-            if value is False and name in required:
+            properties[name] = self.value(one for part in parts for one in _of_property(part, name))
+            if name in required and not properties[name]:
                 return False
-            properties[name] = value
-        schema = {"type": "object", "properties": properties, "required": required}
-        if listed_keys is not None:
+        schema = {"type": "object", "properties": properties, "required": [*required]}
+        if listed_keys is not None or not _types(keys):
             return schema | {"additionalProperties": False}
-        return schema | self._unnamed_properties(parts, keys or [], properties)
+        return schema | self._unnamed_properties(parts, keys, properties)
 
-    def _unnamed_properties(self, parts: list[Schema], keys: list[Schema], named: Schema) -> Schema:
-        patterns = [*dict.fromkeys(one for own in every(parts, "patternProperties") for one in own)]
-        self._note_patterns(patterns)
+    def _unnamed_properties(self, parts: _Parts, keys: _Parts, named: dict[str, Narrowed]) -> dict[str, Any]:
+        patterns = dict.fromkeys(one for own in _every(parts, "patternProperties") for one in own)
+        others = [part.get("additionalProperties", ANYTHING) for part in parts]
         self.needs_guard |= len(patterns) > 1
-        by_pattern: Schema = {}
+        by_pattern: dict[str, Narrowed] = {}
         for pattern in patterns:
-            others = [part.get("additionalProperties", True) for part in parts]
-            value = self._value(
-                [
-                    part.get("patternProperties", {}).get(pattern, other)
-                    for part, other in zip(parts, others, strict=True)
-                ]
-            )
+            own = [part.get("patternProperties", {}).get(pattern) for part in parts]
+            value = self.value(other if one is None else one for one, other in zip(own, others, strict=True))
+            together = dict.fromkeys([*by_pattern, rewritten := self._pattern(pattern)], True)
             with suppress(UnsupportedError):  # llguidance refuses patterns that overlap. The first one stays.
-                together = dict.fromkeys([*by_pattern, rewritten(pattern).rewritten], True)
                 if is_possible({"type": "object", "patternProperties": together}):
-                    by_pattern[rewritten(pattern).rewritten] = value
+                    by_pattern.setdefault(rewritten, value)
 
-        others = every(parts, "additionalProperties")
-        is_wanted = any(isinstance(one, dict) and one for one in others)
-        is_needed = counts(parts, "Properties").get("minProperties", 0) > len(named) and not patterns
-        is_described = any(value is not False for value in named.values()) or patterns
-        other = (is_wanted or is_needed or not is_described) and self._value(others)
-        if other is not False and not patterns and (key_patterns := _key_patterns(keys)):
-            self._note_patterns(key_patterns)
-            by_pattern, other = {rewritten(key_patterns[0]).rewritten: other}, False
+        is_needed = _counts(parts, "Properties").get("minProperties", 0) > len(named) and not patterns
+        is_described = any(named.values()) or patterns
+        other = (any(others) or is_needed or not is_described) and self.value(others)
+        if other and not patterns and (key_pattern := _key_pattern(keys)):
+            by_pattern, other = {self._pattern(key_pattern): other}, False
         return {"patternProperties": by_pattern, "additionalProperties": other}
 
-    def _array(self, parts: list[Schema]) -> Schema | bool:
-        limits, shapes = counts(parts, "Items"), [_shape(part) for part in parts]
-        fewest, most = limits.get("minItems", 0), limits.get("maxItems")
-        leading = []
-        for at in range(max((len(own) for own, _ in shapes), default=0)):
-            value = self._value([own[at] if at < len(own) else rest for own, rest in shapes])
-            if value is False or at == most:
+    def _array(self, parts: _Parts) -> Narrowed:
+        limits, rests = _counts(parts, "Items"), [part.get("items", ANYTHING) for part in parts]
+        fewest, most = limits.get("minItems", 0), limits.get("maxItems", math.inf)
+        tuples, leading = [part.get("prefixItems", []) for part in parts], list[Narrowed]()
+        for at in range(max(map(len, tuples), default=0)):
+            value = self.value(own[at] if at < len(own) else rest for own, rest in zip(tuples, rests, strict=True))
+            if not value or at == most:
                 most = at
                 break
             leading.append(value)
-        rests = [rest for _, rest in shapes]
         # A tuple is written whole, and gets further items only if they are described or needed.
-        if leading and fewest <= len(leading) and all(rest is True for rest in rests):
-            rests = [False]
-        if (rest := self._value(rests)) is False:
+        if leading and fewest <= len(leading) and all(rest is ANYTHING for rest in rests):
+            rests = [NOTHING]
+        if not (rest := self.value(rests)):
             most = len(leading)
-        elif True in every(parts, "uniqueItems") and (distinct := self._distinct(rests)) is not None:
-            most = min(len(leading) + distinct, scalars.ENDLESS if most is None else most)
-        if most is not None and most < fewest:
+        elif any(_every(parts, "uniqueItems")):
+            most = min(most, len(leading) + _distinct(self._merged(rests)))
+        if most < fewest:
             return False
-        if fewest > scalars.ENDLESS:
-            raise UnsupportedError(f"it needs more than {scalars.ENDLESS:,} items")
-        schema = {
-            "type": "array",
-            "prefixItems": leading,
-            "items": rest,
-            "minItems": max(fewest, len(leading)),
-        }
-        return schema if most is None else schema | {"maxItems": most}
+        if fewest > _ENDLESS:
+            raise UnsupportedError(f"it needs more than {_ENDLESS:,} items")
+        schema = {"type": "array", "prefixItems": leading, "items": rest, "minItems": max(fewest, len(leading))}
+        return schema if most == math.inf else schema | {"maxItems": min(most, _ENDLESS)}
 
-    def _distinct(self, given: Given) -> int | None:
-        """How many different values there are, if that is easy to tell."""
-        parts = self._expanded(given) or []
-        if (values := self._listed(parts)) is not None:
-            return len(values)
-        lows, highs = every(parts, "minimum"), every(parts, "maximum")
-        if types_of(parts) == ["integer"] and lows and highs:
-            return int(min(highs) - max(lows)) + 1
-        return 2 if types_of(parts) == ["boolean"] else None
 
-    @contextmanager
-    def _inside(self, name: str) -> Iterator[None]:
-        """After an error, `path` still says where it was."""
-        self.path.append(name)
-        yield
-        self.path.pop()
+def _restricts(keyword: str, value: Any) -> bool:
+    """Zod gives every record `propertyNames` that allow any string, which is not worth a guard."""
+    return value is not False and not (keyword == "propertyNames" and {**value} == {"type": "string"})
+
+
+def _every(parts: _Parts, keyword: str) -> list[Any]:
+    return [part[keyword] for part in parts if keyword in part]
+
+
+def _types(parts: _Parts) -> list[str]:
+    """Returns the types that all the parts allow. Where none has a `type`, their keywords imply one."""
+    if not (typed := _every(parts, "type")):
+        used = {keyword for part in parts for keyword in part}
+        return [kind for kind, own in KEYWORDS.items() if not used.isdisjoint(own)] or [*KEYWORDS]
+    allowed = [*KEYWORDS, "integer"]
+    for given in typed:
+        kinds = [given] if isinstance(given, str) else given
+        allowed = [kind for kind in allowed if kind in kinds or (kind == "integer" and "number" in kinds)]
+    return [kind for kind in allowed if kind != "integer" or "number" not in allowed]
+
+
+def _listed(parts: _Parts) -> list[object] | None:
+    """Returns the values of an `enum` that satisfy all the rest, or None if there is no `enum`."""
+    if not (lists := [{hashable(value): value for value in values} for values in _every(parts, "enum")]):
+        return None
+    rest = [Validator({word: part[word] for word in part.keys() - {"enum", "allOf"}}) for part in parts]
+    return [
+        value
+        for key, value in lists[0].items()
+        if all(key in others for others in lists) and all(one.is_valid(value) for one in rest)
+    ]
+
+
+def _distinct(parts: _Parts) -> float:
+    """Returns how many different values there are, or infinity if that is not easy to tell."""
+    if (values := _listed(parts)) is not None:
+        return len(values)
+    lows, highs = _every(parts, "minimum"), _every(parts, "maximum")
+    if _types(parts) == ["integer"] and lows and highs:
+        return int(min(highs) - max(lows)) + 1
+    return 2 if _types(parts) == ["boolean"] else math.inf
+
+
+def _counts(parts: _Parts, of_what: str) -> dict[str, int]:
+    """Returns the tightest limits. For `"Length"`, these are `minLength` and `maxLength`."""
+    found = {}
+    if fewest := max(_every(parts, f"min{of_what}"), default=0):
+        found[f"min{of_what}"] = int(fewest)
+    if limits := _every(parts, f"max{of_what}"):
+        found[f"max{of_what}"] = int(min(*limits, max(_ENDLESS, fewest)))
+    return found
+
+
+def _number(parts: _Parts, kind: str) -> Narrowed:
+    schema: dict[str, Any] = {"type": kind}
+    for sign, closed, open_ in ((1, "minimum", "exclusiveMinimum"), (-1, "maximum", "exclusiveMaximum")):
+        if bounds := [(sign * one, word == open_) for word in (closed, open_) for one in _every(parts, word)]:
+            bound, left_out = max(bounds)
+            if bound > _LARGEST:
+                return {"const": sign * (math.floor(bound) + left_out)}
+            if 0 < abs(bound) < 1 / _PLACES:  # Such as the least positive float.
+                bound = math.ceil(bound * _PLACES) / _PLACES
+            if is_long_integer(bound):  # The next float on the inner side is safe however it is rounded.
+                bound = int(math.nextafter(max(bound, -_LARGEST), math.inf))
+            schema[open_ if left_out else closed] = sign * max(bound, -_LARGEST)
+    if steps := _every(parts, "multipleOf"):
+        schema["allOf"] = [{"multipleOf": step} for step in steps]
+    return is_possible(schema) and schema
 
 
 def _implications(schema: Schema) -> list[Schema]:
     """Returns what follows from keywords that the guard checks, so that a reply seldom runs into it."""
-    found: list[Schema] = []
-    needs = schema.get("dependencies", {}) | schema.get("dependentRequired", {})
-    for name, others in [*(needs | schema.get("dependentSchemas", {})).items()][:_MOST_DEPENDENCIES]:
-        then = {"required": others} if isinstance(others, list) else others
-        found.append({"anyOf": [{"properties": {name: False}}, {"required": [name], "allOf": [then]}]})
-    match schema.get("not"):
-        case {"required": [*names], **rest} if names and not rest:
-            found.append({"anyOf": [{"properties": {name: False}} for name in names]})
+
+    def either(*branches: Schema) -> Schema:
+        return Schema(anyOf=[*branches])
+
+    def without(name: str) -> Schema:
+        return Schema(properties={name: NOTHING})
+
+    found = [
+        either(without(name), Schema(required=[name], allOf=[then]))
+        for name, then in [*schema.get("dependentSchemas", {}).items()][:_MOST_DEPENDENCIES]
+    ]
+    if "not" in schema and schema["not"].keys() <= {"required"}:
+        found.append(either(*map(without, schema["not"].get("required", ()))))
     if "if" in schema and "then" in schema:
-        found.append({"anyOf": [{"allOf": [schema["if"], schema["then"]]}, schema.get("else", True)]})
+        found.append(either(Schema(allOf=[schema["if"], schema["then"]]), schema.get("else", ANYTHING)))
     branches = schema.get("oneOf", ())
-    if 1 < len(branches) <= _MOST_DEPENDENCIES and all(
-        isinstance(one, dict) and one.keys() == {"required"} for one in branches
-    ):
-        alone = [[one, *({"not": other} for other in branches if other is not one)] for one in branches]
-        found.append({"anyOf": [{"allOf": parts} for parts in alone]})
+    if 1 < len(branches) <= _MOST_DEPENDENCIES and all(one.keys() == {"required"} for one in branches):
+        alone = [[other if other is one else Schema({"not": other}) for other in branches] for one in branches]
+        found.append(either(*(Schema(allOf=parts) for parts in alone)))
     return found
 
 
-def _of_property(part: Schema, name: str) -> list[Schema | bool]:
+def _of_property(part: Schema, name: str) -> list[Schema]:
     found = [own for pattern, own in part.get("patternProperties", {}).items() if matches(pattern, name)]
     if name in part.get("properties", {}):
         found.insert(0, part["properties"][name])
-    return found or [part.get("additionalProperties", True)]
+    return found or [part.get("additionalProperties", ANYTHING)]
 
 
-def _key_patterns(keys: list[Schema]) -> list[str]:
-    """What `propertyNames` asks of a key, as patterns."""
-    lengths = counts(keys, "Length")
+def _key_pattern(keys: _Parts) -> str:
+    """Returns a pattern for what `propertyNames` asks of a key, or "" if it asks for no pattern or length."""
+    lengths = _counts(keys, "Length")
     by_length = rf"^[\s\S]{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$"
-    return [*every(keys, "pattern"), *[by_length] * bool(lengths)]
-
-
-def _shape(part: Schema) -> tuple[list[Any], Schema | bool]:
-    """The schemas of an array's first items, and that of the rest."""
-    if isinstance(items := part.get("items", True), list):  # As drafts before 2020 write a tuple.
-        return items, part.get("additionalItems", True)
-    return part.get("prefixItems", []), items
+    return next(iter(_every(keys, "pattern")), by_length if lengths else "")

@@ -1,4 +1,4 @@
-"""The start of a JSON text, as the value that it is becoming. The text must be valid as far as it goes."""
+"""Parses the start of a JSON text into the value that it is becoming. It must be valid as far as it goes."""
 
 import json
 import re
@@ -19,12 +19,6 @@ class OpenText(Open, str):
 
 class OpenNumber(Open, int):
     written = ""
-
-
-def _open_number(written: bytes) -> OpenNumber:
-    number = OpenNumber()
-    number.written = written.decode()
-    return number
 
 
 class OpenList(Open, list[Any]):
@@ -80,7 +74,9 @@ class Partial(NamedTuple):
         inside, text = self.inside, self.open_text
         last: list[Any] = [OpenText(text)] if text is not None else []
         if not last and self.pending:
-            last = [_WORDS.get(self.pending[:1], _open_number(self.pending))]
+            number = OpenNumber()
+            number.written = self.pending.decode()
+            last = [_WORDS.get(self.pending[:1], number)]
         elif not last and self.after_comma:  # The key that is to come must count as a new one.
             last = [OpenText("\0") if inside.is_object else Open()]
         while inside.outer:
