@@ -1,7 +1,8 @@
-"""Wraps llama.cpp's grammars as immutable states."""
+"""Holds a reply to a GBNF grammar, with llama.cpp's grammar sampler wrapped as immutable states."""
 
 import codecs
 import ctypes
+import re
 import weakref
 
 import llama_cpp
@@ -11,8 +12,7 @@ from numpy.typing import NDArray
 from draftline.backend import library
 from draftline.backend.vocabulary import Vocabulary
 from draftline.decoding.constraint import Forced
-from draftline.errors import InputError
-from draftline.structured.gbnf import flaw, mended, named_tokens
+from draftline.structured.gbnf import Grammar, Lexeme, unusable
 from draftline.structured.token_masks import Alphabet
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -31,40 +31,41 @@ class Grammars:
         self.usable = np.array([bool(piece) and 0 not in piece for piece in self.pieces])
         self.usable[list(vocabulary.control_tokens.values())] = False
         self.usable[list(vocabulary.end_tokens)] = True
-        self._latest: tuple[str, State] | None = None
+        self._latest: tuple[Grammar, State] | None = None
         self.whole = np.array([_left_over(piece) == b"" for piece in self.pieces])
 
-    def start(self, gbnf: str, subject: str) -> "State":
-        """Returns the grammar's initial state. Error messages call the grammar `subject`."""
-        if not ((latest := self._latest) and latest[0] == gbnf):
-            self._latest = latest = gbnf, self._parse(gbnf, subject)
+    def start(self, grammar: Grammar) -> "State":
+        """Returns the grammar's initial state."""
+        if not ((latest := self._latest) and latest[0] is grammar):
+            self._latest = latest = grammar, self._parse(grammar)
         return latest[1]
 
-    def _parse(self, gbnf: str, subject: str) -> "State":
-        usable = self._usable_in(gbnf, subject)
-        for text in dict.fromkeys([gbnf, mended(gbnf)]):
-            library.take_error()
-            with library.captured_stderr() as printed:
-                sampler = llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, text.encode(), b"root")
-            if sampler:
-                return State(self, usable, sampler, b"")
-        reason = flaw(text, printed[0].partition("grammar: ")[2]) or library.take_error()
-        raise InputError(f"{subject} is not a usable grammar ({reason.strip()}): correct it.")
+    def _parse(self, grammar: Grammar) -> "State":
+        usable = self.usable.copy()
+        for reference in grammar.tokens:  # A control token is usable only if the grammar names it.
+            for first, last in self._ranges(reference, grammar.subject):
+                usable[first : last + 1] |= not reference.text.startswith("!")
+        library.take_error()
+        if sampler := llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, grammar.gbnf.encode(), b"root"):
+            return State(self, usable, sampler, b"")
+        if rule := re.search(r"left recursion.* (\d+)", cause := library.take_error()):
+            raise unusable(grammar.subject, grammar.lines.get(int(rule[1])), "it leads to left recursion")
+        raise unusable(grammar.subject, None, cause)
 
-    def _usable_in(self, gbnf: str, subject: str) -> NDArray[np.bool_]:
-        """Returns a mask of the usable tokens. A control token is usable only if the grammar names it."""
-        usable, vocabulary = self.usable.copy(), self.vocabulary
-        for line, name in named_tokens(gbnf):
-            is_number = name.startswith("<[") and name[2:-2].isdecimal()
-            token = int(name[2:-2][:12]) if is_number else vocabulary.control_tokens.get(name)
-            if token is not None and (token >= vocabulary.size or token in vocabulary.end_tokens):
-                cause = "ends a reply by itself" if token < vocabulary.size else "is no token of this model"
-                raise InputError(
-                    f"{subject} is not a usable grammar (line {line}: {name[:40]} {cause}): remove it."
-                )
-            if token is not None:
-                usable[token] = True
-        return usable
+    def _ranges(self, reference: Lexeme, subject: str) -> list[tuple[int, int]]:
+        """Returns the ids that a reference such as `<think>` or `<[1,5-9]>` names, from first to last."""
+        name, vocabulary = reference.text.removeprefix("!"), self.vocabulary
+        if name.startswith("<["):
+            ranges = [(int(one.split("-")[0]), int(one.split("-")[-1])) for one in name[2:-2].split(",")]
+        else:
+            tokens = vocabulary.tokenize(name, parse_control=True)
+            ranges = [(tokens[0], tokens[0])] if len(tokens) == 1 else []
+        is_wanted = not reference.text.startswith("!")
+        if not ranges or any(first > last or (is_wanted and first >= vocabulary.size) for first, last in ranges):
+            raise unusable(subject, reference.line, f"{name[:40]!r} is no token of this model")
+        if is_wanted and ranges in ([(token, token)] for token in vocabulary.end_tokens):
+            raise unusable(subject, reference.line, f"{name[:40]} ends a reply by itself")
+        return ranges
 
 
 class State:

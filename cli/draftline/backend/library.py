@@ -6,11 +6,10 @@ import os
 import re
 import signal
 import sys
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -130,22 +129,6 @@ class AbortFlag:
         # the flag is a string of one letter or none, and the callback is C's own strlen.
         asked = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
         llama_cpp.llama_set_abort_callback(context, asked, ctypes.cast(self._text, ctypes.c_void_p))
-
-
-@contextmanager
-def captured_stderr() -> Iterator[list[str]]:
-    """Captures what a native call prints in place of logging. Afterwards the text is the list's item 0."""
-    printed = [""]
-    with ExitStack() as undo:
-        with suppress(OSError):  # Standard error is closed, or there is nowhere to put a file.
-            file = undo.enter_context(tempfile.TemporaryFile(buffering=0))
-            undo.callback(
-                lambda: printed.insert(0, os.pread(file.fileno(), 4096, 0).decode(errors="replace"))
-            )
-            undo.callback(os.close, kept := os.dup(2))
-            undo.callback(os.dup2, kept, 2)
-            os.dup2(file.fileno(), 2)
-        yield printed
 
 
 def _write_log(level: int, text: bytes, _: object) -> None:

@@ -8,7 +8,8 @@ from draftline.engine.output_parser import OutputParsers, Prompted
 from draftline.engine.request import Request
 from draftline.errors import InputError
 from draftline.settings.schema import Settings
-from draftline.structured.options import Grammar, read_grammar, read_offer
+from draftline.structured.gbnf import Grammar
+from draftline.structured.options import read_grammar, read_offer
 from draftline.text.files import read_setting
 from draftline.text.messages import prefill_of
 from draftline.text.prompts import PromptEncoder, read_template
@@ -41,7 +42,7 @@ class InputProcessor:
             read_template(settings.chat_template, settings.encoding) if settings.chat_template else None
         )
         if settings.grammar and isinstance(grammar := read_grammar(settings), Grammar):
-            self._parsers.grammars.start(*grammar)
+            self._parsers.grammars.start(grammar)
 
     def prepare(self, request: Request) -> Output:
         """Checks a request, and returns its empty output, whose job is not submitted yet."""

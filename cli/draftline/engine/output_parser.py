@@ -9,7 +9,7 @@ from draftline.decoding.constraint import Constraint, Either, GrammarState
 from draftline.engine.request import Request
 from draftline.errors import InputError
 from draftline.structured import symbols
-from draftline.structured.options import Grammar
+from draftline.structured.gbnf import Grammar
 from draftline.structured.reasoning_budget import Budgeted
 from draftline.structured.reasoning_first import encoded, reasoning_first
 from draftline.structured.token_masks import Alphabet, Spelt
@@ -107,7 +107,7 @@ class OutputParsers:
 
         must_call = bool(request.offer and request.offer.is_required)
         if isinstance(request.grammar, Grammar) and not must_call:
-            ways.append(after_reasoning(self.grammars.start(*request.grammar), markers))
+            ways.append(after_reasoning(self.grammars.start(request.grammar), markers))
         elif request.grammar and not isinstance(request.grammar, Grammar) and not must_call:
             prefill = "" if is_open else prefill_of(request.messages) or ""
             begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from draftline.errors import InputError
 from draftline.settings.schema import Settings
-from draftline.structured.options import Grammar, read_grammar, read_offer
+from draftline.structured.gbnf import Grammar
+from draftline.structured.options import read_grammar, read_offer
 from draftline.text.files import read_setting
 from draftline.text.messages import Message, Prompt, to_messages
 from draftline.text.prompts import Template, read_template

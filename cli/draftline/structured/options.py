@@ -1,21 +1,16 @@
-"""Read `--grammar`, `--json-schema` and `--tools`."""
+"""Reads and checks `--grammar`, `--json-schema` and `--tools`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from draftline.errors import InputError
 from draftline.settings.schema import Settings
+from draftline.structured.gbnf import Grammar, read_gbnf
 from draftline.text.files import Text, read_setting
 from draftline.text.tools.definitions import Offer, offer_of, read_tools
 
 if TYPE_CHECKING:
     from draftline.structured.schema.language import Language
-
-
-class Grammar(NamedTuple):
-    gbnf: str
-    subject: str
-    """What an error calls it."""
 
 
 def read_grammar(settings: Settings) -> "Grammar | Language | None":
@@ -28,13 +23,18 @@ def read_grammar(settings: Settings) -> "Grammar | Language | None":
         return None
     if (text := read_setting(grammar, "grammar", settings.encoding)).lstrip().startswith("{"):
         raise InputError(f"{_subject(grammar, 'grammar')} looks like JSON: give it with --json-schema.")
-    return Grammar(text, _subject(grammar, "grammar"))
+    return read_gbnf(text, _subject(grammar, "grammar"))
 
 
 def read_offer(settings: Settings) -> Offer | None:
     tools, role = settings.tools, "list of tools"
     listed = read_tools(read_setting(tools, role, settings.encoding), _subject(tools, role)) if tools else ()
-    return offer_of(listed, settings.tool_choice, parallel=settings.parallel_tool_calls)
+    if offer := offer_of(listed, settings.tool_choice, parallel=settings.parallel_tool_calls):
+        from draftline.structured.schema.document import read_schema  # Slow to import.
+
+        for tool in offer.callable:  # An oversized one is refused before the prompt is rendered.
+            read_schema(tool.parameters, tool.subject, is_bare=True)
+    return offer
 
 
 def _subject(source: Path | Text, role: str) -> str:

@@ -53,7 +53,7 @@ class Schema(dict[str, Any]):
 ANYTHING, NOTHING = Schema(), Schema(type=[])
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def read_schema(text: str, subject: str, *, is_bare: bool = False) -> Schema:
     """`subject` is what an error calls it. Unless `is_bare`, it may be wrapped as a `response_format`."""
     reader = _Reader(subject)

@@ -108,7 +108,7 @@ class JsonText(NamedTuple):
         return any(self.matcher.accepts(self.text, end) for end in (b",", b"]", b"}")) or self.is_complete
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def language_of(text: str, subject: str, *, is_object: bool = False, sort_keys: bool = False) -> Language:
     """`subject` is what an error calls the schema. With `is_object`, it is a tool's parameters."""
     schema, narrowing = read_schema(text, subject, is_bare=is_object), Narrowing(sort_keys=sort_keys)

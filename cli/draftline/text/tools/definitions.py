@@ -1,4 +1,4 @@
-"""The tools that a request offers."""
+"""Reads the tools that a request offers, and works out which of them the model may call."""
 
 import json
 import re
@@ -17,8 +17,13 @@ class Tool(NamedTuple):
     parameters: str
     """A JSON Schema."""
 
+    @property
+    def subject(self) -> str:
+        """What an error calls its schema."""
+        return f"The schema of the tool {self.name}"
+
     def for_template(self) -> dict[str, Any]:
-        """Returns the tools in OpenAI's shape, with every key that some template takes for granted."""
+        """Returns the tool in OpenAI's shape, with every key that some template takes for granted."""
         parameters = {"type": "object", "properties": {}} | json.loads(self.parameters)
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
