@@ -16,8 +16,8 @@ from draftline.models.convert.safetensors import read_index
 from draftline.models.spec import HubSpec, LocalFolder, parse
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, key
+from draftline.structured.schema.compiler import compile_schema
 from draftline.structured.schema.document import KEYWORDS
-from draftline.structured.schema.language import language_of
 
 MANY = settings(max_examples=300)
 
@@ -104,7 +104,7 @@ def test_saved_chats(tmp_path, data):
 )
 def test_json_schemas(schema):
     with suppress(InputError):
-        assert not language_of(json.dumps(schema), "It").start().is_complete
+        assert not compile_schema(json.dumps(schema), "It").start().is_complete
 
 
 @pytest.mark.parametrize("depth", [100, 100_000])

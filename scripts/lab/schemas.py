@@ -13,7 +13,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 from draftline.errors import InputError
-from draftline.structured.schema.language import JsonText, language_of
+from draftline.structured.schema.compiler import JsonPrefix, compile_schema
 
 _USUAL, _RARE = [*map(chr, range(32, 127))], [*map(chr, range(127, 256))]
 _CLOSERS = ['"', "}", "]", ","]
@@ -32,7 +32,7 @@ def schemas(
     for file in random.Random(1).sample(files, min(count, len(files))):
         text, began = file.read_text(), time.perf_counter()
         try:
-            start = language_of(text, "The schema").start()
+            start = compile_schema(text, "The schema").start()
         except InputError as error:
             outcome, detail = "refused", str(error)
         else:
@@ -48,7 +48,7 @@ def schemas(
     print(json.dumps({"compiled": len(seconds), **outcomes, **times}))
 
 
-def random_text(state: JsonText, chance: random.Random) -> JsonText:
+def random_text(state: JsonPrefix, chance: random.Random) -> JsonPrefix:
     """Write a random text that the schema allows, with a bias to closing what is open.
 
     It may be unfinished.
@@ -62,7 +62,7 @@ def random_text(state: JsonText, chance: random.Random) -> JsonText:
     return state
 
 
-def _judged(end: JsonText, schema: Any) -> tuple[str, str]:
+def _judged(end: JsonPrefix, schema: Any) -> tuple[str, str]:
     if not end.is_complete:
         return "too long" if len(end.text) >= _LONGEST else "dead end", repr(end.text[-100:])
     validator = validator_for(schema, default=Draft202012Validator)(schema, registry=Registry())

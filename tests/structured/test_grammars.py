@@ -12,7 +12,7 @@ from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker
 from pydantic import BaseModel, Field
 
 from draftline import InputError, RunError
-from draftline.structured.schema.language import language_of
+from draftline.structured.schema.compiler import compile_schema
 from tests.rigs.clocks import counted_clock
 from tests.rigs.process import assert_refused, draftline
 from tests.rigs.tiny import IM_END, IM_START
@@ -74,7 +74,7 @@ def saved(tmp_path):
 
 
 def accepts(schema, text):
-    state = language_of(json.dumps(schema), "The schema").start()
+    state = compile_schema(json.dumps(schema), "The schema").start()
     for symbol in text.encode().decode("latin-1"):
         state = state and state.after(symbol)
     return bool(state and state.is_complete)

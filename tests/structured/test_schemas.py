@@ -6,7 +6,7 @@ import random
 import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
-from draftline.structured.schema.language import language_of
+from draftline.structured.schema.compiler import compile_schema
 from lab.schemas import random_text
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -175,7 +175,7 @@ OTHERS = {
 
 
 def start_of(schema):
-    return language_of(json.dumps(schema), "The schema").start()
+    return compile_schema(json.dumps(schema), "The schema").start()
 
 
 def can_write(schema, text):

@@ -46,7 +46,8 @@ class Grammars:
             for first, last in self._ranges(reference, grammar.subject):
                 usable[first : last + 1] |= not reference.text.startswith("!")
         library.take_error()
-        if sampler := llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, grammar.gbnf.encode(), b"root"):
+        sampler = llama_cpp.llama_sampler_init_grammar(self.vocabulary.handle, grammar.gbnf.encode(), b"root")
+        if sampler:
             return State(self, usable, sampler, b"")
         if rule := re.search(r"left recursion.* (\d+)", cause := library.take_error()):
             raise unusable(grammar.subject, grammar.lines.get(int(rule[1])), "it leads to left recursion")
@@ -61,7 +62,9 @@ class Grammars:
             tokens = vocabulary.tokenize(name, parse_control=True)
             ranges = [(tokens[0], tokens[0])] if len(tokens) == 1 else []
         is_wanted = not reference.text.startswith("!")
-        if not ranges or any(first > last or (is_wanted and first >= vocabulary.size) for first, last in ranges):
+        if not ranges or any(
+            first > last or (is_wanted and first >= vocabulary.size) for first, last in ranges
+        ):
             raise unusable(subject, reference.line, f"{name[:40]!r} is no token of this model")
         if is_wanted and ranges in ([(token, token)] for token in vocabulary.end_tokens):
             raise unusable(subject, reference.line, f"{name[:40]} ends a reply by itself")

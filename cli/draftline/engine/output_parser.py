@@ -10,18 +10,19 @@ from draftline.engine.request import Request
 from draftline.errors import InputError
 from draftline.structured import symbols
 from draftline.structured.gbnf import Grammar
-from draftline.structured.reasoning_budget import Budgeted
-from draftline.structured.reasoning_first import encoded, reasoning_first
-from draftline.structured.token_masks import Alphabet, Spelt
+from draftline.structured.reasoning import Anything, Budget, encoded, reasoning_first
+from draftline.structured.token_masks import Alphabet, TokenMask
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.messages import prefill_of
 from draftline.text.reasoning import FORMATS, Format, Marks, mark_of
 from draftline.text.tools.formats import CallFormat
 
 if TYPE_CHECKING:
-    from draftline.structured.tool_calls.calls import Plan
+    from draftline.structured.tool_calls.calls import CallGrammar
     from draftline.structured.tool_calls.reading import CallReader
 
+_MOST_STOPS, _LONGEST_STOP = 256, 4096
+"""Each token is compared with every stop string, on the thread that serves all requests."""
 _PROMPT_TAIL = 32
 """How many of a prompt's last tokens to search for an opening marker, even one spelt letter by letter."""
 
@@ -64,6 +65,11 @@ class OutputParsers:
         Without a grammar, a reply may start with reasoning in any known format, and not only in the prompt's.
         """
         settings = request.settings
+        if len(settings.stop) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in settings.stop):
+            raise InputError(
+                f"The limit is {_MOST_STOPS} stop strings of {_LONGEST_STOP:,} characters each: give fewer, "
+                "or shorter ones."
+            )
         if request.grammar or settings.raw:
             plain = [prompt.reasoning] if prompt.reasoning else []
         else:
@@ -83,20 +89,22 @@ class OutputParsers:
         marked = in_stops.tokens | (self._marks.tokens if formats else frozenset())
         detokenizer = Detokenizer(stops, formats, opened, skipped, names)
 
-        plan, calls = None, None
+        call_grammar, calls = None, None
         if request.offer and prompt.calls:
-            from draftline.structured.tool_calls.calls import Plan  # Slow to import.
+            from draftline.structured.tool_calls.calls import CallGrammar  # Slow to import.
             from draftline.structured.tool_calls.reading import CallReader
 
-            plan = Plan(request.offer, prompt.calls, prompt.reasoning, self._vocabulary.control_tokens)
+            call_grammar = CallGrammar(
+                request.offer, prompt.calls, prompt.reasoning, self._vocabulary.control_tokens
+            )
             identity = settings.seed, hash(tuple(prompt.tokens))
-            calls = CallReader(plan.prose(is_thinking=bool(opened)), detokenizer, identity)
-            marked |= plan.marked
-        start = self._allowed(request, plan, prompt.reasoning, is_open=bool(opened))
+            calls = CallReader(call_grammar.prose(is_thinking=bool(opened)), detokenizer, identity)
+            marked |= call_grammar.marked
+        start = self._allowed(request, call_grammar, prompt.reasoning, is_open=bool(opened))
         return Readers(detokenizer, marked, Constraint(start, len(prompt.tokens)) if start else None, calls)
 
     def _allowed(
-        self, request: Request, plan: "Plan | None", reasoning: Format | None, *, is_open: bool
+        self, request: Request, call_grammar: "CallGrammar | None", reasoning: Format | None, *, is_open: bool
     ) -> GrammarState | None:
         """Returns the grammar state in which the reply starts, or None if the reply is unconstrained."""
         markers, ways = reasoning and self._marks.in_format(reasoning), []
@@ -106,26 +114,26 @@ class OutputParsers:
             return reasoning_first(state, markers, self._text_of, ends, is_open=is_open) if markers else state
 
         must_call = bool(request.offer and request.offer.is_required)
-        if isinstance(request.grammar, Grammar) and not must_call:
-            ways.append(after_reasoning(self.grammars.start(request.grammar), markers))
-        elif request.grammar and not isinstance(request.grammar, Grammar) and not must_call:
+        if isinstance(grammar := None if must_call else request.grammar, Grammar):
+            ways.append(after_reasoning(self.grammars.start(grammar), markers))
+        elif grammar:
             prefill = "" if is_open else prefill_of(request.messages) or ""
             begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill
-            if not (text := request.grammar.start().after(symbols.of_bytes(begun.lstrip().encode()))):
+            if not (text := grammar.start().after(symbols.of_bytes(begun.lstrip().encode()))):
                 raise InputError("The assistant's last message does not fit the schema: correct it.")
-            ways.append(after_reasoning(Spelt(self.alphabet, text), markers))
-        if plan:
-            from draftline.structured.tool_calls.checking import Checked
+            ways.append(after_reasoning(TokenMask(self.alphabet, text), markers))
+        if call_grammar:
+            from draftline.structured.tool_calls.checking import ReplyPrefix
 
-            if must_call or request.grammar:
-                calls = Spelt(self.alphabet, Checked.at(plan.calls()))
+            if must_call or grammar:
+                calls = TokenMask(self.alphabet, ReplyPrefix(call_grammar.calls()))
                 ways.append(after_reasoning(calls, markers and markers.before_a_call()))
             else:
-                ways.append(Spelt(self.alphabet, Checked.at(plan.prose(is_thinking=is_open))))
+                ways.append(TokenMask(self.alphabet, ReplyPrefix(call_grammar.prose(is_thinking=is_open))))
         start = Either(ways) if len(ways) > 1 else next(iter(ways), None)
         if markers and (budget := request.settings.reasoning_budget) is not None:
             opens = b"" if is_open else encoded(markers.opens)
-            return Budgeted(start, self._text_of, opens, encoded(markers.closes), budget)
+            return Budget(start or Anything(), self._text_of, opens, encoded(markers.closes), budget)
         return start
 
     def _text_of(self, token: int) -> bytes:

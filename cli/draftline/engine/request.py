@@ -14,7 +14,7 @@ from draftline.text.prompts import Template, read_template
 from draftline.text.tools.definitions import Offer
 
 if TYPE_CHECKING:
-    from draftline.structured.schema.language import Language
+    from draftline.structured.schema.compiler import CompiledSchema
 
 
 class Completion(NamedTuple):
@@ -31,7 +31,7 @@ class Request:
     """If it is set, it is the prompt, and there are no messages."""
     template: Template | None
     """If it is set, it replaces the model's own chat template."""
-    grammar: "Grammar | Language | None"
+    grammar: "Grammar | CompiledSchema | None"
     offer: Offer | None
     prediction: str
     settings: Settings

@@ -46,7 +46,8 @@ class Grammar(NamedTuple):
 
 
 def unusable(subject: str, line: int | None, cause: str) -> InputError:
-    return InputError(f"{subject} is not a usable grammar ({f'line {line}: ' * bool(line)}{cause}): correct it.")
+    where = f"line {line}: " if line else ""
+    return InputError(f"{subject} is not a usable grammar ({where}{cause}): correct it.")
 
 
 @lru_cache(maxsize=4)
@@ -60,7 +61,7 @@ def read_gbnf(text: str, subject: str) -> Grammar:
         raise unusable(subject, missing.line, f"no rule is named {missing.text[:100]}")
     if "root" not in defined:
         raise unusable(subject, None, "no rule is named root")
-    gbnf = "\n".join(  # After a last `|`, llama.cpp would read on into the next rule.
+    gbnf = "\n".join(  # Without the empty string, llama.cpp would read past a last `|` into the next rule.
         " ".join(one.text.replace("_", "--") if one.kind == "name" else one.text for one in rule) + ' ""'
         for rule in rules
     )
@@ -95,7 +96,7 @@ def _rules(text: str, subject: str) -> list[list[Lexeme]]:
 
 
 class _Checker:
-    """Checks the syntax of rules. It numbers them as llama.cpp does, which adds one for a group or an option."""
+    """Checks the syntax of rules. It numbers them as llama.cpp does, where groups and repeats count too."""
 
     def __init__(self, subject: str) -> None:
         self.lines: dict[int, int] = {}
@@ -135,7 +136,9 @@ class _Checker:
         is_endless = most > _MOST_REPEATS
         times = max(fewest if is_endless else most, 1)
         if not size:
-            raise unusable(self._subject, repeat.line, f"{repeat.text[0]} follows nothing that it could repeat")
+            raise unusable(
+                self._subject, repeat.line, f"{repeat.text[0]} follows nothing that it could repeat"
+            )
         if size * times > _MOST_REPEATS or most < fewest:
             cause = f"a repetition's bounds must rise, and expand to at most {_MOST_REPEATS:,} rules"
             raise unusable(self._subject, repeat.line, cause)

@@ -10,15 +10,15 @@ from draftline.text.files import Text, read_setting
 from draftline.text.tools.definitions import Offer, offer_of, read_tools
 
 if TYPE_CHECKING:
-    from draftline.structured.schema.language import Language
+    from draftline.structured.schema.compiler import CompiledSchema
 
 
-def read_grammar(settings: Settings) -> "Grammar | Language | None":
+def read_grammar(settings: Settings) -> "Grammar | CompiledSchema | None":
     if schema := settings.json_schema:
-        from draftline.structured.schema.language import language_of  # Slow to import.
+        from draftline.structured.schema.compiler import compile_schema  # Slow to import.
 
         text = read_setting(schema, "JSON schema", settings.encoding)
-        return language_of(text, _subject(schema, "JSON schema"))
+        return compile_schema(text, _subject(schema, "JSON schema"))
     if (grammar := settings.grammar) is None:
         return None
     if (text := read_setting(grammar, "grammar", settings.encoding)).lstrip().startswith("{"):

@@ -1,4 +1,4 @@
-"""A reply as a string of symbols: one character for each byte, and one above 255 for each control token.
+"""Writes a reply as symbols: one character for each byte, and one above 255 for each control token.
 
 A marker such as `[TOOL_CALLS]` is often a control token. As a symbol, it cannot be mistaken for the same
 letters in ordinary text, and half of a UTF-8 character is no problem either.

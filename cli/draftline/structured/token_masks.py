@@ -1,4 +1,4 @@
-"""Turn a rule about text, such as a JSON Schema, into a rule about tokens."""
+"""Turns a rule about text, such as a JSON Schema, into a mask of the tokens that may come next."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ _SURE, _MAY_GO_ON, _SHORTER = 0.85, 0.45, 0.1
 """Confidence in a forced text's longest first token, in that if it spans the text, and in the runner-up."""
 
 
-class Text(Protocol):
-    """An immutable prefix of a valid text, written in `text.symbols`."""
+class Prefix(Protocol):
+    """An immutable prefix of a valid text, with one symbol for each byte or control token."""
 
     @property
     def watched(self) -> str | None:
@@ -29,7 +29,7 @@ class Text(Protocol):
     @property
     def is_complete(self) -> bool: ...
 
-    def after(self, more: str) -> "Text | None": ...
+    def after(self, more: str) -> "Prefix | None": ...
 
     def expected(self) -> str:
         """Returns the text that has to come next."""
@@ -79,11 +79,11 @@ class Alphabet:
 
 
 @dataclass(frozen=True)
-class Spelt:
-    """Implements `constraint.GrammarState`."""
+class TokenMask:
+    """Allows the tokens with which a text stays valid. Implements `decoding.constraint.GrammarState`."""
 
     alphabet: Alphabet
-    text: Text
+    text: Prefix
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
         alphabet, watched = self.alphabet, self.text.watched
@@ -99,14 +99,14 @@ class Spelt:
         allowed[asked] = [self.after(token) is not None for token in tokens[asked].tolist()]
         return allowed
 
-    def after(self, token: int) -> "Spelt | None":
+    def after(self, token: int) -> "TokenMask | None":
         if token in self.alphabet.end_tokens:
             return self if self.text.is_complete else None
         more = self.alphabet.symbols[token] if token < len(self.alphabet.symbols) else ""
         if not more:
             return None if self.text.watched is None else self
         following = self.text.after(more)
-        return None if following is None else Spelt(self.alphabet, following)
+        return None if following is None else TokenMask(self.alphabet, following)
 
     def forced(self) -> Forced:
         return self.alphabet.starts_of(self.text.expected())

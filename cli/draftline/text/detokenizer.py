@@ -1,4 +1,4 @@
-"""Turn token bytes into text to show: whole characters, no stop strings, and thinking set apart."""
+"""Turns token bytes into text to show: whole characters, no stop strings, and thinking set apart."""
 
 import codecs
 from collections import deque

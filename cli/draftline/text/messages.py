@@ -1,4 +1,4 @@
-"""Check a prompt or a conversation, and give it one shape: OpenAI's, with plain text as content."""
+"""Checks a prompt or a conversation, and gives it one shape: OpenAI's, with plain text as content."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Turn a prompt or a conversation into the token ids that the model reads."""
+"""Turns a prompt or a conversation into the token ids that the model reads."""
 
 import json
 import os

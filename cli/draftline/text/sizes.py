@@ -1,4 +1,4 @@
-"""Amounts of memory and disk, for a person."""
+"""Formats a number of bytes as MB or GB."""
 
 
 def size(count: int) -> str:

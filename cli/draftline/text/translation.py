@@ -1,4 +1,4 @@
-"""Translate between the tokens of two vocabularies, by the bytes that they stand for."""
+"""Translates between the tokens of two vocabularies, by the bytes that they stand for."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -21,12 +21,12 @@ class Vocabulary(Protocol):
     def piece(self, token: int) -> bytes: ...
 
 
-class _Speller:
+class _ByteTokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.names = {token: name for name, token in vocabulary.control_tokens.items()}
 
-    def spell(self, data: bytes) -> list[int]:
+    def tokenize(self, data: bytes) -> list[int]:
         """Tokenize bytes as if they stood in the middle of a text.
 
         SentencePiece adds a space at the start of a text, so the second try puts a line break first.
@@ -59,7 +59,7 @@ class Translation:
     """Implements `drafting.drafters.translated.Translation`."""
 
     def __init__(self, main: Vocabulary, draft: Vocabulary) -> None:
-        self._main, self._draft = _Speller(main), _Speller(draft)
+        self._main, self._draft = _ByteTokenizer(main), _ByteTokenizer(draft)
         self._to_draft: dict[int, Sequence[int]] = {}
         self._to_main: dict[int, int | None] = {}
 
@@ -71,7 +71,7 @@ class Translation:
             if is_control:
                 found += (token for control in run for token in self.to_draft(control))
             else:
-                found += self._draft.spell(b"".join(map(main.piece, run)))
+                found += self._draft.tokenize(b"".join(map(main.piece, run)))
         return found or [0]
 
     def to_draft(self, token: int) -> Sequence[int]:
@@ -82,14 +82,16 @@ class Translation:
         if token not in self._to_draft:
             name, controls = self._main.names.get(token), self._draft.vocabulary.control_tokens
             data = self._main.vocabulary.piece(token) if name is None else name.encode()
-            self._to_draft[token] = [controls[name]] if name in controls else self._draft.spell(data) or [0]
+            self._to_draft[token] = (
+                [controls[name]] if name in controls else self._draft.tokenize(data) or [0]
+            )
         return self._to_draft[token]
 
     def to_main(self, token: int) -> int | None:
         if token not in self._to_main:
             main, draft = self._main.vocabulary, self._draft.vocabulary
             if (name := self._draft.names.get(token)) is None:
-                self._to_main[token] = next(iter(self._main.spell(draft.piece(token))), None)
+                self._to_main[token] = next(iter(self._main.tokenize(draft.piece(token))), None)
             elif name in main.control_tokens or token not in draft.end_tokens:
                 self._to_main[token] = main.control_tokens.get(name)
             else:

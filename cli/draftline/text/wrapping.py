@@ -1,4 +1,4 @@
-"""`--prompt-template`: text with `{input}` in it, and in a batch with the names of columns too."""
+"""Fills in `--prompt-template`, a text with `{input}` in it, or in a batch the names of columns."""
 
 import re
 from collections.abc import Mapping

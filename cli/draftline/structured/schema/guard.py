@@ -12,7 +12,6 @@ from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.validators import extend
 
 from draftline.structured.schema.document import ANYTHING, Schema
-from draftline.structured.schema.matching import UnsupportedError
 from draftline.structured.schema.partial import Open, OpenNumber, OpenText, Partial
 from draftline.structured.schema.patterns import matches
 
@@ -122,8 +121,9 @@ def _unique_items(_: Any, wanted: bool, value: Any, schema: Schema) -> _Errors:
 def _if(validator: Any, condition: Schema, value: Any, schema: Schema) -> Any:
     """Of an open object, the condition is judged only once the properties that it names have been written."""
     if isinstance(value, Open):
-        names = condition.get("properties", ()) if isinstance(value, dict) else ()
-        if not names or any(name not in value or isinstance(value[name], Open) for name in names):
+        written = value if isinstance(value, dict) else {}
+        names = condition.get("properties", ())
+        if not names or any(isinstance(written.get(name, Open()), Open) for name in names):
             return ()
     return _USUAL["if"](validator, condition, value, schema)
 

@@ -51,7 +51,9 @@ class Narrowing:
         if (key := (frozenset(parts), taken)) in self._known:
             return self._known[key]
         if len(self._known) >= MOST_PARTS:
-            raise UnsupportedError(f"it has more than {MOST_PARTS:,} parts once its unions are multiplied out")
+            raise UnsupportedError(
+                f"it has more than {MOST_PARTS:,} parts once its unions are multiplied out"
+            )
         name = f"v{len(self._known)}"
         self._known[key] = {"$ref": f"#/$defs/{name}"}  # For any value inside that refers back to this one.
         self.needs_guard |= any(_restricts(word, part[word]) for part in parts for word in _GUARDED & {*part})
@@ -100,7 +102,7 @@ class Narrowing:
         return rewritten
 
     def _string(self, parts: _Parts) -> Narrowed:
-        """By the standard a format only describes, so it gives way to a pattern or length that rules it out."""
+        """By the standard a format only describes, so it yields to a pattern or length that rules it out."""
         patterns = [{"pattern": self._pattern(one)} for one in _every(parts, "pattern")]
         formats = [FORMATS[name] for name in _every(parts, "format") if name in FORMATS]
         plain = {"type": "string", **_counts(parts, "Length")}
@@ -112,7 +114,9 @@ class Narrowing:
         keys = self._merged(_every(parts, "propertyNames"))
         listed_keys = _listed(keys)
         named = [name for own in _every(parts, "properties") for name in own]
-        names = dict.fromkeys([*named, *(key for key in listed_keys or () if isinstance(key, str)), *required])
+        names = dict.fromkeys(
+            [*named, *(key for key in listed_keys or () if isinstance(key, str)), *required]
+        )
         properties = {}
         for name in sorted(names, key=str.lower) if self._sort_keys else names:
             properties[name] = self.value(one for part in parts for one in _of_property(part, name))
@@ -146,9 +150,12 @@ class Narrowing:
     def _array(self, parts: _Parts) -> Narrowed:
         limits, rests = _counts(parts, "Items"), [part.get("items", ANYTHING) for part in parts]
         fewest, most = limits.get("minItems", 0), limits.get("maxItems", math.inf)
-        tuples, leading = [part.get("prefixItems", []) for part in parts], list[Narrowed]()
+        tuples = [part.get("prefixItems", []) for part in parts]
+        leading: list[Narrowed] = []
         for at in range(max(map(len, tuples), default=0)):
-            value = self.value(own[at] if at < len(own) else rest for own, rest in zip(tuples, rests, strict=True))
+            value = self.value(
+                own[at] if at < len(own) else rest for own, rest in zip(tuples, rests, strict=True)
+            )
             if not value or at == most:
                 most = at
                 break
@@ -164,7 +171,12 @@ class Narrowing:
             return False
         if fewest > _ENDLESS:
             raise UnsupportedError(f"it needs more than {_ENDLESS:,} items")
-        schema = {"type": "array", "prefixItems": leading, "items": rest, "minItems": max(fewest, len(leading))}
+        schema = {
+            "type": "array",
+            "prefixItems": leading,
+            "items": rest,
+            "minItems": max(fewest, len(leading)),
+        }
         return schema if most == math.inf else schema | {"maxItems": min(most, _ENDLESS)}
 
 
@@ -257,7 +269,9 @@ def _implications(schema: Schema) -> list[Schema]:
         found.append(either(Schema(allOf=[schema["if"], schema["then"]]), schema.get("else", ANYTHING)))
     branches = schema.get("oneOf", ())
     if 1 < len(branches) <= _MOST_DEPENDENCIES and all(one.keys() == {"required"} for one in branches):
-        alone = [[other if other is one else Schema({"not": other}) for other in branches] for one in branches]
+        alone = [
+            [other if other is one else Schema({"not": other}) for other in branches] for one in branches
+        ]
         found.append(either(*(Schema(allOf=parts) for parts in alone)))
     return found
 

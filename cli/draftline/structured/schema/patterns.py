@@ -1,4 +1,4 @@
-"""A schema's regular expressions: rewritten for llguidance, and matched against finished strings."""
+"""Rewrites a JSON Schema's regular expressions for llguidance, and matches finished strings against them."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -21,19 +21,19 @@ FORMATS = {
 }
 """What llguidance is told for each format. Its own dates and emails are laxer than some validators'."""
 
-_SECONDS = 0.05
-_CLASS = r"\[\^?\]?(?:\[:\w+:\]|[^\]\\]|\\.)*+\]"
+_SECONDS, _LONGEST = 0.05, 100_000
+_CLASS = r"\[\^?\]?(?:\[:\w+:\]|[^\]\\]|\\.)*+\]?"
 _PIECE = regex.compile(
-    rf"""(?P<assertion> \(\?<?[=!] (?P<rest> (?: [^()\[\\] | \\. | {_CLASS} | \((?&rest) )*+ \) ) | \\[bB] )
+    rf"""(?P<assertion> \(\?<?[=!] (?P<rest> (?: [^()\[\\] | \\. | {_CLASS} | \((?&rest) )*+ \)? ) | \\[bB] )
     | (?P<reference> \\[1-9] | \(\?P=\w+\) )
     | (?P<class> {_CLASS} )
-    | \\[pPxu]\{{\w[\w=]*\}} | \{{\d+(?:,\d*)?\}} | \{{, (?=\d+\}}) | \(\?> | \\. | .""",
+    | \\[pPxu]\{{\w[\w=]*\}} | (?: [*+?] | \{{\d+(?:,\d*)?\}} ) \+? | \{{, (?=\d+\}}) | \(\?> | \\. | .""",
     regex.VERBOSE | regex.DOTALL,
 )
 _IN_CLASS = regex.compile(r"\[:\w+:\]|\\[dDwWsS]-|\\.|-(?=\\[dDwWsS])|(?<=-)-|[\[&~]", regex.DOTALL)
 _SPELT_OTHERWISE = {"{": r"\{", "{,": "{0,", "(?>": "(?:", r"\Z": "$", r"\0": r"\x00"}
-_INEXACT = regex.compile(r"\(\?(<?[=!]|>|P=)|\\[bBDW1-9]|(?<!\\)[*+?}]\+|\[\^[^]]*\\[dw]")
-"""What llguidance lacks. Validators also differ on which letters and digits `\\W` and `\\D` leave out."""
+_INEXACT = regex.compile(r"\(\?(<?[=!]|>|P=)|\\[bBDW1-9]|[*+?{].*\+|\[.*\\[DW]|\[\^.*\\[dw]")
+"""Pieces that llguidance lacks. Validators also differ on what `\\W` and `\\D` leave out."""
 
 
 class Pattern(NamedTuple):
@@ -44,14 +44,22 @@ class Pattern(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def for_llguidance(pattern: str) -> Pattern:
-    """Leaves out look-arounds and word boundaries, and lets a back-reference stand for any text."""
-    rewritten = _PIECE.sub(_rewritten, pattern)
-    try:
-        is_possible({"type": "string", "pattern": rewritten})
-    except UnsupportedError:
+    """Leaves out look-arounds and word boundaries, and lets a back-reference stand for any text.
+
+    The outer anchors hold for every alternative, as whoever writes `^red|green$` means them to.
+    """
+    found = [*_PIECE.finditer(pattern)]
+    pieces, is_exact = [*map(_rewritten, found)], not any(_INEXACT.match(one[0]) for one in found)
+    start, end = "^" * (pieces[:1] == ["^"]), "$" * (pieces[-1:] == ["$"])
+    for kept in (pieces, [one for one in pieces if one not in ("^", "$")]):  # It refuses some inner anchors.
+        with suppress(UnsupportedError):
+            is_possible({"type": "string", "pattern": (rewritten := f"{start}(?:{''.join(kept)}){end}")})
+            break
+        is_exact = False
+    else:
         rewritten = ""
-    if not (is_exact := bool(rewritten or not pattern) and not _INEXACT.search(pattern)):
-        _compiled(pattern)
+    if not is_exact:
+        _compiled(pattern)  # Refuses what is no regular expression at all.
     return Pattern(rewritten, is_exact)
 
 
@@ -84,7 +92,23 @@ def matches(pattern: str, text: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _compiled(pattern: str) -> "regex.Pattern[str]":
+    if _unrolled_length(pattern) > _LONGEST:
+        raise UnsupportedError(f"its pattern {pattern[:100]} repeats to more than {_LONGEST:,} characters")
     try:
         return regex.compile(regex.sub(r"\\[ux]\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern))
     except regex.error as error:
         raise UnsupportedError(f"its pattern {pattern[:100]} is not a regular expression ({error})") from None
+
+
+def _unrolled_length(pattern: str) -> int:
+    """Compiling unrolls counted repeats with the GIL held: `((a{999}){999}){999}` would fill memory."""
+    groups, last = [0], 0
+    for piece in regex.findall(rf"{_CLASS}|\{{\d+[\d,]*\}}|\\.|.", pattern, regex.DOTALL):
+        if piece == "(":
+            groups.append(0)
+        elif piece[0] == "{" and piece[1:]:
+            groups[-1] += last * max(int(piece[1:-1].split(",")[0][:9]) - 1, 0)
+        else:
+            last = groups.pop() if piece == ")" and groups[1:] else 1
+            groups[-1] += last
+    return sum(groups)

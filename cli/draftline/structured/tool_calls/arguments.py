@@ -1,4 +1,4 @@
-"""A call's arguments, translated to JSON symbol by symbol as the model writes them.
+"""Translates a tool call's arguments to JSON, symbol by symbol as the model writes them.
 
 The JSON goes both to the client and to the tool's schema, which so holds whatever the syntax. Each class is a
 place in the arguments, and never changes.

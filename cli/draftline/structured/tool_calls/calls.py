@@ -1,11 +1,11 @@
-"""Follow a reply through its prose and its calls, symbol by symbol. The places never change."""
+"""A state machine that follows a reply through its prose and its tool calls. Its states are immutable."""
 
 from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
 from draftline.structured import symbols
-from draftline.structured.schema.language import Language, language_of
+from draftline.structured.schema.compiler import compile_schema
 from draftline.structured.tool_calls.arguments import Arguments, Gemma, Json, Tags
 from draftline.text.reasoning import Format
 from draftline.text.tools.definitions import Offer, Tool
@@ -20,8 +20,8 @@ _Way = tuple[str, Tool | None]
 """Text that may come next, and the tool whose arguments follow it. With none, the reply ends there."""
 
 
-class Plan:
-    """A format's texts, as symbols, for the tools of one request."""
+class CallGrammar:
+    """What the calls of one request may be: a format's texts as symbols, and each tool's schema."""
 
     def __init__(
         self, offer: Offer, form: CallFormat, reasoning: Format | None, control_tokens: Mapping[str, int]
@@ -36,25 +36,24 @@ class Plan:
 
         tools, self._syntax, self._quote = offer.callable, form.syntax, spelt('<|"|>')
         self.markers = tuple({spelt(marker, tool.name) for marker in form.markers for tool in tools})
+        self.marker_ends = "".join(sorted({marker[-1] for marker in self.markers}))
+        self.marker_starts = {marker[: at + 1] for marker in self.markers for at in range(len(marker))}
         self.first: list[_Way] = [(spelt(opens, tool.name), tool) for opens in form.opens for tool in tools]
         self.later: list[_Way] = [(spelt(form.closes + form.ends), None)]
         if form.again and offer.is_parallel:
             self.later += [(spelt(form.closes + form.again, tool.name), tool) for tool in tools]
         self.reasoning = Format(*map(spelt, reasoning)) if reasoning else None
         self.longest = 1 + max(map(len, [*self.markers, *(self.reasoning or ())]))
-        self.languages: dict[Tool, Language] = {
-            tool: language_of(
-                tool.parameters,
-                f"The schema of the tool {tool.name}",
-                is_object=True,
-                sort_keys=form.syntax == "gemma",  # As its template writes them.
-            )
+        sort_keys = form.syntax == "gemma"  # As its template writes them.
+        schemas = {
+            tool: compile_schema(tool.parameters, tool.subject, is_object=True, sort_keys=sort_keys)
             for tool in tools
         }
-        self._types = {tool: cache(language.types_of_property) for tool, language in self.languages.items()}
+        self.starts = {tool: schema.start() for tool, schema in schemas.items()}
+        self._types = {tool: cache(schema.types_of_property) for tool, schema in schemas.items()}
 
     def arguments(self, tool: Tool) -> tuple[Arguments, str]:
-        """Their start, and the JSON that this stands for."""
+        """Returns the first state of a call's arguments, and the JSON that has been implied by then."""
         if self._syntax == "json":
             return Json(), ""
         return Gemma(self._quote) if self._syntax == "gemma" else Tags(self._types[tool]), "{"
@@ -63,45 +62,45 @@ class Plan:
         return Prose(self, "" if is_thinking else _START, is_thinking)
 
     def calls(self) -> "Calls":
-        """For a reply that has to start with a call."""
+        """Returns the first state of a reply that has to start with a call."""
         return Calls(self, [(space + text, tool) for space in ("", " ") for text, tool in self.first])
 
 
 class Prose(NamedTuple):
     """The part of a reply before any call. A marker within the reasoning is only text."""
 
-    plan: Plan
+    grammar: CallGrammar
     tail: str
     is_thinking: bool = False
 
     def step(self, symbol: str) -> "Prose | Calls":
-        plan, reasoning = self.plan, self.plan.reasoning
+        grammar, reasoning = self.grammar, self.grammar.reasoning
         if self.tail == _START and symbol in SPACE:
             return self
-        tail = (self.tail + symbol)[-plan.longest :]
+        tail = (self.tail + symbol)[-grammar.longest :]
         if reasoning:
             if self.is_thinking:
                 return (
-                    plan.prose(is_thinking=False)
+                    grammar.prose(is_thinking=False)
                     if tail.endswith(reasoning.closes)
-                    else Prose(plan, tail, True)
+                    else Prose(grammar, tail, True)
                 )
             if tail == _START + reasoning.opens:
-                return plan.prose(is_thinking=True)
+                return grammar.prose(is_thinking=True)
             if reasoning.next_message and tail.endswith(reasoning.next_message):
-                return plan.prose(is_thinking=False)
-        if not tail.endswith(plan.markers):
-            return Prose(plan, tail)
-        marker = next(filter(tail.endswith, plan.markers)).removeprefix(_START)
+                return grammar.prose(is_thinking=False)
+        if not tail.endswith(grammar.markers):
+            return Prose(grammar, tail)
+        marker = next(filter(tail.endswith, grammar.markers)).removeprefix(_START)
         return Calls(
-            plan, [(text[len(marker) :], tool) for text, tool in plan.first if text.startswith(marker)]
+            grammar, [(text[len(marker) :], tool) for text, tool in grammar.first if text.startswith(marker)]
         )
 
     @property
     def doubtful(self) -> int:
         """How many of the last symbols may be the start of a marker."""
         for at in range(0 if self.is_thinking else len(self.tail)):
-            if any(marker.startswith(self.tail[at:]) for marker in self.plan.markers):
+            if self.tail[at:] in self.grammar.marker_starts:
                 return len(self.tail[at:].removeprefix(_START))
         return 0
 
@@ -115,28 +114,30 @@ class Step(NamedTuple):
 class Calls(NamedTuple):
     """The part of a reply from the first call's marker to the end."""
 
-    plan: Plan
+    grammar: CallGrammar
     ways: list[_Way]
     arguments: Arguments | None = None
 
     def step(self, symbol: str) -> Step | None:
-        plan = self.plan
+        grammar = self.grammar
         if self.arguments is not None:
             if not (moved := self.arguments.step(symbol)):
                 return None
-            return Step(Calls(plan, plan.later) if moved[0].is_done else Calls(plan, [], moved[0]), moved[1])
+            return Step(
+                Calls(grammar, grammar.later) if moved[0].is_done else Calls(grammar, [], moved[0]), moved[1]
+            )
         fitting = (symbol, _ALPHANUMERIC) if symbol.isascii() and symbol.isalnum() else (symbol,)
         ways = [(text[1:], tool) for text, tool in self.ways if text.startswith(fitting)]
         for text, tool in ways:
             if tool and not text:
-                arguments, json = plan.arguments(tool)
-                return Step(Calls(plan, [], arguments), json, tool)
-        return Step(Calls(plan, ways)) if ways else None
+                arguments, json = grammar.arguments(tool)
+                return Step(Calls(grammar, [], arguments), json, tool)
+        return Step(Calls(grammar, ways)) if ways else None
 
     @property
     def is_complete(self) -> bool:
         return ("", None) in self.ways
 
     def expected(self) -> str:
-        """Outside the arguments."""
+        """Returns the text that has to come next, outside the arguments."""
         return symbols.shared_start([text for text, _ in self.ways]).partition(_ALPHANUMERIC)[0]

@@ -1,35 +1,23 @@
-"""What a reply with tools may be. Its prose is free, and from the first marker on it must be valid calls."""
+"""Constrains a reply with tools: its prose is free, and from the first marker on it must be valid calls."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
-from draftline.structured.schema.language import JsonText
-from draftline.structured.tool_calls.calls import Calls, Plan, Prose
-from draftline.text.tools.definitions import Tool
+from draftline.structured.schema.compiler import JsonPrefix
+from draftline.structured.tool_calls.calls import Calls, Prose
 
 
-class Checked(NamedTuple):
-    """Implements `decoding.spelling.Text`."""
+class ReplyPrefix(NamedTuple):
+    """The start of a valid reply. Implements `token_masks.Prefix`."""
 
     place: Prose | Calls
-    start_of: Callable[[Tool], JsonText]
-    json: JsonText | None = None
+    json: JsonPrefix | None = None
     """The arguments of the latest call."""
-
-    @classmethod
-    def at(cls, place: Prose | Calls) -> "Checked":
-        return cls(place, _starts(place.plan))
 
     @property
     def watched(self) -> str | None:
-        return (
-            "".join(sorted({one[-1] for one in self.place.plan.markers}))
-            if isinstance(self.place, Prose)
-            else None
-        )
+        return self.place.grammar.marker_ends if isinstance(self.place, Prose) else None
 
-    def after(self, more: str) -> "Checked | None":
+    def after(self, more: str) -> "ReplyPrefix | None":
         place, json, unchecked = self.place, self.json, ""
         for symbol in more:
             if isinstance(place, Prose):
@@ -40,14 +28,14 @@ class Checked(NamedTuple):
             if step.begun:
                 if json and not json.after(unchecked):
                     return None
-                json, unchecked = self.start_of(step.begun), ""
+                json, unchecked = place.grammar.starts[step.begun], ""
             place, unchecked = step.place, unchecked + step.json
         if json and not (json := json.after(unchecked)):
             return None
         outlooks = place.arguments.outlooks() if isinstance(place, Calls) and place.arguments else []
         if json and outlooks and not any(map(json.after, outlooks)):
             return None
-        return Checked(place, self.start_of, json)
+        return ReplyPrefix(place, json)
 
     @property
     def is_complete(self) -> bool:
@@ -58,7 +46,3 @@ class Checked(NamedTuple):
             return ""
         arguments = self.place.arguments
         return arguments.expected(self.json.expected) if arguments and self.json else self.place.expected()
-
-
-def _starts(plan: Plan) -> Callable[[Tool], JsonText]:
-    return cache(lambda tool: plan.languages[tool].start())

@@ -1,4 +1,4 @@
-"""Take the tool calls out of a reply as it is written. All else goes on to the text detokenizer."""
+"""Takes the tool calls out of a reply as it is written. All else goes on to the text detokenizer."""
 
 import codecs
 import hashlib
@@ -29,7 +29,7 @@ class CallReader:
         self._place: Prose | Calls = place
         self._detokenizer, self._identity = detokenizer, identity
         self._held: deque[tuple[bytes | str, int]] = deque()
-        self._spelt = ""
+        self._symbols = ""
         """The symbols of what is held."""
         self._calls: list[list[CallPiece]] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -39,7 +39,7 @@ class CallReader:
         found: list[Span | CallPiece] = []
         self._held.append((piece, at))
         for symbol in symbols.of_control(token) if isinstance(piece, str) else symbols.of_bytes(piece):
-            self._spelt += symbol
+            self._symbols += symbol
             if isinstance(before := self._place, Prose):
                 self._place = before.step(symbol)
                 if isinstance(self._place, Calls):
@@ -49,7 +49,7 @@ class CallReader:
         if isinstance(self._place, Prose):
             found += self._release(self._place.doubtful)
         elif self._calls:
-            self._held, self._spelt = deque(), ""
+            self._held, self._symbols = deque(), ""
         return _joined(found)
 
     def finish(self) -> list[Span]:
@@ -71,7 +71,7 @@ class CallReader:
 
     def _in_calls(self, place: Calls, symbol: str, at: int) -> list[CallPiece]:
         if not (step := place.step(symbol)):  # A marker in an answer that follows a schema is only text.
-            self._place = Prose(place.plan, "")
+            self._place = Prose(place.grammar, "")
             return []
         self._place, found = step.place, []
         if step.begun:
@@ -86,8 +86,8 @@ class CallReader:
 
     def _release(self, doubtful: int) -> list[Span]:
         """Releases all but the last few symbols. White space before them stays, as a call may follow."""
-        count = len(self._spelt[: max(len(self._spelt) - doubtful, 0)].rstrip(SPACE))
-        self._spelt, found = self._spelt[count:], []
+        count = len(self._symbols[: max(len(self._symbols) - doubtful, 0)].rstrip(SPACE))
+        self._symbols, found = self._symbols[count:], []
         while count and not self._detokenizer.stopped:
             piece, at = self._held.popleft()
             if isinstance(piece, bytes) and len(piece) > count:

@@ -1,4 +1,4 @@
-"""Earlier calls and their results, in the form that a chat template takes them."""
+"""Puts a conversation's earlier tool calls and results into the form that its chat template takes."""
 
 import hashlib
 import json

@@ -24,16 +24,16 @@ _TYPES: dict[type, str] = {str: "string", bool: "boolean", list: "array", dict: 
 
 
 @dataclass(frozen=True)
-class Language:
+class CompiledSchema:
     """A compiled schema. It never changes, so requests may share it."""
 
     narrowed: dict[str, Any]
     fresh: LLMatcher
     guard: Guard | None
 
-    def start(self) -> "JsonText":
+    def start(self) -> "JsonPrefix":
         """Returns the empty text, for one request."""
-        return JsonText(Matcher(self.fresh), self.guard, b"", Partial())
+        return JsonPrefix(Matcher(self.fresh), self.guard, b"", Partial())
 
     def types_of_property(self, name: str) -> frozenset[str]:
         """Returns the JSON types of a property of the outermost object. Integers count as numbers."""
@@ -56,7 +56,7 @@ class Language:
             yield schema
 
 
-class JsonText(NamedTuple):
+class JsonPrefix(NamedTuple):
     """The start of a valid text. Implements `token_masks.Prefix`."""
 
     matcher: Matcher
@@ -69,12 +69,12 @@ class JsonText(NamedTuple):
     def watched(self) -> None:
         return None
 
-    def after(self, more: str) -> "JsonText | None":
+    def after(self, more: str) -> "JsonPrefix | None":
         """Returns the text with `more` added, or None if no valid text starts like that."""
         data = symbols.to_bytes(more)
         return None if data is None else self._after(data) if data else self
 
-    def _after(self, more: bytes) -> "JsonText | None":
+    def _after(self, more: bytes) -> "JsonPrefix | None":
         matcher, guard, text, partial = self
         if not matcher.accepts(text, more):
             return None
@@ -88,7 +88,7 @@ class JsonText(NamedTuple):
                 self.partial, partial.after(b" ") if is_last and partial.siblings else partial
             ):
                 return None
-        return JsonText(matcher, guard, text + more, partial)
+        return JsonPrefix(matcher, guard, text + more, partial)
 
     @property
     def is_complete(self) -> bool:
@@ -109,7 +109,9 @@ class JsonText(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def language_of(text: str, subject: str, *, is_object: bool = False, sort_keys: bool = False) -> Language:
+def compile_schema(
+    text: str, subject: str, *, is_object: bool = False, sort_keys: bool = False
+) -> CompiledSchema:
     """`subject` is what an error calls the schema. With `is_object`, it is a tool's parameters."""
     schema, narrowing = read_schema(text, subject, is_bare=is_object), Narrowing(sort_keys=sort_keys)
     try:
@@ -120,7 +122,7 @@ def language_of(text: str, subject: str, *, is_object: bool = False, sort_keys: 
         narrowed = root | {"$defs": narrowing.definitions}
         guard = Guard(schema, checks_digits=narrowing.has_long_integers)
         is_guarded = narrowing.needs_guard or narrowing.has_long_integers
-        return Language(narrowed, compiled(narrowed), guard if is_guarded else None)
+        return CompiledSchema(narrowed, compiled(narrowed), guard if is_guarded else None)
     except RecursionError:
         cause = "it is nested too deeply, or is defined as itself"
     except (UnsupportedError, ArithmeticError, re.error) as error:
