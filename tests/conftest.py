@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import signal
@@ -124,3 +125,23 @@ def llama_source(request):
     from tests.rigs.llama_source import unpacked
 
     return unpacked(request.config.cache.mkdir("llama-source"))
+
+
+@pytest.fixture(scope="module")
+def real_models(request, kernels, tmp_path_factory):
+    """The converted models stay in pytest's cache, under a name that changes with the converter's code."""
+    from draftline.backend.library import VERSION
+    from draftline.models import convert
+
+    code = b"".join(path.read_bytes() for path in sorted(Path(convert.__file__).parent.glob("*.py")))
+    kept = request.config.cache.mkdir("models") / hashlib.sha256(code + VERSION.encode()).hexdigest()[:12]
+    for stale in {*kept.parent.iterdir()} - {kept}:
+        shutil.rmtree(stale, ignore_errors=True)
+    kept.mkdir(exist_ok=True)
+    built = folders.cache("kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("real")))
+        folders.cache("").mkdir()
+        folders.cache("models").symlink_to(kept)
+        folders.cache("kernels").symlink_to(built)
+        yield

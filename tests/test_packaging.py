@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import draftline
 from lab.loopback_server import LoopbackServer
 from lab.reference import page
 from tests.rigs.process import json_of
@@ -23,7 +24,7 @@ def git_url(folder):
     """Of a repository with the files as they are now, committed or not."""
     for name in ("cli", "profiles"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     for words in ("init -q", "add .", "-c user.name=a -c user.email=a@example.invalid commit -qm a"):
         subprocess.run(["git", *words.split()], cwd=folder, check=True)
@@ -61,6 +62,7 @@ def test_it_runs_outside_the_checkout_with_its_profiles_and_kernels(tmp_path, ma
         ).json()
     assert served["content"][0]["text"] == json.loads((tmp_path / "out.jsonl").read_text())["text"]
     assert not [*packages.glob("**/lab")]
+    assert (packages / f"draftline-{draftline.__version__}.dist-info/licenses/LICENSE").exists()
     sources = {
         path.relative_to(ROOT / "cli")
         for path in ROOT.glob("cli/**/*")
@@ -75,7 +77,9 @@ def test_the_reference_is_up_to_date():
     )
 
 
-@pytest.mark.parametrize("path", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.name
+)
 def test_every_link_leads_somewhere(path):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", path.read_text()):
         text = (path.parent / file if file else path).read_text()

@@ -1,16 +1,9 @@
 """SmolLM2 360M and 135M, downloaded from Hugging Face and converted as a user's would be."""
 
-import hashlib
-import shutil
-from pathlib import Path
-
 import pytest
 
 from draftline import Engine, Reporter
-from draftline.backend.library import VERSION
-from draftline.models import convert
 from draftline.settings.resolve import resolve
-from draftline.storage import folders
 from lab.accuracy import divergences
 from tests.rigs.clocks import counted_clock
 from tests.rigs.process import draftline, json_of
@@ -23,22 +16,7 @@ PROMPTS = [
     f"{LOG}Summarise this.",
 ]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _kept_conversions(request, kernels, tmp_path_factory):
-    """The converted models stay in pytest's cache, under a name that changes with the converter's code."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(convert.__file__).parent.glob("*.py")))
-    kept = request.config.cache.mkdir("models") / hashlib.sha256(code + VERSION.encode()).hexdigest()[:12]
-    for stale in {*kept.parent.iterdir()} - {kept}:
-        shutil.rmtree(stale)
-    kept.mkdir(exist_ok=True)
-    built = folders.cache("kernels")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("real")))
-        folders.cache("").mkdir()
-        folders.cache("models").symlink_to(kept)
-        folders.cache("kernels").symlink_to(built)
-        yield
+pytestmark = pytest.mark.usefixtures("real_models")
 
 
 @pytest.fixture(scope="module")

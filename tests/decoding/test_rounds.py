@@ -167,16 +167,24 @@ def test_a_consumer_that_stops_early_leaves_the_next_request_right(pieces, strat
     assert rig.reply([1, 2, 9], strategy=strategy).tokens == by_hand(script, prompt=[1, 2, 9])
 
 
-@pytest.mark.parametrize("failing", ["main", "draft"])
 @STRATEGIES
-def test_a_pass_that_fails_halfway_leaves_the_next_request_right(failing, strategy):
+def test_a_pass_that_fails_halfway_leaves_the_next_request_right(strategy):
     rig = Rig(chaotic(), sometimes(chaotic()))
-    break_once(getattr(rig, failing), RunError("failed"), spoilt=1)
+    break_once(rig.main, RunError("failed"), spoilt=1)
     with pytest.raises(RunError, match="failed"):
         rig.reply(strategy=strategy)
     reply, fresh = rig.reply(), Rig(chaotic(), sometimes(chaotic())).reply()
-    assert (reply.tokens, reply.accepted) == (fresh.tokens, fresh.accepted)
-    assert (reply.cached_tokens > 0) == (failing == "draft")
+    assert (reply.tokens, reply.accepted, reply.cached_tokens) == (fresh.tokens, fresh.accepted, 0)
+
+
+@STRATEGIES
+def test_a_draft_that_fails_halfway_fails_no_request(strategy):
+    rig = Rig(chaotic(), sometimes(chaotic()))
+    break_once(rig.draft, RunError("failed"), spoilt=1)
+    answers = [rig.queue(prompt, strategy=strategy) for prompt in (PROMPT, [5, 6])]
+    rig.run()
+    assert [one.result().tokens for one in answers] == [by_hand(chaotic()), by_hand(chaotic(), prompt=[5, 6])]
+    assert (rig.planner.has_lost_draft, rig.reply(strategy=strategy).cached_tokens > 0) == (True, True)
 
 
 @pytest.mark.parametrize("failing", ["main", "draft"])

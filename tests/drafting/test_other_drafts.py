@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from draftline import Engine, InputError
 from draftline.backend.hook import Streaming
 from draftline.backend.weights import Weights
+from draftline.decoding.job import PredictedText
 from draftline.drafting.drafters.drafter import Node
 from draftline.drafting.drafters.prediction import Prediction
 from draftline.placement import residence, skipping
@@ -23,7 +24,7 @@ SAMPLING = pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 3}]
 
 def missed(prediction, answer):
     """The places in the answer where the first guess is wrong."""
-    drafter, history, wrong = Prediction(prediction, 1), [0], []
+    drafter, history, wrong = Prediction(PredictedText(prediction), 1), [0], []
     for at, token in enumerate(answer):
         drafter.follow(history)
         guesses = drafter.guess(Node(history, len(history)))
@@ -51,7 +52,7 @@ def test_of_two_like_passages_a_prediction_takes_the_next():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.lists(st.integers(0, 4), max_size=30))
 def test_a_predictions_guesses_below_the_root_are_those_that_it_would_make_there(text, path):
-    ahead, behind, node = Prediction(text, 1), Prediction(text, 1), Node([9], 1)
+    ahead, behind, node = Prediction(PredictedText(text), 1), Prediction(PredictedText(text), 1), Node([9], 1)
     for depth, token in enumerate([*path, 0]):
         behind.follow(history := [9, *path[:depth]])
         assert ahead.guess(node) == behind.guess(Node(history, len(history)))

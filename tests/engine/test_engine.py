@@ -14,6 +14,7 @@ import pytest
 
 import draftline
 from draftline import Engine, InputError, Reporter, RunError
+from draftline.backend.context import Context
 from draftline.backend.solo import Solo
 from tests.rigs import tiny
 from tests.rigs.clocks import flat_clock
@@ -153,34 +154,50 @@ def test_prompts_around_the_end_of_the_context(main_gguf, draft_gguf, kernels):
                 engine.generate("a" * (length - 1))
 
 
-@pytest.mark.parametrize("failing_call", [1, 2, 4, 7])
+def fail_a_pass(patch, role, number, code):
+    """Makes that pass of the main or the draft model read a wrong token, and return llama.cpp's `code`."""
+    decode, add_token, calls = llama_cpp.llama_process, llama_cpp.llama_batch_ext_add_token, []
+    extend, spoilt = Context.extend, []
+
+    def counted(model, reads):
+        calls.extend([model] * (model.weights.path.stem == role))
+        spoilt[:] = [model] if model.weights.path.stem == role and len(calls) == number else []
+        return extend(model, reads)
+
+    def failing(*arguments):
+        status = None if spoilt and code == 1 else decode(*arguments)  # Other codes leave the cache changed.
+        return code if spoilt else status
+
+    def checked(get):
+        return lambda context: pytest.fail("read logits after a failure") if spoilt else get(context)
+
+    patch.setattr(Context, "extend", counted)
+    patch.setattr(llama_cpp, "llama_process", failing)
+    patch.setattr(llama_cpp, "llama_get_logits", checked(llama_cpp.llama_get_logits))
+    patch.setattr(
+        llama_cpp, "llama_batch_ext_add_token", lambda *to: add_token(*to[:2], 5 if spoilt else to[2])
+    )
+
+
 @pytest.mark.parametrize("code", [1, -1, -2, -3])
-def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(
-    engine, monkeypatch, code, failing_call
-):
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_failed_decode_is_a_clear_error_and_the_next_request_is_right(engine, monkeypatch, code, number):
     expected = engine.generate("Hi", strategy="fixed", **SAMPLED)
     engine.reset()
-    decode, add_token, calls = llama_cpp.llama_process, llama_cpp.llama_batch_ext_add_token, []
-
-    def wrong_in_the_failing_pass(batch, sequence, token):
-        return add_token(batch, sequence, 5 if len(calls) + 1 == failing_call else token)
-
-    def failing(context, kind, batch):
-        calls.append(context)
-        if len(calls) < failing_call:
-            return decode(context, kind, batch)
-        if code != 1:  # These leave the cache changed.
-            decode(context, kind, batch)
-        patch.setattr(llama_cpp, "llama_get_logits", lambda _: pytest.fail("read logits after a failure"))
-        return code
-
     with monkeypatch.context() as patch:
-        patch.setattr(llama_cpp, "llama_process", failing)
-        patch.setattr(llama_cpp, "llama_batch_ext_add_token", wrong_in_the_failing_pass)
+        fail_a_pass(patch, "main", number, code)
         with pytest.raises(RunError, match=rf"could not run .*\(code {code}\)"):
             engine.generate("Hi", **SAMPLED)
     reply = engine.generate("Hi", strategy="fixed", **SAMPLED)
     assert (reply.tokens, reply.accepted) == (expected.tokens, expected.accepted)
+
+
+@pytest.mark.parametrize(("number", "code"), [(1, 1), (2, -1), (5, -2)])
+def test_a_failed_decode_of_the_draft_is_only_a_note(engine, monkeypatch, caplog, number, code):
+    expected = engine.generate("Hi", strategy="off", **SAMPLED)
+    fail_a_pass(monkeypatch, "draft", number, code)
+    assert engine.generate("Hi", strategy="fixed", **SAMPLED).tokens == expected.tokens
+    assert ["without the draft model" in line for line in caplog.messages] == [True]
 
 
 def test_an_abandoned_stream_cannot_disturb_the_next_request(engine):

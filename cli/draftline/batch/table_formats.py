@@ -19,6 +19,7 @@ MOST_SHEET_ROWS = 2**20
 
 _CURRENCY = r"(?:R?\p{Sc}\s?)"
 _NUMBER = regex.compile(
+    r"(?!\+\d+(?: \d+)+$)"  # A telephone number, which a spreadsheet would garble.
     rf"[-+]\s?{_CURRENCY}?[.,]?\d(?:[.,'\u2019\u066b\u066c\p{{Zs}}]?\d)*(?:[eE][-+]?\d+|[.,][-\u2013]?)?"
     rf"\p{{Zs}}?(?:[%\u2030]|{_CURRENCY}|\p{{L}}{{1,3}}\.?)?"
 )

@@ -50,6 +50,18 @@ class Tally:
     last_token: float = 0.0
 
 
+class PredictedText:
+    """Tokens that an answer is expected to resemble. Indexing them is too slow for the engine loop."""
+
+    def __init__(self, tokens: Sequence[int] = ()) -> None:
+        self.tokens = tokens
+        self.ends: dict[tuple[int, ...], list[int]] = {}
+        """For each token, and each run of three, the indexes just after it."""
+        for end in range(1, len(tokens) + 1):
+            for length in (1, 3) if end >= 3 else (1,):
+                self.ends.setdefault(tuple(tokens[end - length : end]), []).append(end)
+
+
 class Listener(Protocol):
     """Where a job's tokens go. The engine loop calls it."""
 
@@ -101,8 +113,7 @@ class Job:
         self.rule = RULES[settings.accept](
             DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
         )
-        self.prediction: Sequence[int] = ()
-        """Tokens that the answer is expected to resemble."""
+        self.prediction = PredictedText()
         self.cancelled = False
         """Any thread may set this."""
 

@@ -13,7 +13,7 @@ _WORTH_KEEPING = 32
 
 
 class Store(Protocol):
-    """Storage that outlasts the cache. `prompt_cache.py` implements it on disk."""
+    """Storage that outlasts the cache. `engine/prompt_cache.py` implements it on disk."""
 
     def restore(self, cache: "KvCache", slot: Slot, tokens: Sequence[int]) -> None:
         """Lengthen the slot's text, a prefix of `tokens`, as far as what is stored allows."""

@@ -1,12 +1,29 @@
 """The classic draft: one drafter continues the text, a token at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from draftline.decoding.job import Job
 from draftline.decoding.model import Logits
 from draftline.decoding.proposal import Draw, Proposal
+from draftline.decoding.proposer import Load
 from draftline.drafting.draft_passes import DraftPasses
 from draftline.drafting.drafters.drafter import Ask, Drafter, Node
+from draftline.drafting.policies import Policy
+
+
+def fixed_chains(
+    policies: Mapping[Job, Policy], models: Iterable[DraftPasses], load: Load
+) -> dict[Job, Proposal]:
+    """Returns chains as long as each job's settings say, for as far as the pass has room."""
+    depths, room = {}, load.room
+    for job in policies:
+        depths[job] = min(job.depth, job.settings.longest_draft, room)
+        room -= depths[job]
+    chains = {job: _guessed_chain(job, one, depths[job]) for job in policies for one in policies[job].lookups}
+    for passes in models:
+        own = {job: depth for job, depth in depths.items() if passes.source.name in policies[job].models}
+        chains |= sampled_chains(passes, own)
+    return chains
 
 
 def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, Proposal]:
@@ -40,7 +57,7 @@ def sampled_chains(passes: DraftPasses, depths: Mapping[Job, int]) -> dict[Job, 
     return {job: _chain(job, [token for token, _ in own], name, own) for job, own in draws.items()}
 
 
-def guessed_chain(job: Job, drafter: Drafter, depth: int) -> Proposal:
+def _guessed_chain(job: Job, drafter: Drafter, depth: int) -> Proposal:
     """Returns the chain made of a lookup drafter's best guess at each position."""
     node = Node(job.history, len(job.history))
     tokens: list[int] = []

@@ -11,14 +11,14 @@ _PRIOR_ACCEPTANCE = np.array([0.71, 0.113, 0.044, 0.015, 0.015, 0.009, 0.005, 0.
 """How often each rank of guess is right, as `scripts/bench fit` prints it for the SmolLM2 pair."""
 _PRIOR_ROWS, _ROWS_REMEMBERED = 6, 40
 
-_FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 0.5, 3.0, 0.3
-"""Credit builds up, so that a few unlucky rounds do not pause a drafter that gains only a little."""
+_FIRST_MARGIN, _MOST_MARGIN, _LEAST_MARGIN = 0.5, 3.0, -0.3
+"""Saved time builds up a margin, so that a few unlucky rounds do not pause a drafter that gains."""
 _POOR = 0.4
 """A drafter whose first guess was right less often starts paused, or every command would lose time on it."""
 
 
 class DrafterStats:
-    """The credit and the probe budget are times, in units of one pass of the main model without drafts."""
+    """The margin and the probe budget are times, in units of one pass of the main model without drafts."""
 
     def __init__(self, slope: float, seconds: Mapping[int, float], acceptance: Sequence[float]) -> None:
         """`acceptance` may come from an earlier run. It counts half, as it reflects only a few rounds."""
@@ -28,17 +28,17 @@ class DrafterStats:
         self.reach = 1
         """How many tokens ahead one pass lets the drafter guess: see `Source.reach`."""
         self._rows = float(_PRIOR_ROWS)
-        self._credit = _FIRST_CREDIT
+        self._margin = _FIRST_MARGIN
         """The time that the drafter may still lose before it is paused."""
         self._probe_budget = 0.0
         if len(acceptance) == len(self.acceptance) and acceptance[0] < _POOR:
-            self.acceptance, self._credit = np.array(acceptance, np.float64), 0.0
+            self.acceptance, self._margin = np.array(acceptance, np.float64), 0.0
         elif len(acceptance) == len(self.acceptance):
-            self.acceptance, self._credit = (self.acceptance + acceptance) / 2, _MOST_CREDIT
+            self.acceptance, self._margin = (self.acceptance + acceptance) / 2, _MOST_MARGIN
 
     @property
     def is_paused(self) -> bool:
-        return self._credit <= 0
+        return self._margin <= 0
 
     def passes_for(self, lengths: NDArray[np.intp]) -> NDArray[np.intp]:
         return -(-lengths // self.reach)
@@ -49,12 +49,12 @@ class DrafterStats:
 
     def allow(self, time: float) -> None:
         """Grants the drafter some exploration time, which goes towards probing it and resuming it."""
-        self._credit += time / 2
+        self._margin += time / 2
         self._probe_budget += time
 
     def record_gain(self, time: float) -> None:
         """Records the time that the drafter's passes are expected to save in a round. It may be negative."""
-        self._credit = max(min(self._credit + time, _MOST_CREDIT), -_MOST_DEBT)
+        self._margin = max(min(self._margin + time, _MOST_MARGIN), _LEAST_MARGIN)
         self._probe_budget = 0.0
 
     def should_probe(self, missed: int, plain_seconds: float) -> bool:

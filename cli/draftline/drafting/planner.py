@@ -20,7 +20,7 @@ from draftline.decoding.model import MAX_WIDTH, Logits, Model
 from draftline.decoding.proposal import Proposal
 from draftline.decoding.proposer import Load
 from draftline.drafting.calibration import Calibration, Outcome
-from draftline.drafting.chains import guessed_chain, sampled_chains
+from draftline.drafting.chains import fixed_chains, sampled_chains
 from draftline.drafting.cost_model import GENTLE
 from draftline.drafting.draft_passes import DraftPasses, Pick
 from draftline.drafting.drafter_stats import DrafterStats
@@ -180,19 +180,7 @@ class Planner:
         return DraftPasses(self.sources[name], self.state.drafters[name], self._policies, self.clock)
 
     def _fixed_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
-        depths, room = {}, load.room
-        for job in jobs:
-            depths[job] = min(job.depth, job.settings.longest_draft, room)
-            room -= depths[job]
-        chains = {
-            job: guessed_chain(job, drafter, depths[job])
-            for job in jobs
-            for drafter in self._policies[job].lookups
-        }
-        for name in self.sources:
-            own = {job: depth for job, depth in depths.items() if name in self._policies[job].models}
-            chains |= sampled_chains(self._passes(name), own)
-        return chains
+        return fixed_chains({job: self._policies[job] for job in jobs}, map(self._passes, self.sources), load)
 
     def _planned_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
         """Returns chains of the length that should be fastest, for jobs that use the rejection rule."""

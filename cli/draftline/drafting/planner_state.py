@@ -1,4 +1,4 @@
-"""All that `auto` has learnt, and the part of it that outlasts the process."""
+"""The planner's state: pass costs and acceptance rates. Part of it is saved between commands."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""How the planner is to draft for one request, as its settings ask."""
+"""Turns a request's settings into its drafting policy: the shape of its drafts, and its drafters."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,8 +7,8 @@ from typing import Literal
 from draftline.decoding.job import Job
 from draftline.decoding.proposal import Proposal
 from draftline.drafting.drafters.drafter import Drafter, ModelDrafter, Source
-from draftline.drafting.drafters.forced import ForcedText
-from draftline.drafting.drafters.legal import Legal
+from draftline.drafting.drafters.forced_text import ForcedText
+from draftline.drafting.drafters.grammar_filter import GrammarFilter
 from draftline.drafting.drafters.phrases import Phrases, Pool
 from draftline.drafting.drafters.prediction import Prediction
 from draftline.drafting.drafters.repeats import Repeats
@@ -51,12 +51,12 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     if settings.strategy == "off":
         return Policy("none")
     models = [name for name in sources if settings.drafts_with(name)]
-    has_input = {Prediction.name: bool(job.prediction), ForcedText.name: bool(sampler.constraint)}
+    has_input = {Prediction.name: bool(job.prediction.tokens), ForcedText.name: bool(sampler.constraint)}
     lookups = [name for name in LOOKUP_DRAFTERS if settings.drafts_with(name) and has_input.get(name, True)]
     policy = Policy("fixed chain" if settings.strategy == "fixed" else "tree")
     if models and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:
         policy.shape = "planned chain"
-    if policy.shape != "tree" and job.prediction:  # A chain comes from one drafter.
+    if policy.shape != "tree" and job.prediction.tokens:  # A chain comes from one drafter.
         models, lookups = [], [Prediction.name]
         if policy.shape == "planned chain":  # A prediction is not sampled, so it needs no chain.
             policy.shape = "tree"
@@ -67,5 +67,5 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     policy.reserves = () if settings.drafters else (Phrases.name,)
     for name in lookups:
         drafter = LOOKUP_DRAFTERS[name](pool, job)
-        policy.lookups.append(Legal(drafter, sampler.constraint) if sampler.constraint else drafter)
+        policy.lookups.append(GrammarFilter(drafter, sampler.constraint) if sampler.constraint else drafter)
     return policy

@@ -31,7 +31,7 @@ class Tree:
         self.job, self.policy, self.most, self.can_branch = job, policy, most, can_branch
         self.root = Node(job.history, len(job.history))
         self._last_position = len(job.history) + job.depth
-        self._experience = state
+        self._state = state
         is_drafting = any(not state.drafters[name].is_paused for name in policy.models)
         self._guessers = [one for one in policy.drafters if not (is_drafting and one.name in policy.reserves)]
         self._guesses: dict[Node, dict[str, list[Guess]]] = {}
@@ -40,7 +40,7 @@ class Tree:
 
     def calibration_at(self, node: Node) -> Calibration:
         was_read = any(drafter.has_read(node) for drafter in self.policy.models.values())
-        return self._experience.read if was_read else self._experience.unread
+        return self._state.read if was_read else self._state.unread
 
     def child(self, node: Node, rank: int) -> Node:
         key = node, self._options[node][rank].token

@@ -1,5 +1,6 @@
 """Turns a request into a job: it renders and tokenizes the prompt, and sets up the parsing of the answer."""
 
+from draftline.decoding.job import PredictedText
 from draftline.drafting.drafters.prediction import Prediction
 from draftline.engine.loaded_pair import LoadedPair
 from draftline.engine.notes import Notes
@@ -61,7 +62,9 @@ class InputProcessor:
         )
         output = Output(prompt.tokens, request.settings, facts, detokenizer, constraint, calls)
         if request.prediction and request.settings.drafts_with(Prediction.name):
-            output.job.prediction = vocabulary.tokenize(request.prediction, parse_control=False)
+            output.job.prediction = PredictedText(
+                vocabulary.tokenize(request.prediction, parse_control=False)
+            )
         elif request.prediction:
             self._note_once("--prediction is not used, as --strategy or --drafters rules it out.")
         return output

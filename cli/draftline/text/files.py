@@ -133,15 +133,16 @@ def read_chunks(stream: IO[bytes], subject: str, encoding: str | None = None) ->
 
 def read_lines(stream: IO[bytes], subject: str, encoding: str | None = None) -> Iterator[str]:
     """Yields each line with its line feed, if it has one. Memory does not grow with the number of lines."""
-    held, number = "", 1
+    held, number = io.StringIO(), 1
     for chunk in read_chunks(stream, subject, encoding):
-        first, *others = chunk.split("\n")
-        *lines, held = held + first, *others
-        number += len(lines)
-        if len(held) > MAX_PROMPT_BYTES:
-            raise InputError(
-                f"{subject} has more than {MAX_PROMPT_BYTES >> 20} MiB on line {number}: shorten it."
-            )
-        yield from (f"{line}\n" for line in lines)
-    if held:
-        yield held
+        for part in io.StringIO(chunk):
+            held.write(part)
+            if held.tell() > MAX_PROMPT_BYTES:
+                raise InputError(
+                    f"{subject} has more than {MAX_PROMPT_BYTES >> 20} MiB on line {number}: shorten it."
+                )
+            if part.endswith("\n"):
+                yield held.getvalue()
+                held, number = io.StringIO(), number + 1
+    if held.tell():
+        yield held.getvalue()

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from draftline.decoding.job import PredictedText
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node
 
 _EVEN_ODDS = 0.25
@@ -30,13 +31,8 @@ class _Place(NamedTuple):
 class Prediction(Drafter):
     name = "prediction"
 
-    def __init__(self, tokens: Sequence[int], prompt_length: int) -> None:
-        self._tokens, self._followed = tokens, prompt_length
-        self._ends: dict[tuple[int, ...], list[int]] = {}
-        """For each token, and each run of three, the indexes just after it."""
-        for end in range(1, len(tokens) + 1):
-            for length in (1, 3) if end >= 3 else (1,):
-                self._ends.setdefault(tuple(tokens[end - length : end]), []).append(end)
+    def __init__(self, text: PredictedText, prompt_length: int) -> None:
+        self._tokens, self._ends, self._followed = text.tokens, text.ends, prompt_length
         self._place = _Place(0, 1, 0)
         self._places: dict[Node, _Place] = {}
 

@@ -10,7 +10,7 @@ from draftline.decoding.sampler import Shortlist
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node
 
 
-class Legal(Drafter):
+class GrammarFilter(Drafter):
     def __init__(self, drafter: Drafter, constraint: Constraint) -> None:
         self.name = drafter.name
         self._drafter, self._constraint = drafter, constraint
