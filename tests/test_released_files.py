@@ -1,7 +1,4 @@
-"""What users stored with the first release must open, and go on.
-
-That release wrote the files in `released/`.
-"""
+"""What users stored with earlier releases must open, and go on. Those releases wrote `released/`."""
 
 import json
 import shutil
@@ -9,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs.process import draftline, json_of
+from tests.rigs.process import assert_refused, draftline, json_of
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -48,3 +45,34 @@ def test_a_batch_keeps_its_answers_and_goes_on(flags):
     counts = json_of("batch", "prompts.jsonl", "-o", "results.jsonl", "-P", "mine", *flags)
     assert counts == {"rows": 4, "kept": 2, "answered": 2, "failed": 0, "cut": 4}
     assert Path("results.jsonl").read_text().splitlines()[::2] == before[::2]
+
+
+TABLE = (
+    "batch",
+    "orders.csv",
+    "--column",
+    "text",
+    "--table",
+    "answered.csv",
+    "-P",
+    "mine",
+    "--kernels",
+    "auto",
+)
+
+
+def test_a_batch_with_a_table_follows_its_sorted_input():
+    def tokens():
+        return [json.loads(line)["tokens"] for line in Path("answered.csv.jsonl").read_text().splitlines()]
+
+    before, (header, *rows) = tokens(), Path("orders.csv").read_text().splitlines()
+    Path("orders.csv").write_text("\n".join([header, "D4;four;4", *reversed(rows)]))
+    assert (json_of(*TABLE)["kept"], tokens()[:0:-1]) == (3, before)
+    assert b"\nD4;four;4;" in Path("answered.csv").read_bytes()
+
+
+@pytest.mark.parametrize("edit", [(b"C@~~", b"Mine"), (b"B2", b"B7"), (b"error", b"error;note")])
+def test_a_table_that_was_edited_is_left_alone(edit):
+    Path("answered.csv").write_bytes(edited := Path("answered.csv").read_bytes().replace(*edit))
+    assert_refused(draftline(*TABLE), "edited")
+    assert Path("answered.csv").read_bytes() == edited

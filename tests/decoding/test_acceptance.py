@@ -16,20 +16,28 @@ SIZE, LENGTH, TEMPERATURE, RUNS = 3, 3, 3.0, 3000
 LIMIT = 54.05  # Chi-squared with 26 degrees of freedom exceeds this one time in a thousand.
 
 
-def chi_squared(**options):
-    """A fourth token leaves room for a draft of two."""
-    main = chaotic(size=SIZE)
+MAIN = chaotic(size=SIZE)
+
+
+def samplers(runs):
+    return [Sampler(seed=seed, temperature=TEMPERATURE) for seed in range(runs)]
+
+
+def drafted(runs, **options):
+    """Returns a reply's tokens for each seed. A fourth token leaves room for a draft of two."""
     draft = ScriptedModel(chaotic(1, SIZE), vocab_size=SIZE, cost=lambda width: 0.01)
-    rig = Rig(ScriptedModel(main, vocab_size=SIZE), draft)
-    samplers = (Sampler(seed=seed, temperature=TEMPERATURE) for seed in range(RUNS))
-    replies = [rig.reply(n=LENGTH + 1, sampler=sampler, **options) for sampler in samplers]
-    assert sum(reply.accepted for reply in replies) > RUNS / 10
-    seen = Counter(tuple(reply.tokens[:LENGTH]) for reply in replies)
-    total = 0
+    rig = Rig(ScriptedModel(MAIN, vocab_size=SIZE), draft)
+    replies = [rig.reply(n=LENGTH + 1, sampler=sampler, **options) for sampler in samplers(runs)]
+    assert sum(reply.accepted for reply in replies) > runs / 10
+    return [reply.tokens[:LENGTH] for reply in replies]
+
+
+def chi_squared(replies):
+    seen, total = Counter(map(tuple, replies)), 0
     for tokens in itertools.product(range(SIZE), repeat=LENGTH):
-        expected = RUNS
+        expected = len(replies)
         for at, token in enumerate(tokens):
-            weights = np.exp(main([*PROMPT, *tokens[:at]]) / TEMPERATURE)
+            weights = np.exp(MAIN([*PROMPT, *tokens[:at]]) / TEMPERATURE)
             expected *= weights[token] / weights.sum()
         total += (seen[tokens] - expected) ** 2 / expected
     return total
@@ -39,10 +47,21 @@ def chi_squared(**options):
 DROPPING = {"draft_min": 2, "draft_p_min": 0.6}
 
 
-@pytest.mark.parametrize("options", [{}, DROPPING, {"strategy": "auto"}], ids=str)
-@pytest.mark.parametrize("accept", ["exact", "rejection"])
-def test_the_main_model_is_sampled(accept, options):
-    assert chi_squared(accept=accept, **options) < LIMIT
+SHAPES = pytest.mark.parametrize("options", [{}, DROPPING, {"strategy": "auto"}], ids=str)
+
+
+def test_plain_decoding_samples_the_main_model():
+    assert chi_squared([by_hand(MAIN, LENGTH, sampler) for sampler in samplers(RUNS)]) < LIMIT
+
+
+@SHAPES
+def test_exact_gives_the_very_samples_of_plain_decoding(options):
+    assert drafted(200, **options) == [by_hand(MAIN, LENGTH, sampler) for sampler in samplers(200)]
+
+
+@SHAPES
+def test_rejection_samples_the_main_model(options):
+    assert chi_squared(drafted(RUNS, accept="rejection", **options)) < LIMIT
 
 
 def also_keeps_the_likeliest(row, sampler):
@@ -62,16 +81,16 @@ def forgets_a_dropped_proposal(row, sampler):
 
 
 @pytest.mark.parametrize(
-    ("rule", "options"),
+    ("rule", "options", "runs"),
     [
-        (also_keeps_the_likeliest, {}),
-        (draws_afresh_after_a_rejection, {}),
-        (forgets_a_dropped_proposal, DROPPING),
-        (lenient(0.5), {}),
+        (also_keeps_the_likeliest, {}, 1000),
+        (draws_afresh_after_a_rejection, {}, 1000),
+        (forgets_a_dropped_proposal, DROPPING, RUNS),
+        (lenient(0.5), {}, 1000),
     ],
 )
-def test_a_rule_that_bends_the_distribution_is_caught(rule, options):
-    assert chi_squared(rule=rule, **options) > LIMIT
+def test_a_rule_that_bends_the_distribution_is_caught(rule, options, runs):
+    assert chi_squared(drafted(runs, rule=rule, **options)) > LIMIT
 
 
 @pytest.mark.parametrize(("alpha", "gamma", "expected"), [(0.6, 2, 1.96), (0.8, 5, 3.69), (0.9, 10, 6.86)])
