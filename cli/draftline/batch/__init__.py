@@ -1,1 +1,1 @@
-"""Every prompt of a file, answered into another that a rerun continues."""
+"""Answers every prompt of a file, and stores the results so that a rerun can go on from them."""

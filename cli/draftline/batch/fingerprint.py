@@ -1,4 +1,4 @@
-"""What a result was made from, so that a rerun can tell whether it belongs. Stored results rely on this."""
+"""Hashes a batch's settings and rows, to recognise their results later. Stored results rely on this."""
 
 import hashlib
 import json

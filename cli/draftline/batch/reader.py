@@ -1,4 +1,4 @@
-"""The records of a batch file, in whichever format it has. Memory does not grow with their number."""
+"""Reads the records of a batch file that is text, CSV or JSON. Memory does not grow with their number."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""The prompts of a batch file."""
+"""Turns a batch file's records into rows, each with its id, prompt and options."""
 
 import json
 import math

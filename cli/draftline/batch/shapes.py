@@ -1,4 +1,4 @@
-"""Rows as other tools write them. A new shape is a function in `SHAPES`, under the key that gives it away."""
+"""Reads other tools' batch rows. Each format is a function in `SHAPES`, under the key that shows it."""
 
 import json
 from collections.abc import Callable, Mapping

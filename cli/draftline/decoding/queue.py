@@ -1,4 +1,4 @@
-"""The requests that wait for their turn, and which of them is next."""
+"""The queue of requests that wait for a place in the batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

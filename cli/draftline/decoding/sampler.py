@@ -1,4 +1,4 @@
-"""Pick a token, in llama.cpp's order: biases, penalties, grammar, top-k, top-p, min-p, temperature.
+"""Picks a token, in llama.cpp's order: biases, penalties, grammar, top-k, top-p, min-p, temperature.
 
 llama.cpp's own samplers keep a history and a random stream, both of which would need rolling back. This
 one is a pure function of the logits and the history, so it cannot record a rejected token.

@@ -1,4 +1,4 @@
-"""One round's decisions: whatever gives the most expected tokens a second.
+"""Decides how many drafted tokens a round verifies, and whether a draft model makes another pass.
 
 Time has a price in tokens, which is the rate that a round can be expected to reach. A node is verified, and
 the draft model makes another pass, only if the tokens that it should add are worth more than its time.

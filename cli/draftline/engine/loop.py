@@ -1,4 +1,4 @@
-"""The thread that runs a scheduler, and the only way in for other threads.
+"""The engine loop: the thread that runs the scheduler, and the only way to it from other threads.
 
 One thread makes all the passes, so that llama.cpp has one team of threads and Ctrl-C never lands in the
 middle of a step. It lives only while there is work: an idle engine holds no thread, and can be forked.

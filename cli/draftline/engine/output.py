@@ -28,7 +28,7 @@ class ModelFacts(NamedTuple):
 
 
 class Output:
-    """Implements `decoding.job.Listener`. The engine loop writes it, and any other may read it."""
+    """Implements `decoding.job.Listener`. The engine loop writes it, and any thread may read it."""
 
     def __init__(
         self,

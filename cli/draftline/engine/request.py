@@ -1,4 +1,4 @@
-"""A request: frozen values that name no file, so that it means the same whenever its turn comes."""
+"""A request's prompt and settings, with every file already read, so that later edits cannot change it."""
 
 import secrets
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Guesses from a small model."""
+"""The draft model: a small model whose likeliest tokens are the guesses."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Guess the text that a grammar leaves no choice about, such as the rest of a required key.
+"""Guesses the text that a grammar leaves no choice about, such as the rest of a required key.
 
 It is drafted and not simply written, because the model still chooses how to split it into tokens.
 """

@@ -1,4 +1,4 @@
-"""Which tokens the draft model scores. Its output matrix is a fifth or more of it, and most rows never win.
+"""Lists the tokens that a draft model scores, as its output matrix is large and most rows never win.
 
 A tokenizer numbers its tokens roughly from the commonest down, so the first ids stand in for the frequency
 table of FR-Spec (arXiv 2502.14856). Every token of the text so far is added to them. Text in another language

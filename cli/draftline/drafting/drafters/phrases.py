@@ -1,4 +1,4 @@
-"""Guess what either model said the last time that it scored the same few tokens.
+"""Guesses what either model said the last time that it scored the same few tokens.
 
 Most scored rows lie on branches that are rejected, and the phrases on them often fit a moment later. That
 lengthens drafts for free, as in Ouroboros (arXiv 2402.13720) and Token Recycling (arXiv 2408.08696).

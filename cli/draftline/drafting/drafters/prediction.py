@@ -1,4 +1,4 @@
-"""Guess from a text that the answer is expected to resemble, and find the place in it again after an edit."""
+"""Guesses from a text that the answer is expected to resemble, and finds its place again after an edit."""
 
 from bisect import bisect_left
 from collections.abc import Sequence

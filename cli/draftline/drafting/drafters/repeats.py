@@ -1,4 +1,4 @@
-"""Guess that the text goes on as it did the last time that it ended like this.
+"""Guesses that the text goes on as it did the last time that it ended like this.
 
 A suffix automaton of the history finds the longest such ending, in constant time a token. Each of its states
 stands for the substrings that end in the same places, and its edges are the tokens that have followed them.
