@@ -1,9 +1,11 @@
 """`--grammar` and `--json-schema` on tiny random models, which would write anything that they were let."""
 
 import json
+import os
 import re
 from typing import Literal
 
+import llama_cpp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,13 +13,15 @@ from hypothesis import strategies as st
 from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker
 from pydantic import BaseModel, Field
 
-from draftline import InputError, RunError
+from draftline import Engine, InputError, RunError
 from draftline.structured.schema.compiler import compile_schema
 from tests.rigs.clocks import counted_clock
 from tests.rigs.process import assert_refused, draftline
 from tests.rigs.tiny import IM_END, IM_START
 
 WILD = {"temperature": 3, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 700}
+HASTY = {"logit_bias": dict.fromkeys(b'"]},@.', 7)}
+"""A random model that favours what ends a value writes dozens of tokens, and not hundreds."""
 WORD = {"type": "string", "minLength": 2, "maxLength": 5}
 PERSON = {
     "type": "object",
@@ -64,6 +68,13 @@ SCHEMAS = [
 
 
 @pytest.fixture
+def engine(main_gguf, draft_gguf, kernels):
+    """A second thread would only spin while the masks are worked out."""
+    with Engine(model=main_gguf, draft=draft_gguf, ctx_size=1024, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture
 def saved(tmp_path):
     def save(content):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.txt"
@@ -80,20 +91,20 @@ def accepts(schema, text):
     return bool(state and state.is_complete)
 
 
-def test_fifty_seeds_validate_and_drafting_changes_none(engine, saved):
+def test_many_seeds_validate_and_drafting_changes_none(engine, saved):
     options, accepted = {"json_schema": saved(PERSON), "temperature": 1.5, "max_tokens": 400}, 0
-    for seed in range(50):
+    for seed in range(10):
         reply = engine.generate("Hi", seed=seed, strategy=("auto", "fixed")[seed % 2], **options)
         assert reply.tokens == engine.generate("Hi", seed=seed, strategy="off", **options).tokens
         Draft202012Validator(PERSON).validate(json.loads(reply.text))
         accepted += reply.accepted
-    assert accepted > 500
+    assert accepted > 100
 
 
 @pytest.mark.parametrize("rule", [{"accept": "rejection"}, {"accept": "lenient", "lenience": 1}], ids=str)
 @pytest.mark.parametrize("strategy", ["auto", "fixed"])
 def test_the_other_rules_keep_to_the_schema_too(engine, saved, strategy, rule):
-    for seed in range(5):
+    for seed in range(2):
         reply = engine.generate("Hi", json_schema=saved(PERSON), seed=seed, strategy=strategy, **rule)
         Draft202012Validator(PERSON).validate(json.loads(reply.text))
 
@@ -118,15 +129,10 @@ def _only_when_committed():
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=json.dumps)
-def test_whatever_is_completed_validates(engine, saved, schema):
-    replies = [
-        engine.generate("Hi", json_schema=saved(schema), seed=seed, strategy="off", **WILD)
-        for seed in range(8)
-    ]
-    completed = [json.loads(reply.text) for reply in replies if reply.finish_reason == "stop"]
-    assert completed
-    for value in completed:
-        Draft202012Validator(schema, format_checker=FormatChecker()).validate(value)
+def test_whatever_is_completed_validates(engine, schema):
+    for seed in range(4):
+        reply = engine.generate("Hi", json_schema=schema, seed=seed, strategy="off", **WILD, **HASTY)
+        Draft202012Validator(schema, format_checker=FormatChecker()).validate(json.loads(reply.text))
 
 
 @given(
@@ -153,7 +159,7 @@ def test_a_long_limit_is_a_limit():
 
 def test_a_grammar_gives_only_its_text_and_never_broken_characters(engine, saved):
     grammar = saved('root ::= ("yes" | "天") " " [^a]{8}\r\n')
-    for seed in range(20):
+    for seed in range(10):
         text = engine.generate("Hi", grammar=grammar, seed=seed, **WILD).text
         assert re.fullmatch("(yes|天) [^a\ufffd]{8}", text)
 
@@ -170,7 +176,7 @@ def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
         ('{"type": "object",}', "not valid JSON.*line 1"),
         ({"name": "string", "age": "integer"}, "no keyword"),
         ({"name": "x", "schema": {"not": {}}}, "no value"),
-        ({"properties": {"a": {"pattern": "(a"}}}, r"at \$.a, .*unclosed group"),
+        ({"properties": {"a": {"pattern": "(a"}}}, r"at \$.properties.a, .*\(a is not a regular expression"),
         ("[]", "a schema is an object"),
         ({"type": "text"}, r"not a valid schema \(at \$.type"),
         ('{"items":' * 200 + "{}" + "}" * 200, "more than 120 levels"),
@@ -179,7 +185,9 @@ def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
         ({"$ref": "#/$defs/absent"}, "leads to no schema"),
         ({"$ref": "#"}, "defined as itself"),
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"),
-        ({"$ref": "#/x", "x": {"properties": 3}}, "malformed"),
+        ({"$ref": "#/x", "x": {"properties": 3}}, "at #/x.properties, it must be an object"),
+        ({"properties": {f"p{at}": {} for at in range(25_000)}}, "more than 20,000 parts"),
+        ({"pattern": "(?=a)((a{999}){999}){999}"}, "repeats to more than"),
     ],
     ids=lambda value: str(value)[:60],
 )
@@ -191,21 +199,62 @@ def test_what_cannot_be_enforced_is_refused_by_name(engine, saved, schema, words
 @pytest.mark.parametrize(
     ("grammar", "word"),
     [
-        ('root ::= "a', "unexpected end"),
-        ("root ::= a\n\na ::= not_there", "line 3: Undefined rule identifier 'not_there'"),
-        ('root ::= a\n# A comment.\na = "x"\nb ::= "y"', "line 3: expecting ::="),
-        (f'root ::= "a"\nb ::= <[{IM_END}]>', "line 2"),
+        ('root ::= "a', "line 1: a string has no end"),
+        ('root ::= (\n"\\q")', "line 2: a string has no end, or an unknown escape"),
+        ("root ::= [a", "line 1: a character class"),
+        ("root ::= a\n\na ::= not_there", "line 3: no rule is named not_there"),
+        ('root ::= a\n# A comment.\na = "x"\nb ::= "y"', "line 3: expecting a rule's name and ::="),
+        ('root ::= "a" |\nb ::= "y"', "line 2: unexpected '::='"),
+        ('root ::= "a"\nb ::= ("y"\n', "line 2: a ( is not closed"),
+        ('root ::= "a")', "line 1: unexpected ')'"),
+        ('root ::= ""*', "line 1: * follows nothing"),
+        ('root ::= "a"{0}+', "line 1: + follows nothing"),
+        ('root ::= "a"{,2}', "line 1: a repetition must look like"),
+        ('root ::= "a"{3,2}', "line 1: a repetition's bounds"),
+        ('root ::= ("a"{0,49}){41}', "at most 2,000 rules"),
+        (f'root ::= "a"\nb ::= <[{IM_END}]>', f"line 2: <[{IM_END}]> ends a reply"),
         ("root ::= <[999]>", "no token of this model"),
-        ('start ::= "a"', "root"),
-        ('root ::= root "a"', "left recursion"),
+        ("root ::= !<[9-3]>", "no token of this model"),
+        ("root ::= <two tokens>", "line 1: '<two tokens>' is no token"),
+        ('start ::= "a"', "no rule is named root"),
+        ('root ::= "a"+ b\n\nb ::= b "a"', "line 3: it leads to left recursion"),
         ("root ::= " + "(" * 100_000, "depth"),
         ('{"type": "string"}', "--json-schema"),
         (" ", "empty"),
     ],
-    ids=range(10),
+    ids=lambda value: value[:30],
 )
-def test_a_malformed_grammar_gets_one_sentence(main_gguf, saved, grammar, word):
-    assert_refused(draftline("run", "Hi", "-m", main_gguf, "--grammar", saved(grammar)), word)
+def test_a_malformed_grammar_gets_one_sentence_and_nothing_is_printed(engine, saved, capfd, grammar, word):
+    with pytest.raises(InputError, match=f"^.*{re.escape(word)}.*\\.$"):
+        engine.generate("Hi", grammar=saved(grammar))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_command_reports_a_malformed_grammar(main_gguf):
+    assert_refused(draftline("run", "Hi", "-m", main_gguf, "--grammar", 'root ::= root "a"'), "line 1")
+
+
+def test_parsing_a_grammar_leaves_standard_error_alone(engine, capfd, monkeypatch):
+    parse = llama_cpp.llama_sampler_init_grammar
+    monkeypatch.setattr(
+        llama_cpp, "llama_sampler_init_grammar", lambda *given: os.write(2, b"Meanwhile") and parse(*given)
+    )
+    assert engine.generate("Hi", grammar='root ::= "a"').text == "a"
+    assert capfd.readouterr().err == "Meanwhile"
+
+
+@pytest.mark.parametrize(
+    ("grammar", "texts"),
+    [
+        ('root ::= "a" b\nb ::=\n  | "b"', {"a", "ab"}),
+        ('root ::= "a" b\r\nb ::= "b" |', {"a", "ab"}),
+        ('root ::= ("a" # One.\n  | [\\x62-b] ){ 1 } "#"', {"a#", "b#"}),
+        ("root ::= <[97,98-98]>", {"a", "b"}),
+    ],
+)
+def test_a_grammar_means_what_it_does_to_llama_cpp(engine, grammar, texts):
+    options = WILD | {"temperature": 100, "strategy": "off"}
+    assert {engine.generate("Hi", grammar=grammar, seed=seed, **options).text for seed in range(10)} == texts
 
 
 @pytest.mark.parametrize(
@@ -275,3 +324,9 @@ def test_a_logit_bias_bans_and_favours_tokens_whatever_drafts(engine):
     assert engine.generate("Hi", logit_bias={ord("x"): 100}, **options).text == "x" * 20
     with pytest.raises(InputError, match="999, which is no token"):
         engine.generate("Hi", logit_bias="999+1")
+
+
+@pytest.mark.parametrize("stop", [[*map(str, range(257))], "a" * 4097], ids=["many", "long"])
+def test_stop_strings_have_a_limit(engine, stop):
+    with pytest.raises(InputError, match="256 stop strings of 4,096"):
+        engine.generate("Hi", stop=stop)

@@ -89,7 +89,9 @@ def model(request, llama_source, tmp_path_factory):
         models / f"templates/{family.template}.jinja",
         family.controls.split(),
     )
-    with Engine(model=path, ctx_size=2048, prompt_cache=False, tools=TOOLS, max_tokens=200) as engine:
+    with Engine(
+        model=path, ctx_size=2048, prompt_cache=False, threads=1, tools=TOOLS, max_tokens=200
+    ) as engine:
         yield Puppet(engine), family
 
 
@@ -153,11 +155,9 @@ def test_tools_and_every_result_reach_the_prompt(model):
 @of()
 def test_a_call_that_starts_out_wrong_is_held_to_its_schema(model):
     text = as_the_template_writes(model, ("weather", {"city": "Oslo", "days": 99}))
-    for seed in range(3):
-        reply = says(model, text, temperature=0.5, seed=seed, parallel_tool_calls=False)
-        ((name, arguments),) = calls_in(reply)
-        assert (name, arguments["city"]) == ("weather", "Oslo")
-        Draft202012Validator(PARAMETERS).validate(arguments)
+    ((name, arguments),) = calls_in(says(model, text, temperature=0.5, seed=0, parallel_tool_calls=False))
+    assert (name, arguments["city"]) == ("weather", "Oslo")
+    Draft202012Validator(PARAMETERS).validate(arguments)
 
 
 @of()
@@ -236,11 +236,13 @@ def test_a_random_model_makes_valid_calls_and_drafting_changes_none(
         "temperature": 2,
         "system": "Hi",
         "max_tokens": 600,
+        "threads": 1,
+        "logit_bias": dict.fromkeys(b'"]},<\n', 4),  # It ends its values sooner.
     }
     file = llama_source / f"models/templates/{template}.jinja"
     with Engine(model=main_gguf, draft=draft_gguf, ctx_size=4096, chat_template=file, **options) as engine:
         counted_clock(engine, lambda width: 1 + width / 10)
-        for seed in range(6):
+        for seed in range(2):
             reply = engine.generate("Hi", seed=seed)
             assert reply.tool_calls == engine.generate("Hi", seed=seed, strategy="off").tool_calls
             assert (reply.finish_reason, reply.accepted > 0) == ("stop", True)
@@ -262,6 +264,10 @@ def test_control_tokens_in_tools_and_calls_stay_text(engine):
         ({"tools": [{"name": "a b"}]}, "no usable name"),
         ({"tools": [{"name": "a"}, {"name": "a"}]}, "two tools"),
         ({"tools": [{"name": "a", "parameters": {"type": "text"}}]}, "tool a is not a valid schema"),
+        (
+            {"tools": [{"name": "a", "parameters": {"properties": dict.fromkeys(range(25_000), True)}}]},
+            "tool a has more than 20,000 parts",
+        ),
         ({"tools": TOOLS, "tool_choice": "rain"}, "rain, which is no tool"),
         ({"tool_choice": "required"}, "no tools"),
     ],

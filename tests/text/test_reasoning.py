@@ -57,7 +57,7 @@ def model(request, llama_source, tmp_path_factory):
         models / f"templates/{family.template}.jinja",
         family.controls.split(),
     )
-    with Engine(model=path, ctx_size=1024, prompt_cache=False) as engine:
+    with Engine(model=path, ctx_size=1024, prompt_cache=False, threads=1) as engine:
         yield Puppet(engine), family
 
 

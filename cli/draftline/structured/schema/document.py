@@ -147,7 +147,9 @@ def _modern(given: dict[str, Any]) -> dict[str, Any]:
         return {"anyOf": [given | {"nullable": False}, {"type": "null"}]}
     part = {keyword: value for keyword, value in given.items() if keyword in _RESTRICTING}
     if isinstance(part.get("items"), list):
-        part |= {"prefixItems": part["items"], "items": given.get("additionalItems", True)}
+        part["prefixItems"] = part.pop("items")
+        if "additionalItems" in given:
+            part["items"] = given["additionalItems"]
     for closed, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and closed in part:
             part[exclusive] = part.pop(closed)
