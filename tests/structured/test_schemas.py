@@ -169,6 +169,7 @@ OTHERS = {
         ["-[<{😀", ".&<{😀"],
         ["-a<{😀"],
     ),
+    "no unevaluated keys": ({"type": "object", "unevaluatedProperties": False}, [{}], [{"a": 1}]),
     "json_object": ({"type": "json_object"}, [{}, {"a": [1]}], [[], 1]),
     "any letter": (TEXT | {"pattern": r"^\p{L}+$"}, ["é天"], ["1"]),
     "cents": ({"type": "number", "multipleOf": 0.01, "not": {"const": 1}}, [19.99], [0.001]),

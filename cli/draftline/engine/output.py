@@ -74,8 +74,7 @@ class Output:
         self.tokens.append(token)
         if token.id not in self._model.end_tokens:
             piece = mark_of(token.id) if token.id in self._model.marked else self._model.piece(token.id)
-            calls = self._calls
-            self.parts += calls.push(token.id, piece, at) if calls else self._detokenizer.push(piece, at)
+            self.parts += (self._calls or self._detokenizer).push(piece, at)
             self.thinking_tokens += self._detokenizer.is_thinking
         if len(self.parts) > before:
             self.notify_readers()

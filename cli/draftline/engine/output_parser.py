@@ -8,9 +8,8 @@ from draftline.backend.vocabulary import Vocabulary
 from draftline.decoding.constraint import Constraint, Either, GrammarState
 from draftline.engine.request import Request
 from draftline.errors import InputError
-from draftline.structured import symbols
 from draftline.structured.gbnf import Grammar
-from draftline.structured.reasoning import Anything, Budget, encoded, reasoning_first
+from draftline.structured.reasoning import Anything, Budget, reasoning_first
 from draftline.structured.token_masks import Alphabet, TokenMask
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.messages import prefill_of
@@ -75,12 +74,10 @@ class OutputParsers:
         else:
             plain = [*FORMATS.values()]
         formats = [self._marks.in_format(one) for one in plain]
-        tail = b"".join(map(self._text_of, prompt.tokens[-_PROMPT_TAIL:])).rstrip()
+        tail = "".join(map(self._text_of, prompt.tokens[-_PROMPT_TAIL:])).rstrip()
         prefill = prefill_of(request.messages) or ""
-        opened = next(
-            (one for one in formats if tail.endswith(encoded(one.opens)) or one.is_open_in(prefill)), None
-        )
-        skipped = next((one for one in formats if one.skip and tail.endswith(encoded(one.skip))), None)
+        opened = next((one for one in formats if tail.endswith(one.opens) or one.is_open_in(prefill)), None)
+        skipped = next((one for one in formats if one.skip and tail.endswith(one.skip)), None)
 
         # A stop string that names a control token stops at that token, and at the same text.
         in_stops = Marks(self._vocabulary.control_tokens if settings.stop else {}, settings.stop)
@@ -119,7 +116,7 @@ class OutputParsers:
         elif grammar:
             prefill = "" if is_open else prefill_of(request.messages) or ""
             begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill
-            if not (text := grammar.start().after(symbols.of_bytes(begun.lstrip().encode()))):
+            if not (text := grammar.start().after(begun.lstrip().encode().decode("latin-1"))):
                 raise InputError("The assistant's last message does not fit the schema: correct it.")
             ways.append(after_reasoning(TokenMask(self.alphabet, text), markers))
         if call_grammar:
@@ -132,17 +129,12 @@ class OutputParsers:
                 ways.append(TokenMask(self.alphabet, ReplyPrefix(call_grammar.prose(is_thinking=is_open))))
         start = Either(ways) if len(ways) > 1 else next(iter(ways), None)
         if markers and (budget := request.settings.reasoning_budget) is not None:
-            opens = b"" if is_open else encoded(markers.opens)
-            return Budget(start or Anything(), self._text_of, opens, encoded(markers.closes), budget)
+            opens = "" if is_open else markers.opens
+            return Budget(start or Anything(), self._text_of, opens, markers.closes, budget)
         return start
 
-    def _text_of(self, token: int) -> bytes:
-        """Returns the bytes by which a token is matched against the markers of reasoning.
-
-        Every mark starts with the byte 0xED, and no marker's plain text has it. That byte is replaced in
-        other tokens, or single bytes could spell out a mark in place of the control token.
-        """
+    def _text_of(self, token: int) -> str:
+        """Returns the text by which a token is matched against the markers of reasoning, which are ASCII."""
         if token in self._marks.tokens:
-            return encoded(mark_of(token))
-        piece = self._vocabulary.piece(token) if token < self._vocabulary.size else b""
-        return piece.replace(b"\xed", b"\xff")
+            return mark_of(token)
+        return self._vocabulary.piece(token).decode("latin-1") if token < self._vocabulary.size else ""

@@ -47,7 +47,7 @@ class Grammar(NamedTuple):
 
 def unusable(subject: str, line: int | None, cause: str) -> InputError:
     where = f"line {line}: " if line else ""
-    return InputError(f"{subject} is not a usable grammar ({where}{cause}): correct it.")
+    return InputError(f"{subject} cannot be used ({where}{cause}): correct it.")
 
 
 @lru_cache(maxsize=4)

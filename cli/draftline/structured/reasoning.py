@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from string import whitespace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from draftline.decoding.constraint import Either, Forced, GrammarState
 from draftline.text.reasoning import Format
 
-TextOf = Callable[[int], bytes]
+TextOf = Callable[[int], str]
 
 
 def reasoning_first(
@@ -17,24 +18,17 @@ def reasoning_first(
 ) -> GrammarState:
     """Returns a state that allows reasoning, and then requires `answer`. With `is_open`, reasoning has begun.
 
-    `text_of` must spell a token as `markers` do, in `encoded` form.
+    `text_of` must spell a control token as `markers` do.
     """
-    thinking = _Thinking(text_of, encoded(markers.closes), encoded(markers.before_answer), end_tokens, answer)
+    thinking = _Thinking(text_of, markers.closes, markers.before_answer, end_tokens, answer)
     if is_open:
         return thinking
     header = markers.before_answer.removeprefix(markers.next_message) if markers.next_message else ""
-    return Either(
-        [_literal(text_of, encoded(markers.opens), thinking), _literal(text_of, encoded(header), answer)]
-    )
+    return Either([_literal(text_of, markers.opens, thinking), _literal(text_of, header, answer)])
 
 
-def _literal(text_of: TextOf, text: bytes, then: GrammarState) -> GrammarState:
+def _literal(text_of: TextOf, text: str, then: GrammarState) -> GrammarState:
     return _Literal(text_of, text, then) if text else then
-
-
-def encoded(text: str) -> bytes:
-    """Encodes text as UTF-8, including the lone surrogates that stand for control tokens."""
-    return text.encode(errors="surrogatepass")
 
 
 class Anything:
@@ -55,7 +49,7 @@ class _Literal(Anything):
     """A state in which exactly the text `rest` must come next."""
 
     text_of: TextOf
-    rest: bytes
+    rest: str
     then: GrammarState
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
@@ -74,12 +68,12 @@ class _Thinking(Anything):
     """A state that allows anything up to the closing marker, except ending the reply before its answer."""
 
     text_of: TextOf
-    closes: bytes
-    before_answer: bytes
+    closes: str
+    before_answer: str
     end_tokens: Container[int]
     then: GrammarState
-    tail: bytes = b""
-    """The last few bytes of the text, which could be the start of the closing marker."""
+    tail: str = ""
+    """The last few characters of the text, which could be the start of the closing marker."""
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
         return np.array([*map(self._fits, tokens.tolist())], np.bool_)
@@ -104,11 +98,11 @@ class Budget:
 
     inner: GrammarState
     text_of: TextOf
-    opens: bytes
+    opens: str
     """The part of the opening marker that is still to come. A reply that lacks it has no reasoning."""
-    closes: bytes
+    closes: str
     left: int
-    tail: bytes = b""
+    tail: str = ""
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
         if self.left > 0 or self.opens:
@@ -120,7 +114,7 @@ class Budget:
         if not (self.allows(np.array([token]))[0] and (inner := self.inner.after(token))):
             return None
         if self.opens:
-            text = self.text_of(token).lstrip()
+            text = self.text_of(token).lstrip(whitespace)
             may_open = self.opens.startswith(text) or text.startswith(self.opens)
             return replace(self, inner=inner, opens=self.opens[len(text) :]) if may_open else inner
         if self.closes in (text := self.tail + self.text_of(token)):

@@ -1,4 +1,9 @@
-"""Turns a rule about text, such as a JSON Schema, into a mask of the tokens that may come next."""
+"""Turns a rule about text, such as a JSON Schema, into a mask of the tokens that may come next.
+
+Such a rule reads a reply as *symbols*: each byte is one character, as in Latin-1, and each control
+token is its mark. So `[TOOL_CALLS]` cannot be mistaken for the same letters in ordinary text, and half of a
+UTF-8 character is no problem either.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.decoding.constraint import Forced
-from draftline.structured import symbols
+from draftline.text.reasoning import mark_of
 
 _MANY = 256
 """Above this many tokens, those with an impossible first or second symbol are first ruled out in bulk."""
@@ -19,7 +24,7 @@ _SURE, _MAY_GO_ON, _SHORTER = 0.85, 0.45, 0.1
 
 
 class Prefix(Protocol):
-    """An immutable prefix of a valid text, with one symbol for each byte or control token."""
+    """An immutable prefix of a valid text, in symbols."""
 
     @property
     def watched(self) -> str | None:
@@ -41,9 +46,9 @@ class Alphabet:
 
     def __init__(self, pieces: Sequence[bytes], controls: Iterable[int], end_tokens: Collection[int]) -> None:
         self.end_tokens = end_tokens
-        self.symbols = [symbols.of_bytes(piece) for piece in pieces]
+        self.symbols = [piece.decode("latin-1") for piece in pieces]
         for token in controls:
-            self.symbols[token] = symbols.of_control(token)
+            self.symbols[token] = mark_of(token)
         self._having: dict[str, NDArray[np.bool_]] = {}
 
     @cached_property

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from draftline.errors import InputError, brief
-from draftline.structured import symbols
 from draftline.structured.schema.document import Schema, read_schema
 from draftline.structured.schema.guard import Guard
 from draftline.structured.schema.matching import Matcher, UnsupportedError, compiled
@@ -70,9 +69,12 @@ class JsonPrefix(NamedTuple):
         return None
 
     def after(self, more: str) -> "JsonPrefix | None":
-        """Returns the text with `more` added, or None if no valid text starts like that."""
-        data = symbols.to_bytes(more)
-        return None if data is None else self._after(data) if data else self
+        """Returns the text with the symbols `more` added, or None if no valid text starts like that."""
+        try:
+            data = more.encode("latin-1")
+        except UnicodeEncodeError:  # It has a control token.
+            return None
+        return self._after(data) if data else self
 
     def _after(self, more: bytes) -> "JsonPrefix | None":
         matcher, guard, text, partial = self
@@ -98,7 +100,7 @@ class JsonPrefix(NamedTuple):
 
     def expected(self) -> str:
         """What has to come next. A key is taken with its colon, though a space might come between them."""
-        forced = symbols.of_bytes(self.matcher.forced(self.text))
+        forced = self.matcher.forced(self.text).decode("latin-1")
         return f"{forced}:" if forced.endswith('"') and self.after(f"{forced}:") else forced
 
     def _is_in_long_number(self, more: bytes) -> bool:

@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
-from draftline.structured import symbols
-
 
 class Arguments(Protocol):
     @property
@@ -127,7 +125,7 @@ class Tags(NamedTuple):
 
     def expected(self, json_expected: Callable[[], str]) -> str:
         if self.place == "between":
-            return symbols.shared_start([*self._ways(self.held)])[len(self.held) :]
+            return shared_start([*self._ways(self.held)])[len(self.held) :]
         if self.place == "key" and not self.held:
             name, is_whole, _ = json_expected().partition('"')
             return name + _KEY_END * bool(is_whole)
@@ -195,6 +193,11 @@ class Gemma(NamedTuple):
             return ""
         name, is_whole, _ = json_expected().partition('"')
         return name + ":" * bool(is_whole)
+
+
+def shared_start(texts: list[str]) -> str:
+    first, last = min(texts, default=""), max(texts, default="")
+    return first[: next((at for at, symbol in enumerate(first) if symbol != last[at]), len(first))]
 
 
 def _up_to(end: str, text: str) -> tuple[str, str]:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from draftline.structured import symbols
 from draftline.structured.schema.compiler import compile_schema
-from draftline.structured.tool_calls.arguments import Arguments, Gemma, Json, Tags
-from draftline.text.reasoning import Format
+from draftline.structured.tool_calls.arguments import Arguments, Gemma, Json, Tags, shared_start
+from draftline.text.reasoning import Format, Marks
 from draftline.text.tools.definitions import Offer, Tool
 from draftline.text.tools.formats import CallFormat
 
@@ -26,23 +25,23 @@ class CallGrammar:
     def __init__(
         self, offer: Offer, form: CallFormat, reasoning: Format | None, control_tokens: Mapping[str, int]
     ) -> None:
-        used = "".join([*form.opens, form.closes, *(reasoning or ()), '<|"|>' * (form.syntax == "gemma")])
-        controls = {name: token for name, token in control_tokens.items() if name and name in used}
-        self.marked = frozenset(controls.values())
+        quote = '<|"|>' if form.syntax == "gemma" else ""
+        marks = Marks(control_tokens, [*form.opens, form.closes, *(reasoning or ()), quote])
+        self.marked = marks.tokens
 
-        def spelt(text: str, name: str = "") -> str:
-            text = symbols.of_text(text, controls).replace("{start}", _START)
+        def symbols(text: str, name: str = "") -> str:
+            text = marks.in_text(text).replace("{start}", _START)
             return text.replace("{id}", _ALPHANUMERIC * _ID_LENGTH).replace("{name}", name)
 
-        tools, self._syntax, self._quote = offer.callable, form.syntax, spelt('<|"|>')
-        self.markers = tuple({spelt(marker, tool.name) for marker in form.markers for tool in tools})
+        tools, self._syntax, self._quote = offer.callable, form.syntax, symbols(quote)
+        self.markers = tuple({symbols(marker, tool.name) for marker in form.markers for tool in tools})
         self.marker_ends = "".join(sorted({marker[-1] for marker in self.markers}))
         self.marker_starts = {marker[: at + 1] for marker in self.markers for at in range(len(marker))}
-        self.first: list[_Way] = [(spelt(opens, tool.name), tool) for opens in form.opens for tool in tools]
-        self.later: list[_Way] = [(spelt(form.closes + form.ends), None)]
+        self.first: list[_Way] = [(symbols(opens, tool.name), tool) for opens in form.opens for tool in tools]
+        self.later: list[_Way] = [(symbols(form.closes + form.ends), None)]
         if form.again and offer.is_parallel:
-            self.later += [(spelt(form.closes + form.again, tool.name), tool) for tool in tools]
-        self.reasoning = Format(*map(spelt, reasoning)) if reasoning else None
+            self.later += [(symbols(form.closes + form.again, tool.name), tool) for tool in tools]
+        self.reasoning = reasoning and marks.in_format(reasoning)
         self.longest = 1 + max(map(len, [*self.markers, *(self.reasoning or ())]))
         sort_keys = form.syntax == "gemma"  # As its template writes them.
         schemas = {
@@ -140,4 +139,4 @@ class Calls(NamedTuple):
 
     def expected(self) -> str:
         """Returns the text that has to come next, outside the arguments."""
-        return symbols.shared_start([text for text, _ in self.ways]).partition(_ALPHANUMERIC)[0]
+        return shared_start([text for text, _ in self.ways]).partition(_ALPHANUMERIC)[0]

@@ -5,7 +5,6 @@ import hashlib
 from collections import deque
 from typing import Any, NamedTuple
 
-from draftline.structured import symbols
 from draftline.structured.tool_calls.calls import SPACE, Calls, Prose
 from draftline.text.detokenizer import Detokenizer, Span
 
@@ -34,23 +33,23 @@ class CallReader:
         self._calls: list[list[CallPiece]] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def push(self, token: int, piece: bytes | str, at: int) -> list[Span | CallPiece]:
+    def push(self, piece: bytes | str, at: int) -> list[Span | CallPiece]:
         """`piece` is as for `Detokenizer.push`."""
         found: list[Span | CallPiece] = []
         self._held.append((piece, at))
-        for symbol in symbols.of_control(token) if isinstance(piece, str) else symbols.of_bytes(piece):
+        for symbol in piece if isinstance(piece, str) else piece.decode("latin-1"):
             self._symbols += symbol
             if isinstance(before := self._place, Prose):
                 self._place = before.step(symbol)
                 if isinstance(self._place, Calls):
                     found += self._release(before.doubtful + 1)
             elif not self._detokenizer.stopped:
-                found += self._in_calls(before, symbol, at)
+                self._read_call(before, symbol, at, found)
         if isinstance(self._place, Prose):
             found += self._release(self._place.doubtful)
         elif self._calls:
             self._held, self._symbols = deque(), ""
-        return _joined(found)
+        return found
 
     def finish(self) -> list[Span]:
         """Returns the text that was held back but began no call. An opening cut off by a limit is dropped."""
@@ -69,46 +68,34 @@ class CallReader:
             for pieces in self._calls
         ]
 
-    def _in_calls(self, place: Calls, symbol: str, at: int) -> list[CallPiece]:
+    def _read_call(self, place: Calls, symbol: str, at: int, found: list[Span | CallPiece]) -> None:
+        """Adds to `found`, where the arguments that come from one token make one piece."""
         if not (step := place.step(symbol)):  # A marker in an answer that follows a schema is only text.
             self._place = Prose(place.grammar, "")
-            return []
-        self._place, found = step.place, []
+            return
+        self._place = step.place
         if step.begun:
             number = len(self._calls)
             digest = hashlib.sha256(repr((self._identity, number)).encode()).hexdigest()
-            found.append(CallPiece(number, f"call_{digest[:24]}", step.begun.name, "", True, at))
-            self._calls.append([*found])
-        if text := self._decoder.decode(symbols.to_bytes(step.json) or b""):
-            found.append(self._calls[-1][0]._replace(arguments=text, is_first=False, at=at))
-            self._calls[-1].append(found[-1])
-        return found
+            found.append(first := CallPiece(number, f"call_{digest[:24]}", step.begun.name, "", True, at))
+            self._calls.append([first])
+        if text := self._decoder.decode(step.json.encode("latin-1", "ignore")):
+            pieces = self._calls[-1]
+            if found and found[-1] is pieces[-1] and len(pieces) > 1:
+                text = pieces.pop().arguments + text
+                found.pop()
+            pieces.append(pieces[0]._replace(arguments=text, is_first=False, at=at))
+            found.append(pieces[-1])
 
     def _release(self, doubtful: int) -> list[Span]:
         """Releases all but the last few symbols. White space before them stays, as a call may follow."""
         count = len(self._symbols[: max(len(self._symbols) - doubtful, 0)].rstrip(SPACE))
         self._symbols, found = self._symbols[count:], []
-        while count and not self._detokenizer.stopped:
+        while count > 0 and not self._detokenizer.stopped:
             piece, at = self._held.popleft()
             if isinstance(piece, bytes) and len(piece) > count:
                 self._held.appendleft((piece[count:], at))
                 piece = piece[:count]
-            count -= 1 if isinstance(piece, str) else len(piece)
+            count -= len(piece)
             found += self._detokenizer.push(piece, at)
         return found
-
-
-def _joined(pieces: list[Span | CallPiece]) -> list[Span | CallPiece]:
-    """Joins the parts of a call's arguments that came from one token into one piece."""
-    joined: list[Span | CallPiece] = []
-    for piece in pieces:
-        last = joined[-1] if joined else None
-        if (
-            isinstance(piece, CallPiece)
-            and isinstance(last, CallPiece)
-            and not (piece.is_first or last.is_first)
-        ):
-            joined[-1] = last._replace(arguments=last.arguments + piece.arguments)
-        else:
-            joined.append(piece)
-    return joined
