@@ -21,8 +21,7 @@ from unittest.mock import patch
 
 import typer
 
-from draftline.backend.hook import Streaming
-from draftline.backend.kernels.native import PackedWeights
+from draftline.backend.kernels.native import PackedWeights, Streaming
 from draftline.bench import peer as peers
 from draftline.bench.compare import USUAL_TOKENS, interleave, warm_up
 from draftline.bench.prompts import read_prompts

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import llama_cpp
@@ -30,7 +31,7 @@ def test_amx_is_tried_once_and_left_out_if_it_crashes(main_gguf, tmp_path, monke
     )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(amx, "_is_built", lambda: True)
-    monkeypatch.setattr(amx, "_TRIAL", trial)
+    monkeypatch.setattr(amx, "_TRIAL", [sys.executable, trial])
     load, repacked = llama_cpp.llama_model_load_from_file, []
 
     def watched(path, parameters):
@@ -46,8 +47,9 @@ def test_amx_is_tried_once_and_left_out_if_it_crashes(main_gguf, tmp_path, monke
     assert caplog.text.count("crashes in its AMX code") == crashes
 
 
-@pytest.mark.skipif(not amx._is_built(), reason="this CPU has no AMX")
 def test_the_trial_passes_on_the_build_that_the_set_up_makes(tmp_path, monkeypatch):
+    """On a CPU without AMX, the same calls run on llama.cpp's repacked weights."""
+    monkeypatch.setattr(amx, "_is_built", lambda: True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert not amx.is_broken(), "run: scripts/setup rebuild"
 

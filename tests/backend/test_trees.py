@@ -12,7 +12,7 @@ from tests.rigs.slots import Text, cache_of
 def rounds(path, kernels, seed, sizes):
     """Grows random trees in random steps, and goes on down one path of each. Yields each row and its twin."""
     rng = np.random.default_rng(seed)
-    model, linear = Text(cache_of(path, kernels)), Text(cache_of(path, kernels))
+    model, linear = Text(cache_of(path, kernels)), Text(cache_of(path, kernels, threads=1))
     history = rng.integers(0, 256, 600).tolist()
     for size in sizes:
         bushiness = rng.choice([2, 8, 256])

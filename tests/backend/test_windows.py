@@ -41,7 +41,7 @@ def test_texts_that_grow_branch_and_go_back_have_the_bits_of_a_whole_cache(
     path = architectures.write(tmp_path / "m.gguf", name, 0, {"attention.sliding_window": window})
     small, whole = (
         cache_of(path, kernels, 4096, layout=Layout(8192, windows=windows)),
-        cache_of(path, kernels, 8192),
+        cache_of(path, kernels, 8192, threads=1),
     )
     assert isinstance(small.model._slots, WindowedSequences)
     rng, rereads = np.random.default_rng(window), []

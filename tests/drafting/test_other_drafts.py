@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftline import Engine, InputError
-from draftline.backend.hook import Streaming
+from draftline.backend.kernels.native import Streaming
 from draftline.backend.weights import Weights
 from draftline.drafting.drafters.drafter import Node
 from draftline.drafting.drafters.prediction import Prediction

@@ -1,13 +1,13 @@
 """Building the kernels, and doing without them."""
 
 import os
-import shlex
 
 import pytest
 
 from draftline import Engine, InputError
 from draftline.backend.kernels import build
 from tests.rigs import tiny
+from tests.rigs.instruction_sets import HARNESS, QUICKLY, compiler_with
 from tests.rigs.process import assert_refused, draftline, json_of
 
 
@@ -23,10 +23,7 @@ def no_compiler(tmp_path):
 
 @pytest.fixture
 def empty_cache(kernels, tmp_path, monkeypatch):
-    """Builds into it are not optimised, because the optimiser takes most of their time."""
-    (compiler := tmp_path / "unoptimised").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
-    compiler.chmod(0o755)
-    monkeypatch.setenv("CC", shlex.quote(str(compiler)))
+    monkeypatch.setenv("CC", compiler_with(QUICKLY, tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "draftline" / "kernels"
 
@@ -63,17 +60,16 @@ def test_a_cache_that_cannot_be_written_costs_only_a_build(empty_cache, ask):
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [
-        ("#error no good", "did not compile"),
-        ("#include <string.h>\n#define strcmp(a, b) 1", "self-test (the hook did not take"),
-        ("#include <math.h>\n#undef INFINITY\n#define INFINITY 0", "self-test (attention is wrong"),
+        (["-include", "absent.h"], "did not compile"),
+        (["-include", HARNESS / "finds_no_format.h"], "self-test (the hook did not take"),
+        (["-include", HARNESS / "wrong_infinity.h"], "self-test (attention is wrong"),
     ],
     ids=["compile", "hook", "wrong"],
 )
 def test_a_bad_build_is_never_used_or_kept(
     empty_cache, tmp_path, monkeypatch, main_gguf, notes, sabotage, cause
 ):
-    (tmp_path / "sabotage.h").write_text(sabotage + "\n")
-    monkeypatch.setenv("CC", f"{os.environ['CC']} -w -include {shlex.quote(str(tmp_path / 'sabotage.h'))}")
+    monkeypatch.setenv("CC", compiler_with([*QUICKLY, "-w", *sabotage], tmp_path))
     with Engine(model=main_gguf, strategy="off", reporter=notes) as engine:
         assert engine.generate("Hi", max_tokens=2).kernels is False
     (note,) = notes.all

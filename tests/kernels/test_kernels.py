@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType
 
 from draftline.backend.kernels import build, probe, reference
 from draftline.backend.kernels.build import FORMATS
-from draftline.backend.kernels.instruction_sets import SETS, flags_for
+from draftline.backend.kernels.instruction_sets import SETS, available, flags_for
 from draftline.backend.kernels.reference import Variant
 from draftline.backend.kernels.selftest import ATTENTION_TOLERANCE, PRODUCT_TOLERANCE
 from tests.rigs import instruction_sets
@@ -25,7 +25,6 @@ every_format = pytest.mark.parametrize("kind", [GGMLQuantizationType[name] for n
 class InsideGgml:
     def __init__(self, kernels):
         self.product = lambda *arguments: self._taken(probe.product(kernels, *arguments))
-        self.experts = lambda *arguments: self._taken(probe.experts(kernels, *arguments))
         self.attention = lambda *arguments: self._taken(probe.attention(kernels, *arguments))
 
     @staticmethod
@@ -34,7 +33,12 @@ class InsideGgml:
         return result.values
 
 
-@pytest.fixture(scope="module", params=["ggml", *SETS, "sanitized"])
+def build_named(name, *more):
+    """A set that this CPU lacks is emulated, and that is slow, like the sanitizers."""
+    return pytest.param(name, *more, marks=[] if name in available() else pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=["ggml", *map(build_named, [*SETS, "sanitized"])])
 def runner(request, kernels, tmp_path_factory):
     if request.param == "ggml":
         yield InsideGgml(kernels)
@@ -64,7 +68,7 @@ def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, requ
     assert b"clang version" in next(kept.rglob(f"{build.fingerprint()}.so")).read_bytes()
 
 
-@pytest.mark.parametrize("name", ["neon", "neon-i8mm"])
+@pytest.mark.parametrize("name", [build_named("neon"), build_named("neon-i8mm")])
 def test_clang_compiles_them_for_arm(tmp_path, name):
     instruction_sets.need(shutil.which("clang"), "clang")
     instruction_sets.toolchain("aarch64")  # For its headers.
@@ -90,10 +94,10 @@ def test_the_sources_that_use_ggml_compile_without_a_warning(tmp_path, source):
 @pytest.mark.parametrize(
     ("name", "instruction"),
     [
-        ("avx-vnni", r"vpdpbusd\s.*%ymm"),
-        ("avx512", r"vpmaddubsw\s.*%zmm"),
-        ("avx512-vnni", r"vpdpbusd\s.*%zmm"),
-        ("neon-i8mm", "smmla"),
+        build_named("avx-vnni", r"vpdpbusd\s.*%ymm"),
+        build_named("avx512", r"vpmaddubsw\s.*%zmm"),
+        build_named("avx512-vnni", r"vpdpbusd\s.*%zmm"),
+        build_named("neon-i8mm", "smmla"),
     ],
 )
 def test_a_set_compiles_to_its_real_instructions_even_where_it_cannot_run(tmp_path, name, instruction):
@@ -174,14 +178,14 @@ def test_experts_give_the_bits_of_plain_products_whoever_else_chose_them(runner,
     # Expert 0 is popular, 6 is never chosen, and -1 chooses none.
     odds = np.array([1, 20, 3, 3, 1, 1, 1]) / 30
     chosen = np.array([rng.choice(7, 3, replace=False, p=odds) - 1 for _ in x], np.int32)
-    whole = runner.experts(kind, weights, x, chosen, 2)
+    whole = runner.product(kind, weights, x, 2, chosen)
     assert reference.error(whole, reference.experts(kind, weights, x, chosen)) < PRODUCT_TOLERANCE
     assert (chosen < 0).any()
     assert not whole[chosen < 0].any()
     own_inputs = np.broadcast_to(x, (30, 3, 512))[chosen == 2]
     assert np.array_equal(whole[chosen == 2], runner.product(kind, weights[2], own_inputs, 1))
     for width in (1, 4, 13):
-        part = runner.experts(kind, weights, x[-width:], chosen[-width:], 1 + width % 5)
+        part = runner.product(kind, weights, x[-width:], 1 + width % 5, chosen[-width:])
         assert np.array_equal(part, whole[-width:])
 
 

@@ -1,13 +1,19 @@
 """The kernels inside llama.cpp: which nodes they take, and what whole models then compute."""
 
+from contextlib import closing
+
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from draftline.backend import library, quantize
+from draftline.backend.context import Context
 from draftline.backend.kernels import probe, reference
-from draftline.backend.quantize import quantize
+from draftline.backend.kernels.native import Streaming
+from draftline.backend.layout import Layout
 from draftline.backend.solo import Solo
+from draftline.backend.weights import Weights
 from draftline.models.header import read_model
 from tests.rigs import tiny
 from tests.rigs.tensors import attention_inputs
@@ -26,15 +32,29 @@ def test_nodes_that_are_not_covered_are_left_to_ggml(kernels):
     assert np.allclose(other_format.values, 256)
 
 
-def last_logits(path, kernels, width=32, threads=2, split=1, repack=True):
-    """Past 512 cells, where ggml's own attention changes its order of summing."""
-    model = Solo.load(path, context_size=1024, threads=threads, kernels=kernels, repack=repack)
-    model.extend(TOKENS[:split], 0, 0)
-    model.extend(TOKENS[split:608], split, 0)
-    parts = [(TOKENS[at : at + width], at) for at in range(608, 640, width)]
-    rows = np.concatenate([model.extend(part, at, len(part)).copy() for part, at in parts])
-    model.close()
+def logits_by_width(path, kernels, widths, threads=1, split=1, repack=True):
+    """The last 32 rows, read at each width. They lie past 512 cells, where ggml changes its order of sums."""
+    with closing(
+        Solo.load(path, context_size=1024, threads=threads, kernels=kernels, repack=repack)
+    ) as model:
+        model.extend(TOKENS[:split], 0, 0)
+        model.extend(TOKENS[split:608], split, 0)
+        for width in widths:
+            model.truncate(608)
+            parts = [(TOKENS[at : at + width], at) for at in range(608, 640, width)]
+            yield np.concatenate([model.extend(part, at, len(part)).copy() for part, at in parts])
+
+
+def last_logits(path, kernels, width=32, *more, **options):
+    (rows,) = logits_by_width(path, kernels, [width], *more, **options)
     return rows
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    """A model in F16, and its logits on llama.cpp's kernels."""
+    path = tiny.write_gguf(tmp_path_factory.mktemp("exact") / "m.gguf", kind="F16")
+    return path, last_logits(path, None)
 
 
 @pytest.mark.parametrize(
@@ -55,17 +75,18 @@ def last_logits(path, kernels, width=32, threads=2, split=1, repack=True):
     ],
 )
 def test_a_model_gives_the_same_bits_however_it_is_fed_and_stays_close_to_f16(
-    kernels, tmp_path, quant, formats
+    kernels, exact, tmp_path, monkeypatch, quant, formats
 ):
-    exact, path = tiny.write_gguf(tmp_path / "exact.gguf", kind="F16"), tmp_path / "quantized.gguf"
-    quantize(exact, path, quant, lambda done, total: None)
+    (source, truth), path = exact, tmp_path / "quantized.gguf"
+    monkeypatch.setattr(library, "echo_log", lambda _: None)
+    assert quantize._main(source, path, quant) == 0
     assert {matrix.format for matrix in read_model(path).matrices.values()} == set(formats.split())
 
-    expected = last_logits(path, kernels, width=1, threads=1)
-    for width in range(2, 33):
-        assert np.array_equal(last_logits(path, kernels, width, 1 + width % 2, 17 * width), expected)
-    assert np.array_equal(last_logits(path, kernels, 3, repack=False), expected)
-    truth = last_logits(exact, None)
+    expected, *others = logits_by_width(path, kernels, [1, *range(2, 33, 2)])
+    splits = np.random.default_rng(list(quant.encode())).integers(2, 608, 2).tolist()
+    others += logits_by_width(path, kernels, range(3, 33, 2), threads=2, split=splits[0])
+    others += logits_by_width(path, kernels, [3], threads=2, split=splits[1], repack=False)
+    assert [np.array_equal(rows, expected) for rows in others] == [True] * 32
     # Random weights make activations with no outliers, the worst case for quantize_16.c. The tighter bound
     # on a trained model is in test_real_models.py.
     assert np.square(expected - truth).mean() < 1.5 * np.square(last_logits(path, None) - truth).mean()
@@ -111,3 +132,29 @@ def test_listed_output_rows_keep_their_bits_as_the_list_changes(kernels, tmp_pat
             assert np.array_equal(scores[:, listed], whole[:width, listed])
             assert (scores[:, ~listed] < -1e20).all()
     model.close()
+
+
+def test_streamed_weights_keep_their_bits_and_skipped_layers_come_back(kernels, main_gguf):
+    def logits(model):
+        model.truncate(0)
+        return model.extend(TOKENS[:5], 0, 5).copy()
+
+    with closing(Solo.load(main_gguf, context_size=64, threads=1, kernels=kernels)) as model:
+        expected = logits(model)
+    with closing(Weights(main_gguf, kernels=kernels, streaming=Streaming(0.5, 2**18))) as weights:
+        model = Solo(Context(weights, context_size=64, threads=1))
+        for skipped in ([], [1], [-1, 5000], []):
+            model.context.skip_layers(skipped)
+            assert np.array_equal(logits(model), expected) == (skipped != [1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "words"),
+    [("TQ2_0", Layout(), "the product with blk.0."), ("Q8_0", Layout(key_type="q8_0"), "a cache in q8_0")],
+)
+def test_a_survey_names_the_first_node_that_is_left_to_ggml(kernels, tmp_path, kind, layout, words):
+    with closing(Weights(tiny.write_gguf(tmp_path / "m.gguf", kind=kind), kernels=kernels)) as weights:
+        model = Solo(Context(weights, context_size=64, threads=1, layout=layout))
+        model.context.survey()
+        model.extend(TOKENS[:5], 0, 1)
+        assert words in model.context.node_left

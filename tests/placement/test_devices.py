@@ -37,9 +37,8 @@ def exact_gguf(tmp_path_factory):
 def as_gpu():
     def register(worker):
         (device,) = devices.lent_by("127.0.0.1", worker.port, 30)
-        add_server = devices.rpc_function("add_server", devices.c_void_p, devices.c_char_p)
-        registry = add_server(device.remote.link.endpoint.encode())
-        devices._call("register", registry)
+        registry = library.call("backend_rpc_add_server", device.remote.link.endpoint.encode())
+        library.call("backend_register", registry)
         undo.callback(unregister, device, registry)
 
     def unregister(device, registry):
@@ -49,7 +48,7 @@ def as_gpu():
             ("unload", rpc := devices._backend_of(device.handle)),
             ("register", rpc),
         ]:
-            devices._call(name, backend)
+            library.call(f"backend_{name}", backend)
 
     with ExitStack() as undo:
         yield register

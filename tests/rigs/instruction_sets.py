@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -76,6 +77,25 @@ def compile_all(compiler, folder):
     shutil.copytree(folder, of_command / "partial").rename(kept)
 
 
+def compiler_with(flags, folder):
+    """A value for $CC that adds `flags` last, and keeps its object files until the sources change."""
+    of_flags = KEPT / "objects" / hashlib.sha256(repr(flags).encode()).hexdigest()[:16]
+    if not (kept := of_flags / build.fingerprint()).is_dir():
+        shutil.rmtree(of_flags, ignore_errors=True)
+        kept.mkdir(parents=True)
+    (script := folder / "compiler").write_text(
+        f"""#!/bin/sh
+        for target; do :; done
+        kept={shlex.quote(str(kept))}/${{target##*/}}
+        [ -e "$kept" ] && exec cp "$kept" "$target"
+        cc "$@" {shlex.join(map(str, flags))} || exit
+        case $target in *.o) cp "$target" "$kept.$$" && mv "$kept.$$" "$kept";; esac
+        """
+    )
+    script.chmod(0o755)
+    return shlex.quote(str(script))
+
+
 def _in_ggml(kind):
     return kind.name.lower().replace("_k", "_K")
 
@@ -89,16 +109,13 @@ class Harness:
         subprocess.run([*compiler, *folder.glob("*.o"), "-pthread", "-lm", "-o", folder / "main"], check=True)
         self._command, self._process = [*runner, folder / "main"], None
 
-    def product(self, kind, weights, x, threads):
-        numbers = (len(weights), x.shape[1], weights.shape[1], len(x))
-        return self._run([threads, _in_ggml(kind), *numbers], [weights, x]).reshape(len(x), -1)
-
-    def experts(self, kind, weights, x, chosen, threads):
-        count, rows, row_bytes = weights.shape
-        numbers = (rows, x.shape[2], row_bytes, len(x), count, chosen.shape[1], x.shape[1])
-        return self._run([threads, _in_ggml(kind), *numbers], [weights, x, chosen]).reshape(
-            *chosen.shape, rows
-        )
+    def product(self, kind, weights, x, threads, chosen=None):
+        *experts, rows, row_bytes = weights.shape
+        words = [threads, _in_ggml(kind), rows, x.shape[-1], row_bytes, len(x)]
+        if chosen is None:
+            return self._run(words, [weights, x]).reshape(len(x), rows)
+        words += [*experts, chosen.shape[1], x.shape[1]]
+        return self._run(words, [weights, x, chosen]).reshape(*chosen.shape, rows)
 
     def attention(self, queries, cache, mask, threads, variant=PLAIN):
         sinks = [] if variant.sinks is None else [variant.sinks]

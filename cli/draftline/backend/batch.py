@@ -1,4 +1,4 @@
-"""The tokens of one pass, as llama.cpp takes them."""
+"""Fills llama.cpp's batch with the tokens of one pass."""
 
 import ctypes
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Rolls back a recurrent or hybrid model. `sequences.py` cannot, as such a state has no cell per token.
+"""Rolls back a recurrent or hybrid model, whose state has no cell per token that could just be removed.
 
 Some architectures keep a snapshot of the state after each token of a short pass, and go back to one for free.
 Otherwise the state is copied before tokens that may be rejected. A rollback restores the latest copy that is

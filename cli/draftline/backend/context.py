@@ -1,4 +1,4 @@
-"""A llama.cpp context: a cache that slots share, and passes over one model's weights."""
+"""Runs a model's forward passes in a llama.cpp context, whose KV cache has a slot for each text."""
 
 import ctypes
 import os
@@ -6,7 +6,6 @@ import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import NoReturn
 
 import llama_cpp
 import numpy as np
@@ -16,7 +15,7 @@ from draftline.backend import layout as layouts
 from draftline.backend import library
 from draftline.backend.batch import Batch, StatesAs
 from draftline.backend.checkpoints import Checkpoints
-from draftline.backend.hook import Workspace
+from draftline.backend.kernels.native import Workspace
 from draftline.backend.layout import CELL_PADDING, Layout
 from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.thread_tuner import ThreadTuner
@@ -180,15 +179,11 @@ class Context:
         batch.clear()
         for read in reads:
             batch.add(read, self._slots.place(read.slot, read.start, read.parents), self.states_as)
-        if self._workspace:
-            self._workspace.begin_pass(width, batch.positions, batch.owners)
         if self._tuner and (threads := self._tuner.choose(width)) != self.threads:
             llama_cpp.llama_set_n_threads(self.handle, threads, threads)
             self.threads = threads
         began, cpu_began, disk_reads = time.monotonic(), time.process_time(), _disk_reads()
-        status = llama_cpp.llama_process(self.handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch.handle)
-        if status:
-            self._fail(status)
+        self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
         states = self.tap(width) if self.tap else None
         for read in reads:
             self._slots.note_read(read)
@@ -201,7 +196,12 @@ class Context:
         if self.weights.packed:
             self.weights.packed.read_ahead()
 
-    def _fail(self, status: int) -> NoReturn:
+    def _process(self, kind: int) -> None:
+        """Runs the batch through the decoder or the encoder, or raises."""
+        if self._workspace:
+            self._workspace.begin_pass(self._batch.width, self._batch.positions, self._batch.owners)
+        if not (status := llama_cpp.llama_process(self.handle, kind, self._batch.handle)):
+            return
         if status == _ABORTED:
             raise AbortedError
         self.weights.check()
@@ -237,9 +237,10 @@ class Context:
         params.type_k, params.type_v = _type_number(layout.key_type), _type_number(layout.value_type)
         params.n_threads = params.n_threads_batch = threads
         params.no_perf = True
-        if weights.packed:
-            self._workspace = weights.resources.enter_context(closing(weights.packed.workspace(threads)))
-            params.cb_eval = ctypes.cast(self._workspace.hook, llama_cpp.ggml_backend_sched_eval_callback)
+        if packed := weights.packed:
+            self._workspace = Workspace(packed.kernels, threads, packed.pointer)
+            weights.resources.callback(self._workspace.close)
+            params.cb_eval = ctypes.cast(packed.kernels.hook, llama_cpp.ggml_backend_sched_eval_callback)
             params.cb_eval_user_data = ctypes.c_void_p(self._workspace.pointer)
         return params
 
@@ -289,8 +290,8 @@ def _row_lists(*, wanted: bool) -> Iterator[None]:
 
 
 def _type_number(name: str) -> int:
-    name_of = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("ggml_type_name", library.ggml()))
-    return next(number for number in range(llama_cpp.GGML_TYPE_COUNT) if name_of(number) == name.encode())
+    numbers = range(llama_cpp.GGML_TYPE_COUNT)
+    return next(n for n in numbers if library.call("type_name", n, result=ctypes.c_char_p) == name.encode())
 
 
 def _disk_reads() -> int:

@@ -1,4 +1,4 @@
-"""The devices that can hold a model's layers: GPUs from ggml's registry, and those that workers lend."""
+"""Finds the devices that can hold a model's layers: GPUs in ggml's registry, and those of workers."""
 
 import ctypes
 import os
@@ -8,31 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
 
 from draftline.backend import library
+from draftline.backend.library import call
 from draftline.backend.rpc.link import Link
 from draftline.errors import InputError, WorkerError
 
 _CPU, _GPU, _INTEGRATED_GPU, _ACCELERATOR = range(4)
-
-# For each function, its result and then its arguments.
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "dev_count": (c_size_t,),
-    "dev_get": (c_void_p, c_size_t),
-    "dev_type": (c_int, c_void_p),
-    "dev_get_props": (None, c_void_p, c_void_p),
-    "dev_backend_reg": (c_void_p, c_void_p),
-    "dev_init": (c_void_p, c_void_p, c_char_p),
-    "free": (None, c_void_p),
-    "reg_name": (c_char_p, c_void_p),
-    "reg_dev_count": (c_size_t, c_void_p),
-    "reg_dev_get": (c_void_p, c_void_p, c_size_t),
-    "register": (None, c_void_p),
-    "unload": (None, c_void_p),
-    "cpu_buffer_type": (c_void_p,),
-}
 
 registry_lock = threading.RLock()
 """Held while llama.cpp reads the registry or the environment, both of which we change for it."""
@@ -95,8 +77,7 @@ class Remote:
     def __init__(self, link: Link) -> None:
         self.link = link
         # llama.cpp keeps a connection only while something uses it.
-        start = rpc_function("init", c_void_p, c_char_p, ctypes.c_uint32)
-        backend = start(link.endpoint.encode(), 0)
+        backend = call("backend_rpc_init", link.endpoint.encode(), 0)
         weakref.finalize(self, _disconnect, link, backend)
         link.check()
         if not backend:
@@ -105,21 +86,19 @@ class Remote:
                 "install the same draftline on both machines."
             )
 
-    def devices(self) -> list[Device]:
-        registry = rpc_function("add_server", c_void_p, c_char_p)(self.link.endpoint.encode())
-        count = _call("reg_dev_count", registry) if registry else 0
-        found = []
-        for at in range(count):
-            about = _properties(handle := _call("reg_dev_get", registry, at))
-            label = f"the worker {self.link.address}" + (f" (device {at})" if count > 1 else "")
-            found.append(Device(label, about.free, about.total, False, handle, self))
-        self.link.check()
-        return found
-
 
 def lent_by(host: str, port: int, timeout: float) -> list[Device]:
     require_rpc()
-    return Remote(Link(host, port, timeout)).devices()
+    remote = Remote(link := Link(host, port, timeout))
+    registry = call("backend_rpc_add_server", link.endpoint.encode())
+    count = call("backend_reg_dev_count", registry, result=c_size_t) if registry else 0
+    found = []
+    for at in range(count):
+        about = _properties(handle := call("backend_reg_dev_get", registry, at))
+        label = f"the worker {link.address}" + (f" (device {at})" if count > 1 else "")
+        found.append(Device(label, about.free, about.total, False, handle, remote))
+    link.check()
+    return found
 
 
 def local_gpus() -> list[Device]:
@@ -140,21 +119,12 @@ def cpu() -> Device:
     return _local(handle, _properties(handle))
 
 
-def cpu_buffer_type() -> int:
-    return int(_call("cpu_buffer_type"))
-
-
 def require_rpc() -> None:
-    library.start()
     if not hasattr(library.ggml(), "ggml_backend_rpc_add_server"):
         raise InputError(
             "This build of llama.cpp has no RPC backend, which workers need: in a clone run "
             '`scripts/setup rebuild`, or else reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_RPC=on".'
         )
-
-
-def rpc_function(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_backend_rpc_{name}", library.ggml()))
 
 
 @contextmanager
@@ -167,8 +137,8 @@ def without_accelerators() -> Iterator[None]:
     with registry_lock, ExitStack() as undo:
         for backend in dict.fromkeys(map(_backend_of, _of_type(_ACCELERATOR))):
             _keep_loaded(backend)
-            _call("unload", backend)
-            undo.callback(_call, "register", backend)
+            call("backend_unload", backend)
+            undo.callback(call, "backend_register", backend)
         yield
 
 
@@ -182,35 +152,25 @@ def _keep_loaded(address: int) -> None:
 def _disconnect(link: Link, backend: int | None) -> None:
     link.cut()
     if backend and not link.is_inherited:
-        _call("free", backend)
+        call("backend_free", backend)
 
 
 def _local(handle: int, about: _Properties) -> Device:
     name, description = (text.decode(errors="replace").strip() for text in (about.name, about.description))
-    is_metal = _call("reg_name", _backend_of(handle)) in (b"MTL", b"Metal")
+    is_metal = call("backend_reg_name", _backend_of(handle), result=c_char_p) in (b"MTL", b"Metal")
     is_integrated = about.type == _INTEGRATED_GPU or is_metal
     return Device(f"{name} ({description})", about.free, about.total, is_integrated, handle)
 
 
 def _of_type(kind: int) -> list[int]:
-    handles = (_call("dev_get", at) for at in range(_call("dev_count")))
-    return [handle for handle in handles if _call("dev_type", handle) == kind]
+    handles = (call("backend_dev_get", at) for at in range(call("backend_dev_count", result=c_size_t)))
+    return [handle for handle in handles if call("backend_dev_type", handle, result=c_int) == kind]
 
 
 def _backend_of(device: int) -> int:
-    return int(_call("dev_backend_reg", device))
+    return int(call("backend_dev_backend_reg", device))
 
 
 def _properties(device: int) -> _Properties:
-    _call("dev_get_props", device, ctypes.byref(found := _Properties()))
+    call("backend_dev_get_props", device, ctypes.byref(found := _Properties()))
     return found
-
-
-def _call(name: str, *arguments: object) -> Any:
-    return _function(name)(*arguments)
-
-
-@cache
-def _function(name: str) -> Any:
-    library.start()
-    return ctypes.CFUNCTYPE(*_FUNCTIONS[name])((f"ggml_backend_{name}", library.ggml()))

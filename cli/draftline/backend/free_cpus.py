@@ -1,4 +1,4 @@
-"""How many CPUs other programs leave free, from the times that Linux keeps for each."""
+"""Counts the CPUs that other programs leave free, from the times that Linux keeps for each."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Contexts for trained heads, and the main model's side of feeding them."""
+"""Runs trained draft heads (MTP, EAGLE-3 and DFlash), and taps the main model's hidden states for them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +48,7 @@ class HeadContext(Context):
 
     is_head = True
     skipped = 0
+    _type = llama_cpp.LLAMA_CONTEXT_TYPE_DEFAULT
 
     def __init__(self, weights: Weights, main: Context, **options: Any) -> None:
         self._main = main
@@ -76,17 +77,12 @@ class HeadContext(Context):
 
     def _parameters(self, threads: int) -> llama_cpp.llama_context_params:
         params = super()._parameters(threads)
-        params.ctx_other = self._main.handle
+        params.ctx_other, params.ctx_type = self._main.handle, self._type
         return params
 
 
 class MtpContext(HeadContext):
-    states_as = "state"
-
-    def _parameters(self, threads: int) -> llama_cpp.llama_context_params:
-        params = super()._parameters(threads)
-        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        return params
+    _type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
 
 
 class EagleContext(HeadContext):
@@ -98,12 +94,7 @@ class EagleContext(HeadContext):
         for start in range(0, len(states), self.chunk_size):
             self._batch.clear()
             self._batch.add_unplaced(rows := states[start : start + self.chunk_size])
-            if self._workspace:
-                self._workspace.begin_pass(len(rows), self._batch.positions, self._batch.owners)
-            if status := llama_cpp.llama_process(
-                self.handle, llama_cpp.LLAMA_PROCESS_TYPE_ENCODE, self._batch.handle
-            ):
-                self._fail(status)
+            self._process(llama_cpp.LLAMA_PROCESS_TYPE_ENCODE)
             encoded.append(self.own_states(len(rows)))
         return np.concatenate(encoded)
 

@@ -1,4 +1,4 @@
-"""The shape of a context's cache, which both the backend and the memory estimates go by."""
+"""Gives the shape of a KV cache, which both the backend and the memory estimates go by."""
 
 from typing import NamedTuple
 

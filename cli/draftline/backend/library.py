@@ -1,4 +1,4 @@
-"""Start llama.cpp, and take charge of its log, its aborts and Ctrl-C inside its callbacks."""
+"""Starts llama.cpp, calls ggml, and takes charge of their log, their aborts and Ctrl-C in a callback."""
 
 import ctypes
 import mmap
@@ -47,11 +47,6 @@ def folder() -> Path:
     return Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).parent / "lib").resolve()
 
 
-def include_folders() -> list[Path]:
-    """Returns the folders that may hold llama.cpp's and ggml's headers."""
-    return [folder().parent / "include", Path(llama_cpp.__file__).parents[1] / "include"]
-
-
 @cache
 def ggml() -> ctypes.CDLL:
     """ggml's functions, which the bindings load but do not wrap. The kernels' library can then see them too.
@@ -65,9 +60,26 @@ def ggml() -> ctypes.CDLL:
 @cache
 def start() -> None:
     llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
-    if os.name == "posix":
-        ggml().ggml_set_abort_callback(_on_abort)
+    ggml().ggml_set_abort_callback(_on_abort)
     llama_cpp.llama_backend_init()
+
+
+def call(name: str, *arguments: object, result: Any = ctypes.c_void_p) -> Any:
+    """Calls the function `ggml_<name>`. A pointer is an int, or None if it is null."""
+    start()
+    function = ggml()[f"ggml_{name}"]
+    function.restype = result
+    # ctypes would cut an int down to 32 bits. A narrower parameter reads just its part of the register.
+    return function(*(ctypes.c_int64(one) if isinstance(one, int) else one for one in arguments))
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", ctypes.c_size_t), ("mem_buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+def new_context() -> int:
+    """Returns a ggml context with room for a small graph, but not for its tensors' data."""
+    return int(call("init", _InitParams(2**20, None, True)))
 
 
 def echo_log(enabled: bool) -> None:
@@ -76,9 +88,8 @@ def echo_log(enabled: bool) -> None:
 
 def take_error() -> str:
     """Returns the first error logged since the last call. Only the log says why a native call failed."""
-    first = _log.errors[0] if _log.errors else "it gave no reason"
+    first = in_plain_words(_log.errors[0]) if _log.errors else "it gave no reason"
     _log.errors.clear()
-    first = in_plain_words(first)
     function, _, rest = first.partition(": ")
     return (rest if rest and function.isidentifier() else first).strip().partition("\n")[0].rstrip(".")
 

@@ -1,4 +1,4 @@
-"""Quantize a GGUF with llama.cpp's quantizer.
+"""Quantizes a GGUF with llama.cpp's quantizer.
 
 It runs in a child process: the one native call takes up to minutes and cannot be interrupted, and the
 memory that it uses should not stay with the process that goes on to run the model.

@@ -96,10 +96,7 @@ class Sequences:
         """Is called for each read of a pass that ran to its end."""
 
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
-        """Returns the position and sequences of each token of a pass.
-
-        They become the cells from `start` on.
-        """
+        """Returns the position and sequences of a pass's tokens, which become the cells from `start` on."""
         tree = self._trees[slot]
         if start != tree.settled + len(tree.places):
             raise ValueError(f"cell {start} is not the end of the slot")

@@ -1,11 +1,11 @@
-"""A model with a single text in its cache, for timing passes and for looking at them."""
+"""Runs a model on a single text, without a scheduler, for timing passes and for looking at them."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from draftline.backend.context import Context
-from draftline.backend.hook import Kernels
+from draftline.backend.kernels.native import Kernels
 from draftline.backend.weights import Weights
 from draftline.decoding.model import Logits, Read
 

@@ -1,4 +1,4 @@
-"""How many threads one model uses, pass by pass, when `--threads` does not say.
+"""Chooses how many threads one model uses, pass by pass, when `--threads` does not say.
 
 ggml's threads wait for each other hundreds of times a pass, so a thread that has no core stalls all of them.
 The tuner never uses more than other programs leave free. Within that, it now and then tries a pass on one

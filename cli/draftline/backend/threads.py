@@ -1,4 +1,4 @@
-"""How many threads to use. ggml's threads spin at barriers, so one too many is far worse than one too few."""
+"""Counts the cores to use. ggml's threads spin at barriers, so one too many is worse than one too few."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A loaded model's tokenizer."""
+"""Turns text into tokens and back, with a loaded model's tokenizer."""
 
 import ctypes
 import re

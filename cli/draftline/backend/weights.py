@@ -1,4 +1,4 @@
-"""A GGUF loaded into llama.cpp. The tokens that it has read are in its contexts."""
+"""Loads a GGUF's weights into llama.cpp, on the CPU and on any devices."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ import llama_cpp
 
 from draftline.backend import amx, devices, library
 from draftline.backend.devices import Offload
-from draftline.backend.hook import Kernels, PackedWeights, Streaming
+from draftline.backend.kernels.native import Kernels, PackedWeights, Streaming
 from draftline.backend.vocabulary import Vocabulary
 from draftline.errors import InputError, NoRoomError, RunError, brief
 from draftline.storage import records
@@ -67,7 +67,7 @@ class Weights:
             if kernels:
                 # The packed copy is larger than the weights, for padding. Unused pages cost no memory.
                 room = llama_cpp.llama_model_size(self.handle) * 9 // 8 + 2**24 if repack else 0
-                self.packed = self.resources.enter_context(closing(kernels.packed_weights(room, streaming)))
+                self.packed = self.resources.enter_context(closing(PackedWeights(kernels, room, streaming)))
         except BaseException:
             self.close()
             raise
@@ -77,10 +77,7 @@ class Weights:
         architecture = self.metadata("general.architecture")
         original = self.metadata(f"{architecture}.rope.scaling.original_context_length")
         self.original_context = int(original) if original.isdecimal() else 0
-        """The context before RoPE scaling, or 0.
-
-        A larger cache may switch RoPE factors, as on Phi 3 and 4.
-        """
+        """The context before RoPE scaling, or 0. A larger cache may switch RoPE factors, as on Phi 3."""
         self.is_recurrent = bool(
             llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(self.handle)
         )
@@ -150,14 +147,13 @@ class Weights:
         params.n_gpu_layers = self.offload.count
         first_layers = "|".join(map(str, range(self.offload.cpu_experts)))
         pattern = ctypes.create_string_buffer(rf"^blk\.({first_layers}){EXPERTS}".encode())
-        overrides = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), devices.cpu_buffer_type())
+        overrides = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), library.call("backend_cpu_buffer_type"))
         if self.offload.cpu_experts:
             params.tensor_buft_overrides = ctypes.addressof(overrides)
         with self.registry(), library.slow_call(self.unloadable("it failed a consistency check")) as stopped:
-            go_on = llama_cpp.llama_progress_callback(
+            params.progress_callback = llama_cpp.llama_progress_callback(
                 lambda *_: not (stopped.is_set() or any(link.has_failed for link in self._links))
             )
-            params.progress_callback = go_on
             model: llama_cpp.llama_model_p | None
             model = llama_cpp.llama_model_load_from_file(os.fsencode(self.path), params)
             if model:

@@ -1,7 +1,7 @@
-"""`draftline worker`."""
+"""`draftline worker` lends this machine's devices to a draftline on another."""
 
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,7 +9,9 @@ from draftline.commands.options import with_options
 from draftline.errors import InputError, brief
 from draftline.settings.addresses import DEFAULT_PORT, address_text
 
-_PANEL = "Worker"
+
+def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Worker", **more)
 
 
 @with_options(["threads", "kernels", "verbose"], profiles=False)
@@ -17,41 +19,16 @@ def worker(
     _profile: None,
     flags: dict[str, object],
     host: Annotated[
-        str,
-        typer.Option(
-            "--host",
-            metavar="ADDRESS",
-            help="Where to listen. Only this machine can reach the default.",
-            rich_help_panel=_PANEL,
-        ),
+        str, _option("--host", "ADDRESS", "Where to listen. Only this machine can reach the default.")
     ] = "127.0.0.1",
-    port: Annotated[
-        int,
-        typer.Option(
-            "--port",
-            metavar="N",
-            min=0,
-            max=65535,
-            help="0 takes any free one.",
-            rich_help_panel=_PANEL,
-        ),
-    ] = DEFAULT_PORT,
+    port: Annotated[int, _option("--port", "N", "0 takes any free one.", min=0, max=65535)] = DEFAULT_PORT,
     lent: Annotated[
         float | None,
-        typer.Option(
-            "--memory",
-            metavar="GB",
-            help="The most memory to lend, of each device. Default: all that is free.",
-            rich_help_panel=_PANEL,
-        ),
+        _option("--memory", "GB", "The most memory to lend, of each device. Default: all that is free."),
     ] = None,
     cache: Annotated[
         bool,
-        typer.Option(
-            "--cache",
-            help="Keep the weights that arrive on disk, so that they are sent only once.",
-            rich_help_panel=_PANEL,
-        ),
+        _option("--cache", None, "Keep the weights that arrive on disk, so that they are sent only once."),
     ] = False,
 ) -> None:
     """Lend this machine's GPUs, or else its CPU, to another that runs draftline with --rpc.
@@ -62,7 +39,7 @@ def worker(
     draftline worker
     draftline worker --port 50053 --memory 12 --cache
     """
-    from draftline.backend.rpc.servers import Options, Servers
+    from draftline.backend.rpc.pool import Options, Pool
     from draftline.backend.rpc.worker import Worker, listen
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.placement import memory
@@ -82,10 +59,8 @@ def worker(
         raise InputError(f"{folder} cannot be made ({brief(error)}): leave out --cache.") from None
 
     with listen(host.strip("[]"), port) as listener:
-        servers = Servers(
-            Options(settings.threads, settings.kernels, str(folder) if folder else None, settings.verbose)
-        )
-        lender = Worker(servers, None if lent is None else round(lent * 1e9), memory.available, reporter)
+        pool = Pool(Options(settings.threads, settings.kernels, folder, settings.verbose, TerminalReporter))
+        lender = Worker(pool, None if lent is None else round(lent * 1e9), memory.available, reporter)
         address, port = listener.getsockname()[:2]
         who = "any user of this machine" if ip_address(address).is_loopback else "anyone who can reach it"
         reporter.note(
@@ -93,8 +68,7 @@ def worker(
             "keep it on loopback, and connect through an SSH tunnel."
         )
         devices = (
-            f"{one.label}, with {size(lender.free(at, one.free))} free"
-            for at, one in enumerate(servers.devices)
+            f"{one.label}, with {size(lender.free(at, one.free))} free" for at, one in enumerate(pool.devices)
         )
         print(f"Listening on {address_text(address, port)}, and lending {', '.join(devices)}.", flush=True)
         lender.serve(listener)

@@ -11,11 +11,10 @@ from draftline.backend import library
 from draftline.backend.context import Context
 from draftline.backend.free_cpus import FreeCpus
 from draftline.backend.heads import DFlashContext, EagleContext, HeadContext, MtpContext
-from draftline.backend.hook import Streaming
 from draftline.backend.kernels import loader as kernels
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.errors import UnavailableError
-from draftline.backend.kernels.native import Kernels
+from draftline.backend.kernels.native import Kernels, Streaming
 from draftline.backend.solo import Solo
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.threads import default_threads, most_threads

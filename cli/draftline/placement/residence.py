@@ -5,7 +5,7 @@ The rest is read from disk in every pass.
 
 from collections.abc import Mapping, Sequence
 
-from draftline.backend.hook import Streaming
+from draftline.backend.kernels.native import Streaming
 from draftline.placement import memory
 from draftline.placement.placing import Placement
 

@@ -1,4 +1,4 @@
-"""Compile the kernels on the user's machine, against the installed ggml, so that the ABI always matches."""
+"""Compiles the kernels on the user's machine, against the installed ggml, so that the ABI always matches."""
 
 import hashlib
 import os
@@ -10,6 +10,8 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import llama_cpp
 
 from draftline.backend import library
 from draftline.backend.kernels.errors import UnavailableError
@@ -84,7 +86,7 @@ def _compiler() -> list[str]:
 
 
 def _headers() -> Path:
-    for folder in library.include_folders():
+    for folder in (library.folder().parent / "include", Path(llama_cpp.__file__).parents[1] / "include"):
         if (folder / "ggml.h").is_file():
             return folder
     raise UnavailableError("llama-cpp-python came without ggml's headers", "reinstall it from source")

@@ -1,4 +1,4 @@
-"""Why the kernels cannot be used."""
+"""Defines the error that says why our CPU kernels cannot be used."""
 
 
 class UnavailableError(Exception):

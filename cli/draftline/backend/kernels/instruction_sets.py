@@ -1,6 +1,5 @@
-"""The instruction sets that the kernels can be built for, and which of them this CPU has."""
+"""Lists the instruction sets that the kernels can be built for, and finds those that this CPU has."""
 
-import os
 import platform
 import sys
 from functools import cache
@@ -35,16 +34,15 @@ SETS = {
 }
 """For each kind of machine, the fastest is the last."""
 
-_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _FEATURE_LINES = ("flags", "Features")
 
 
 def available() -> list[str]:
     """Returns this CPU's sets. If the system lists no features, as on macOS, it returns only the baseline."""
-    machine, words = platform.machine().lower(), set(cpu().split())
-    names = [name for name, one in SETS.items() if one.machine == _MACHINES.get(machine, machine)]
+    machine, words = platform.machine().replace("arm64", "aarch64"), set(cpu().split())
+    names = [name for name, one in SETS.items() if one.machine == machine]
     if words.isdisjoint(_FEATURE_LINES):
-        return names[:1] if os.name == "posix" else []
+        return names[:1]
     return [name for name in names if SETS[name].features <= words]
 
 

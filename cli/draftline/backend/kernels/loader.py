@@ -1,7 +1,6 @@
-"""Load the kernels, building and testing them first if this machine has not yet."""
+"""Loads the kernels, building and testing them first if this machine has not yet."""
 
 import hashlib
-import os
 import sys
 import tempfile
 from contextlib import suppress
@@ -45,8 +44,6 @@ def _build(instruction_set: str, fingerprint: str, keep_as: Path | None) -> Kern
         test = [sys.executable, "-P", "-m", f"{__package__}.selftest", str(fresh)]
         build.run_step(test, "they failed their self-test", "please report this, and use --kernels off")
         if keep_as:
-            with fresh.open("rb") as file:
-                os.fsync(file.fileno())
             records.write(keep_as.with_suffix(".sha256"), _digest(fresh))
             fresh.replace(keep_as)
         return kernels

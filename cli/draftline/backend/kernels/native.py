@@ -1,16 +1,15 @@
-"""The compiled kernels, and the state that they keep for one llama.cpp context."""
+"""Binds the compiled kernels, and the state that they keep for each model and each llama.cpp context."""
 
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline.backend import library
-from draftline.backend.hook import Streaming
 
 # For each function, its result and then its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -32,12 +31,20 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Streaming(NamedTuple):
+    """How to read from disk a model that does not fit in memory."""
+
+    resident: float
+    """The share of its matrices that stays in memory."""
+    ahead: int
+    """How many bytes of the other matrices are read ahead of their use."""
+
+
 class Kernels:
-    """Implements `backend.hook.Kernels`. See hook.c for how they enter llama.cpp's graphs."""
+    """One build of the kernels. See hook.c for how they enter llama.cpp's graphs."""
 
     def __init__(self, path: Path, fingerprint: str = "") -> None:
         library.start()
-        library.ggml()
         self.fingerprint = fingerprint
         """Identifies the build. Timings of these kernels are cached under it."""
         self.functions = ctypes.CDLL(str(path))
@@ -45,10 +52,8 @@ class Kernels:
             function = getattr(self.functions, name)
             function.restype, function.argtypes = result, arguments
         self.hook = ctypes.cast(self.functions.dl_hook, c_void_p)
+        """llama.cpp's `cb_eval`, whose argument is a `Workspace.pointer`."""
         self.instruction_set: str = self.functions.dl_instruction_set().decode()
-
-    def packed_weights(self, most_bytes: int, streaming: Streaming | None) -> "PackedWeights":
-        return PackedWeights(self, most_bytes, streaming)
 
     def read(self, data: NDArray[np.uint8], streams: int) -> int:
         """Reads nearly all of `data` in several streams, to time memory. Returns the number of bytes read."""
@@ -64,21 +69,19 @@ class Kernels:
 class PackedWeights:
     """A copy of one model's weights in the order that is fastest: see packing.h.
 
-    Each part is copied when it is first used.
+    Each part is copied when it is first used. All of the model's contexts share the copy.
     """
 
     def __init__(self, kernels: Kernels, most_bytes: int, streaming: Streaming | None) -> None:
-        self._kernels = kernels
-        self._pointer: int | None = kernels.functions.dl_copies_new(most_bytes, *streaming or (1, 0))
-
-    def workspace(self, most_threads: int) -> "Workspace":
-        return Workspace(self._kernels, most_threads, self._pointer)
+        self.kernels = kernels
+        self.pointer: int | None = kernels.functions.dl_copies_new(most_bytes, *streaming or (1, 0))
 
     def read_ahead(self) -> None:
-        self._kernels.functions.dl_stream_again(self._pointer)
+        """Starts to read from disk what the next pass will need. It is called between passes."""
+        self.kernels.functions.dl_stream_again(self.pointer)
 
     def close(self) -> None:
-        self._kernels.functions.dl_copies_free(self._pointer)
+        self.kernels.functions.dl_copies_free(self.pointer)
 
 
 class Workspace:
@@ -86,7 +89,6 @@ class Workspace:
 
     def __init__(self, kernels: Kernels, most_threads: int, copies: int | None = None) -> None:
         self._functions = kernels.functions
-        self.hook = kernels.hook
         self.pointer: int = self._functions.dl_open(most_threads, copies)
         if not self.pointer:
             raise MemoryError
@@ -95,10 +97,11 @@ class Workspace:
         self._functions.dl_close(self.pointer)
 
     def begin_pass(self, tokens: int, positions: object, owners: object) -> None:
+        """Two C arrays give each token's position, and the slot that it belongs to."""
         self._functions.dl_begin_pass(self.pointer, tokens, positions, owners)
 
     def wrap(self, graph_compute: int) -> int:
-        """Implements `backend.rpc_server.Wrap`, for one backend in a process."""
+        """Returns a function to call in place of a backend's `graph_compute`. A process can have only one."""
         return int(self._functions.dl_wrap(self.pointer, graph_compute))
 
     @property

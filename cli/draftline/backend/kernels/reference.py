@@ -1,4 +1,4 @@
-"""What the kernels should compute, written plainly in float64, and random inputs to try them on."""
+"""Computes in plain float64 what the kernels should, and makes random weights to try them on."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Check a fresh build: the hook takes its nodes, the results are right, and no bit depends on the batch."""
+"""Checks that a new build of the kernels takes its nodes, gets them right, and ignores the batch size."""
 
 import sys
 from collections.abc import Callable
@@ -18,8 +18,8 @@ PRODUCT_TOLERANCE, ATTENTION_TOLERANCE = 0.02, 1e-5
 _TOKENS = 11
 
 
-def check(kernels: Kernels) -> None:
-    rng = np.random.default_rng(0)
+def _main(path: str) -> None:
+    kernels, rng = Kernels(Path(path)), np.random.default_rng(0)
     for name in FORMATS:
         _check_product(kernels, GGMLQuantizationType[name], rng)
     _check_experts(kernels, rng)
@@ -49,7 +49,7 @@ def _check_experts(kernels: Kernels, rng: np.random.Generator) -> None:
     x, chosen = rng.standard_normal((_TOKENS, 1, 256), np.float32), rng.integers(0, 3, (_TOKENS, 2), np.int32)
     _compare(
         "the product with experts",
-        lambda count, threads: probe.experts(kernels, kind, weights, x[:count], chosen[:count], threads),
+        lambda count, threads: probe.product(kernels, kind, weights, x[:count], threads, chosen[:count]),
         reference.experts(kind, weights, x, chosen),
         PRODUCT_TOLERANCE,
     )
@@ -71,16 +71,13 @@ def _compare(
 ) -> None:
     whole = run(_TOKENS, 2)
     if not whole.taken:
-        raise RuntimeError(f"the hook did not take {name}")
+        sys.exit(f"the hook did not take {name}")
     if not reference.error(whole.values, expected) < tolerance:
-        raise RuntimeError(f"{name} is wrong")
+        sys.exit(f"{name} is wrong")
     for count in range(1, _TOKENS):
         if not np.array_equal(run(count, 1).values, whole.values[:count]):
-            raise RuntimeError(f"{name} changes with the batch")
+            sys.exit(f"{name} changes with the batch")
 
 
 if __name__ == "__main__":
-    try:
-        check(Kernels(Path(sys.argv[1])))
-    except RuntimeError as error:
-        sys.exit(str(error))
+    _main(sys.argv[1])

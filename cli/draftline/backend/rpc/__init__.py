@@ -1,1 +1,1 @@
-"""Both ends of a connection to a worker. They relay llama.cpp's RPC protocol, and make it fail gracefully."""
+"""Connects clients to workers. Both ends relay llama.cpp's RPC protocol, and make it fail gracefully."""

@@ -1,4 +1,4 @@
-"""The client's end: a relay between llama.cpp and one worker.
+"""Relays between this process's llama.cpp and one worker, so that losing the worker is only an error.
 
 On its own, llama.cpp aborts the process when a worker dies, and waits for ever when one goes silent. So it is
 connected to this relay instead. When the worker fails, the relay answers in its place with zeros. The call in
@@ -83,9 +83,8 @@ class Link:
         self.address, self._timeout, self._process = address_text(host, port), timeout, os.getpid()
         self._failure, self._flags = "", 0
         try:
-            self._remote = _Remote(
-                socket.create_connection((host, port), min(timeout, _CONNECT_SECONDS)), timeout
-            )
+            connection = socket.create_connection((host, port), min(timeout, _CONNECT_SECONDS))
+            self._remote = _Remote(connection, timeout)
         except (OSError, UnicodeError) as error:
             raise WorkerError(
                 f"The worker {self.address} cannot be reached ({brief(error)}): "
@@ -116,10 +115,10 @@ class Link:
         if self._failure:
             raise WorkerError(f"The worker {self.address} {self._failure}.")
 
-    def cut(self) -> None:
+    def cut(self, failure: str = "has been disconnected: make a new Engine") -> None:
         """Disconnects from the worker, which then frees our buffers, and ends any wait for it."""
         if not self.is_inherited:
-            self._failure = self._failure or "has been disconnected: make a new Engine"
+            self._failure = self._failure or failure
             with suppress(OSError):
                 self._remote.socket.shutdown(socket.SHUT_RDWR)
 
@@ -184,21 +183,15 @@ class Link:
         """Records and swallows a failure. The connection is then shut, so every later use fails at once."""
         try:
             yield
-        except (OSError, EOFError, _NotAReplyError) as error:
-            self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        if isinstance(error, TimeoutError):
-            failure = (
+        except TimeoutError:
+            self.cut(
                 f"has not answered for {self._timeout:g} seconds or more: check it and the network, "
                 "or raise --rpc-timeout"
             )
-        elif isinstance(error, _NotAReplyError):
-            failure = "does not speak llama.cpp's RPC protocol: give the address of a `draftline worker`"
-        else:
-            failure = "has closed the connection: see what it has printed, and start it again"
-        self._failure = self._failure or failure
-        self.cut()
+        except _NotAReplyError:
+            self.cut("does not speak llama.cpp's RPC protocol: give the address of a `draftline worker`")
+        except (OSError, EOFError):
+            self.cut("has closed the connection: see what it has printed, and start it again")
 
 
 def in_plain_words(logged: str) -> str:

@@ -1,4 +1,4 @@
-"""The framing of llama.cpp's RPC protocol (version 10), and the heartbeat that draftline adds to it.
+"""Frames the messages of llama.cpp's RPC protocol (version 10), and the heartbeat that draftline adds.
 
 A request is a command of one byte, a length of eight, and a body. Some commands are answered, with a length
 and a body. One side speaks at a time.

@@ -1,4 +1,4 @@
-"""The worker's end: it listens, and relays each client to a llama.cpp server.
+"""Listens for a worker's clients, and relays each to a llama.cpp server of its own.
 
 The relay adds what llama.cpp's server lacks: several clients at once, a heartbeat while it computes, the
 memory that is really free, and a limit on what is lent.
@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from draftline.backend.rpc import protocol
+from draftline.backend.rpc.pool import Pool
 from draftline.backend.rpc.protocol import NUMBER, REQUEST, Command, Wire
-from draftline.backend.rpc.servers import Servers
 from draftline.errors import DraftlineError, InputError, brief
 from draftline.reporting import Reporter
 from draftline.settings.addresses import address_text
@@ -42,12 +42,12 @@ class Worker:
     """`limit` is the most bytes to lend of each device. `available` gives this machine's free memory."""
 
     def __init__(
-        self, servers: Servers, limit: int | None, available: Callable[[], int], reporter: Reporter
+        self, pool: Pool, limit: int | None, available: Callable[[], int], reporter: Reporter
     ) -> None:
-        self._servers, self._limit, self._available, self._reporter = servers, limit, available, reporter
+        self._pool, self.limit, self._available, self._reporter = pool, limit, available, reporter
         self._lent: Counter[int] = Counter()
         self._lock = threading.Lock()
-        self.flags = protocol.HAS_HEARTBEAT | (protocol.NO_PADDING if servers.devices[0].is_cpu else 0)
+        self.flags = protocol.HAS_HEARTBEAT | (protocol.NO_PADDING if pool.devices[0].is_cpu else 0)
 
     def serve(self, listener: socket.socket) -> NoReturn:
         while True:
@@ -55,23 +55,14 @@ class Worker:
                 threading.Thread(target=self._serve_one, args=listener.accept(), daemon=True).start()
 
     def free(self, device: int, reported: int) -> int:
-        """Returns the bytes left to lend.
-
-        For a CPU it asks the system, as ggml reports all memory as free.
-        """
-        free = self._available() if self._servers.devices[device].is_cpu else reported
-        return free if self._limit is None else max(min(free, self._limit - self._lent[device]), 0)
-
-    def total(self, reported: int) -> int:
-        return reported if self._limit is None else min(reported, self._limit)
+        """Returns the bytes left to lend. For a CPU it asks the system, as ggml calls all memory free."""
+        free = self._available() if self._pool.devices[device].is_cpu else reported
+        return free if self.limit is None else max(min(free, self.limit - self._lent[device]), 0)
 
     def lend(self, device: int, size: int) -> bool:
-        """Counts `size` bytes as lent, or returns False if over the limit.
-
-        A negative size gives them back.
-        """
+        """Counts `size` bytes as lent, or returns False if over the limit. A negative size gives back."""
         with self._lock:
-            if fits := self._limit is None or self._lent[device] + size <= self._limit:
+            if fits := self.limit is None or self._lent[device] + size <= self.limit:
                 self._lent[device] += size
         return fits
 
@@ -80,7 +71,7 @@ class Worker:
         *_, matrices, stacks, _, _, matrix_bytes = _SHAPE.unpack_from(request)
         name = f"{NUMBER.unpack(request[-NUMBER.size :])[0]:016x}"
         with suppress(OSError):
-            cache = self._servers.cache
+            cache = self._pool.options.cache
             if cache and (cache / name).stat().st_size != stacks * matrices * matrix_bytes:
                 (cache / name).unlink()
 
@@ -94,12 +85,12 @@ class Worker:
             client.read(len(protocol.PLAIN_TCP))
             connection.settimeout(None)
             try:
-                server = self._servers.take()
+                server = self._pool.take()
                 try:
                     with server.connect() as inner:
                         _Session(self, client, Wire(inner)).run()
                 finally:
-                    self._servers.give_back(server)
+                    self._pool.give_back(server)
             except DraftlineError as error:
                 self._reporter.note(f"{peer[0]} could not be served. {error}")
 
@@ -156,7 +147,7 @@ class _Session:
             self._reply(self._allocate(body))
         elif command == Command.MEMORY:
             (device,), (free, total) = _DEVICE.unpack(body), _PAIR.unpack(self._ask(command, body))
-            self._reply(_PAIR.pack(self._worker.free(device, free), self._worker.total(total)))
+            self._reply(_PAIR.pack(self._worker.free(device, free), min(total, self._worker.limit or total)))
         elif command == Command.FREE:
             self._server.send(REQUEST.pack(command, len(body)) + body)
             device, size = self._buffers.pop(body, (0, 0))

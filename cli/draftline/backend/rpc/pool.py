@@ -1,20 +1,18 @@
-"""A worker's llama.cpp processes.
+"""Starts and keeps a worker's llama.cpp servers. Each has one client, so a crash takes only that one."""
 
-Each serves one client at a time, so a crash takes only that client along.
-"""
-
-import json
+import pickle
 import queue
 import socket
-import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import NamedTuple
 
-from draftline.errors import InputError, RunError
+from draftline.errors import DraftlineError, RunError
+from draftline.reporting import Reporter
 
 _START_SECONDS = 30
 _HANDOVER_SECONDS = 0.25
@@ -35,35 +33,31 @@ class Lent(NamedTuple):
 class Options(NamedTuple):
     threads: int | None
     kernels: str
-    cache: str | None
+    cache: Path | None
     """The folder in which weights are cached."""
     verbose: bool
+    new_reporter: Callable[[], Reporter]
 
 
 class Server:
-    """It runs `commands/worker_server.py`, on a loopback port of its own, and ends when this process does."""
+    """A process that runs `server.py`, on a loopback port of its own, and ends when this process does."""
 
     def __init__(self, options: Options) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "draftline.commands.worker_server"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Out of the reach of Ctrl-C.
-        )
+        command = [sys.executable, "-P", "-m", f"{__package__}.server"]
+        # In a session of its own, it is out of the reach of Ctrl-C.
+        self._process = Popen(command, stdin=PIPE, stdout=PIPE, start_new_session=True)
         assert self._process.stdin
         assert self._process.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps(options), file=self._process.stdin, flush=True)
-        answer = json.loads(
-            self._process.stdout.readline() or '{"error": "llama.cpp did not start: try -v."}'
-        )
-        if "error" in answer:
+        try:
+            pickle.dump(options, self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            answer = RunError("llama.cpp did not start: try -v.")
+        if isinstance(answer, DraftlineError):
             self.close()
-            kind = InputError if answer.get("status") == InputError.exit_status else RunError
-            raise kind(answer["error"])
-        self._port: int = answer["port"]
-        self.devices = [Lent(*device) for device in answer["devices"]]
+            raise answer
+        self._port, self.devices = answer
 
     @property
     def is_alive(self) -> bool:
@@ -83,21 +77,21 @@ class Server:
             self._process.kill()
 
 
-class Servers:
-    """A pool of servers, which keeps one idle for the next client."""
+class Pool:
+    """It keeps one server idle for the next client."""
 
     def __init__(self, options: Options) -> None:
-        self._start = partial(Server, options)
+        self.options = options
         self._idle: queue.Queue[Server] = queue.Queue(1)
-        self._idle.put(first := self._start())
-        self.devices, self.cache = first.devices, Path(options.cache) if options.cache else None
+        self._idle.put(first := Server(options))
+        self.devices: list[Lent] = first.devices
 
     def take(self) -> Server:
         with suppress(queue.Empty):
             if (server := self._idle.get(timeout=_HANDOVER_SECONDS)).is_alive:
                 return server
             server.close()
-        return self._start()
+        return Server(self.options)
 
     def give_back(self, server: Server) -> None:
         try:
