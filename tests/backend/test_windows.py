@@ -82,7 +82,7 @@ def two_turns(engine, **options):
 
 
 def test_a_chat_gets_the_tokens_of_a_whole_cache_and_does_not_read_its_first_turn_again(kernels, files):
-    with Engine(model=files[0], ctx_size=2048, parallel=16) as whole:
+    with Engine(model=files[0], ctx_size=2048, parallel=16, threads=1) as whole:
         assert not whole._pair.main.arithmetic[-1]
         expected = [reply.tokens for reply in two_turns(whole, strategy="off")]
     with Engine(model=files[0], draft=files[1], ctx_size=2048) as engine:
@@ -96,7 +96,7 @@ def test_a_chat_gets_the_tokens_of_a_whole_cache_and_does_not_read_its_first_tur
 
 def test_the_prompt_cache_serves_where_the_window_was_saved_whole(kernels, files, monkeypatch):
     def asked(prompt, **options):
-        with Engine(model=files[0], ctx_size=2048, **options) as engine:
+        with Engine(model=files[0], ctx_size=2048, threads=1, **options) as engine:
             return engine.generate(prompt, seed=1, max_tokens=20)
 
     monkeypatch.setattr(scheduler, "_SLOW_SECONDS", 0)

@@ -102,9 +102,10 @@ def test_the_sources_that_use_ggml_compile_without_a_warning(tmp_path, source):
 )
 def test_a_set_compiles_to_its_real_instructions_even_where_it_cannot_run(tmp_path, name, instruction):
     compiler, _ = instruction_sets.toolchain(SETS[name].machine)
-    instruction_sets.compile_all([*compiler, *SETS[name].flags, *instruction_sets.WARNINGS, "-S"], tmp_path)
-    for source in ("formats_32.s", "blocks.s", "limits.s"):
-        assert re.search(instruction, (tmp_path / source).read_text())
+    instruction_sets.compile_all([*compiler, *SETS[name].flags, *instruction_sets.WARNINGS], tmp_path)
+    objdump = "objdump" if compiler == ["cc"] else compiler[0].replace("gcc", "objdump")
+    for built in ("formats_32.o", "blocks.o", "limits.o"):
+        assert re.search(instruction, subprocess.check_output([objdump, "-d", tmp_path / built], text=True))
 
 
 @every_format

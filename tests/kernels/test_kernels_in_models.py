@@ -34,9 +34,8 @@ def test_nodes_that_are_not_covered_are_left_to_ggml(kernels):
 
 def logits_by_width(path, kernels, widths, threads=1, split=1, repack=True):
     """The last 32 rows, read at each width. They lie past 512 cells, where ggml changes its order of sums."""
-    with closing(
-        Solo.load(path, context_size=1024, threads=threads, kernels=kernels, repack=repack)
-    ) as model:
+    model = Solo.load(path, context_size=1024, threads=threads, kernels=kernels, repack=repack)
+    with closing(model):
         model.extend(TOKENS[:split], 0, 0)
         model.extend(TOKENS[split:608], split, 0)
         for width in widths:

@@ -17,7 +17,7 @@ import pytest
 from draftline import Engine, InputError, RunError
 from draftline.backend import devices, library
 from draftline.backend.rpc.protocol import PLAIN_TCP, REQUEST, Command, Wire
-from lab.loopback_workers import Proxy
+from lab.loopback_workers import LoopbackWorker, Proxy
 from tests.rigs import architectures, tiny
 from tests.rigs.clocks import flat_clock
 from tests.rigs.process import DRAFTLINE, assert_refused, draftline, json_of
@@ -79,6 +79,13 @@ def test_it_listens_on_loopback_warns_and_ends_with_its_servers():
 )
 def test_bad_options(option):
     assert_refused(draftline("worker", *option))
+
+
+def test_a_server_that_cannot_start_gives_the_worker_its_error(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "CC"}
+    environment |= {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    done = draftline("worker", "--port", 0, "--kernels", "on", env=environment)
+    assert_refused(done, "--kernels on cannot be met", "no C compiler")
 
 
 def test_an_absent_worker(main_gguf):
@@ -256,14 +263,20 @@ def test_a_build_without_rpc_gives_the_fix(main_gguf, monkeypatch):
         Engine(model=main_gguf, rpc="127.0.0.1:1")
 
 
+@pytest.fixture(scope="module")
+def on_kernels(kernels):
+    """The addresses of two workers that run our kernels."""
+    options = "-t", 1, "--kernels", "on"
+    with closing(LoopbackWorker(*options)) as first, closing(LoopbackWorker(*options)) as second:
+        yield [first.address, second.address]
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3moe", "gemma3", "lfm2"])
-def test_a_cpu_worker_on_our_kernels_gives_the_same_bits_with_any_draft(kernels, tmp_path, new_worker, name):
+def test_a_cpu_worker_on_our_kernels_gives_the_same_bits_with_any_draft(tmp_path, on_kernels, name):
     path, draft = (architectures.write(tmp_path / f"{noise}.gguf", name, noise) for noise in (0, 0.1))
-    asked, rpc = (
-        {"seed": 1, "max_tokens": 60, "logprobs": 2},
-        [new_worker("--kernels", "on").address for _ in range(2)],
-    )
-    with Engine(model=path, draft=draft, rpc=rpc, tensor_split="1,2") as engine:
+    # Raw, because this also runs under AddressSanitizer, which cannot start in the templates' sandbox.
+    asked = {"seed": 1, "max_tokens": 60, "logprobs": 2, "raw": True}
+    with Engine(model=path, draft=draft, rpc=on_kernels, tensor_split="1,2") as engine:
         flat_clock(engine)
         plain = engine.generate("A prompt.", **asked, strategy="off")
         for options in ({"draft_max": 4}, {"strategy": "auto", "draft_max": 30}):

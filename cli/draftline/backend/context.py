@@ -228,7 +228,8 @@ class Context:
         params.n_outputs_max = MAX_WIDTH
         if self.can_branch:
             # Trees use all the sequences whatever `n_seq_max` is: see `Batch.allow_all_sequences`. It must
-            # not be 1, or some architectures would assume that sequence 0 is the only one.
+            # not be 1, or some architectures would assume that sequence 0 is the only one. On a device it is
+            # 2, because Metal would reserve gigabytes for the attention of 256.
             params.kv_unified = True
             params.n_seq_max = layout.windows or (2 if weights.offload else SEQUENCES)
         else:
