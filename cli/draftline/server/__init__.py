@@ -1,1 +1,1 @@
-"""`draftline serve`: the engine over HTTP. Each protocol is one file that implements `exchange.Exchange`."""
+"""The HTTP server of `draftline serve`, which gives the engine OpenAI's and Anthropic's APIs."""

@@ -1,4 +1,4 @@
-"""Who may use the server.
+"""Decides who may use the server, by API key, host name and origin.
 
 A web page can make its reader's browser send requests to 127.0.0.1. Such a request has the page's `Origin`,
 or after DNS rebinding the page's name as its `Host`, so both headers are checked.
@@ -8,7 +8,7 @@ import hmac
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from draftline.errors import InputError
 from draftline.server.problems import RefusedError
@@ -16,14 +16,15 @@ from draftline.server.problems import RefusedError
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([\w.-]+)(?::\d+)?")
 
 
-def is_loopback(host: str) -> bool:
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    """Returns the address of a host that needs no DNS."""
     try:
-        return ip_address(host).is_loopback
+        return ip_address("127.0.0.1" if host.lower() == "localhost" else host)
     except ValueError:
-        return host.lower() == "localhost"
+        return None
 
 
-def host_in(header: str) -> str | None:
+def _host_in(header: str) -> str | None:
     """Returns the host that a header names, without its port."""
     found = _HOST.fullmatch(header.strip().lower())
     return found and (found[1] or found[2].removesuffix("."))
@@ -38,10 +39,8 @@ class Access:
     """In both, `*` allows any."""
 
     def check_source(self, headers: Mapping[str, str]) -> None:
-        host = host_in(headers.get("host", "localhost"))
-        if not (
-            host and (_is_address(host) or not {"*", host}.isdisjoint(self.hosts) or host == "localhost")
-        ):
+        host = _host_in(headers.get("host", "localhost"))
+        if not host or ({"*", host}.isdisjoint(self.hosts) and not _address(host)):
             raise RefusedError(
                 403, "This server does not go by the name in the Host header: start it with --allow-host."
             )
@@ -75,12 +74,12 @@ def checked_access(
         raise InputError(
             "An API key is empty, or has a character that no header can carry: use letters and digits."
         )
-    if not (keys or no_key or is_loopback(host)):
+    if not (keys or no_key or ((address := _address(host)) and address.is_loopback)):
         raise InputError(
             f"Other machines could use a server on {host or 'every address'}: add --api-key, or else "
             "--no-api-key to allow that."
         )
-    names = {name if name == "*" else host_in(name) for name in hosts}
+    names = {name if name == "*" else _host_in(name) for name in hosts}
     if None in names:
         raise InputError("--allow-host takes a name such as box.local, with no http://: correct it.")
     pages = frozenset(origin.lower().rstrip("/") for origin in origins)
@@ -89,11 +88,3 @@ def checked_access(
             "--allow-origin takes an address such as http://localhost:3000, with no path: correct it."
         )
     return Access(tuple(keys), frozenset(filter(None, [*names, host.lower()])), pages)
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True

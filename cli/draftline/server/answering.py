@@ -1,16 +1,18 @@
-"""Answer one request over HTTP, whole or as server-sent events, for as long as its client is there."""
+"""Answers one request over HTTP, whole or as server-sent events, for as long as its client is there."""
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from draftline.engine.handle import Handle
 from draftline.engine.reply import Reply
-from draftline.server.problems import refusal_for
+from draftline.server.problems import refusal_for, stopping
 from draftline.server.protocols.exchange import Exchange, Json
-from draftline.server.service import Order
+from draftline.server.service import Service
 
 PING_SECONDS = 10.0
 _STREAM_HEADERS = [
@@ -28,48 +30,84 @@ def json_response(value: Json, status: int = 200, headers: Mapping[str, str] | N
 class Answering(Response):
     """Sends the answer to one request. An error before the first byte is raised, to get its own status."""
 
-    def __init__(self, exchange: Exchange, order: Order, on_failure: Callable[[Exception], None]) -> None:
-        self._exchange, self._order, self._on_failure = exchange, order, on_failure
+    def __init__(self, exchange: Exchange, service: Service, on_failure: Callable[[Exception], None]) -> None:
+        self._exchange, self._service, self._on_failure = exchange, service, on_failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await _unless_gone(self._answer(scope, receive, send), receive)
-        finally:
-            self._order.cancel()
+        async with self._service.submitted(self._exchange) as handles:
+            self._exchange.outputs = [handle.output for handle in handles]
+            is_streamed = self._exchange.is_streamed
+            work = self._stream(handles, send) if is_streamed else self._whole(handles, scope, receive, send)
+            await _unless_gone(work, receive)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._order.start()
-        if self._exchange.is_streamed:
-            await self._stream(send)
-        else:
-            await json_response(self._exchange.whole(await self._order.replies()))(scope, receive, send)
+    async def _whole(self, handles: list[Handle], scope: Scope, receive: Receive, send: Send) -> None:
+        async for _ in _changes(handles, pieces=False):
+            pass
+        replies = [*map(_reply, handles)]
+        response = await self._service.in_thread(lambda: json_response(self._exchange.whole(replies)))
+        await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        exchange = self._exchange
-        replies: dict[int, Reply] = {}
+    async def _stream(self, handles: list[Handle], send: Send) -> None:
+        exchange, unfinished, clock = self._exchange, dict(enumerate(handles)), asyncio.get_running_loop().time
+        ping_at = 0.0
 
         async def write(events: Iterable[Json | str | None], *, is_last: bool = False) -> None:
-            body = "".join(map(exchange.encoded, events)).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+            def encode() -> bytes:
+                return "".join(map(exchange.encoded, events)).encode()
+
+            nonlocal ping_at
+            # Log probabilities can run to megabytes. Anything else is encoded sooner than a thread wakes.
+            body = await self._service.in_thread(encode) if "logprobs" in exchange.options else encode()
+            if body or is_last:
+                await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+                ping_at = clock() + PING_SECONDS
+
+        def news() -> Iterator[Json]:
+            for choice, handle in [*unfinished.items()]:
+                has_ended = handle.done()  # Asked first, as the last pieces come before the end.
+                for piece in iter(handle.poll, None):
+                    yield from exchange.on_piece(choice, piece)
+                if has_ended:
+                    yield from exchange.on_end(choice, _reply(unfinished.pop(choice)))
 
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         await write(exchange.opening())
         try:
-            async for events in self._order.events(PING_SECONDS):
-                written: list[Json] = []
-                for choice, event in events:
-                    if isinstance(event, Reply):
-                        replies[choice] = event
-                    written += (
-                        exchange.on_end(choice, event)
-                        if isinstance(event, Reply)
-                        else exchange.on_piece(choice, event)
-                    )
-                await write(written if events else [exchange.ping()])
-            await write(exchange.closing([replies[choice] for choice in sorted(replies)]), is_last=True)
+            async for _ in _changes(handles, pieces=True):
+                await write(news())
+                if clock() >= ping_at:
+                    await write([exchange.ping()])
+            await write(exchange.closing([*map(_reply, handles)]), is_last=True)
         except Exception as error:
             self._on_failure(error)
             await write([exchange.failure(refusal_for(error))], is_last=True)
+
+
+async def _changes(handles: list[Handle], *, pieces: bool) -> AsyncIterator[None]:
+    """Yields whenever an answer may have gone on or a ping may be due, and once after all have ended."""
+    loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        if not changed.is_set():
+            with suppress(RuntimeError):  # The event loop has been closed.
+                loop.call_soon_threadsafe(changed.set)
+
+    for handle in handles:
+        handle.watch(wake, pieces=pieces)
+    while not all(handle.done() for handle in handles):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PING_SECONDS / 10):
+                await changed.wait()
+        changed.clear()
+        yield
+    yield
+
+
+def _reply(handle: Handle) -> Reply:
+    """Returns the reply of an answer that has ended. While its client is there, only stopping cancels one."""
+    if handle.output.outcome is None:
+        raise stopping()
+    return handle.result()
 
 
 async def _unless_gone(work: Awaitable[None], receive: Receive) -> None:

@@ -1,4 +1,4 @@
-"""The routes, and what every request goes through on its way to one."""
+"""The server's routes, and the checks, log line and error handling that every request goes through."""
 
 import asyncio
 import time
@@ -14,6 +14,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from draftline.errors import WorkerError
+from draftline.server import limits
 from draftline.server.access import Access
 from draftline.server.answering import Answering, json_response
 from draftline.server.problems import RefusedError, refusal_for, stopping
@@ -24,7 +26,6 @@ from draftline.server.protocols.fields import Fields
 from draftline.server.protocols.messages import AnthropicMessage
 from draftline.server.protocols.responses import OpenAiResponse
 from draftline.server.service import Service
-from draftline.text.files import MAX_PROMPT_BYTES
 
 PROTOCOLS: dict[str, type[Exchange]] = {
     "/chat/completions": ChatCompletion,
@@ -46,6 +47,8 @@ class App:
     log: Callable[[str], None]
     is_overloaded: Callable[[], bool] = bool
     """Whether there are more connections than allowed."""
+    lost_worker: WorkerError | None = None
+    """Once it is set, no request can be answered, and the server has to end."""
     _started: int = field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:
@@ -125,13 +128,14 @@ class App:
 
     def _on_failure(self, error: Exception) -> None:
         """A bug is logged without its message, which might quote a prompt."""
+        if isinstance(error, WorkerError):
+            self.lost_worker = error
         if not isinstance(error, HTTPException) and refusal_for(error).status == 500:
             frames = "".join(traceback.format_tb(error.__traceback__))
             self.log(f"draftline has a bug ({type(error).__name__}): report this.\n{frames}")
 
     async def _answer(self, protocol: type[Exchange], request: Request) -> Response:
-        exchange = await self._exchange(protocol, request)
-        return Answering(exchange, self.service.admit(exchange), self._on_failure)
+        return Answering(await self._exchange(protocol, request), self.service, self._on_failure)
 
     async def _count_tokens(self, protocol: type[Exchange], request: Request) -> Response:
         exchange = await self._exchange(protocol, request)
@@ -140,9 +144,15 @@ class App:
         return json_response({"input_tokens": count, **kind})
 
     async def _exchange(self, protocol: type[Exchange], request: Request) -> Exchange:
+        def read(body: bytes) -> Exchange:
+            limits.check_values(body)
+            found = protocol(Fields.parsed(body), self.service.model)
+            limits.check_text(found.prompts, found.options, found.choices, self.service.engine.context_size)
+            return found
+
         try:
             body = await asyncio.wait_for(_body(request), BODY_SECONDS)
-            return await self.service.in_thread(lambda: protocol(Fields.parsed(body), self.service.model))
+            return await self.service.in_thread(partial(read, body))
         except TimeoutError:
             raise RefusedError(
                 408, f"The body did not arrive within {BODY_SECONDS:g} s: send it again."
@@ -181,17 +191,15 @@ class App:
         return json_response({"status": "ok"})
 
     async def _metrics(self, _request: Request) -> Response:
+        self.service.record_ended()
         text = self.service.metrics.text(*self.service.counts)
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
 async def _body(request: Request) -> bytes:
-    too_large = f"The body is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB: send a shorter one."
-    if int(request.headers.get("content-length", 0)) > MAX_PROMPT_BYTES:
-        raise RefusedError(413, too_large)
+    limits.check_bytes(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_PROMPT_BYTES:
-            raise RefusedError(413, too_large)
+        limits.check_bytes(len(body))
     return bytes(body)

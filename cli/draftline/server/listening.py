@@ -1,4 +1,4 @@
-"""Run the application on uvicorn, and stop it in good order."""
+"""Runs the HTTP application on uvicorn, and stops it in good order."""
 
 import asyncio
 import errno
@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from draftline.errors import InputError, WorkerError, brief
+from draftline.errors import InputError, brief
 from draftline.server.app import App
 from draftline.settings.addresses import address_text
 
@@ -81,15 +81,18 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(grace) + 1 + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
-        self._service, self._grace = app.service, grace
-        self._lost: WorkerError | None = None
+        self._app, self._service, self._grace = app, app.service, grace
         app.is_overloaded = lambda: len(self.server_state.connections) > most_connections
-        app.service.on_lost_worker = self._on_lost_worker
 
     def serve_on(self, listener: socket.socket) -> None:
-        self.run([listener])
-        if self._lost:
-            raise self._lost
+        with self._service.threads:  # They use the engine, so they have to end before it closes.
+            self.run([listener])
+        if self._app.lost_worker:
+            raise self._app.lost_worker
+
+    async def on_tick(self, counter: int) -> bool:
+        """Returns whether to stop."""
+        return bool(self._app.lost_worker) or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
@@ -101,6 +104,3 @@ class Server(uvicorn.Server):
         self._service.is_stopping = True
         asyncio.get_running_loop().call_later(self._grace, self._service.end_all)
         await super().shutdown(sockets)
-
-    def _on_lost_worker(self, error: WorkerError) -> None:
-        self._lost, self.should_exit = error, True

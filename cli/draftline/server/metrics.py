@@ -1,7 +1,7 @@
-"""Counters, in Prometheus's text format."""
+"""Counts the server's tokens, seconds and responses, and prints them in Prometheus's text format."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from draftline.engine.output import Output
 
@@ -41,21 +41,17 @@ class Metrics:
             self._totals[name] += amount
 
     def text(self, running: int, waiting: int) -> str:
-        by_route = {
-            f'{{route="{route}",status="{status}"}}': n
-            for (route, status), n in sorted(self.responses.items())
-        }
-        families: list[tuple[str, str, str, Mapping[str, float]]] = [
-            *(
-                (f"{name}_total", "counter", about, {"": self._totals[name]})
-                for name, about in _COUNTERS.items()
-            ),
-            ("responses_total", "counter", "HTTP responses.", by_route),
-            ("answers_running", "gauge", "Answers that share the passes now.", {"": running}),
-            ("answers_waiting", "gauge", "Answers that wait for their turn.", {"": waiting}),
-        ]
-        return "".join(
-            f"# HELP draftline_{name} {about}\n# TYPE draftline_{name} {kind}\n"
-            + "".join(f"draftline_{name}{labels} {value:.15g}\n" for labels, value in samples.items())
-            for name, kind, about, samples in families
-        )
+        lines: list[str] = []
+        for name, about in _COUNTERS.items():
+            lines += _family(f"{name}_total", about, {"": self._totals[name]})
+        by_route = {f'{{route="{route}",status="{code}"}}': n for (route, code), n in self.responses.items()}
+        lines += _family("responses_total", "HTTP responses.", by_route)
+        lines += _family("answers_running", "Answers that share the passes now.", {"": running})
+        lines += _family("answers_waiting", "Answers that wait for their turn.", {"": waiting})
+        return "\n".join(lines) + "\n"
+
+
+def _family(name: str, about: str, by_labels: Mapping[str, float]) -> Iterator[str]:
+    yield f"# HELP draftline_{name} {about}"
+    yield f"# TYPE draftline_{name} {'counter' if name.endswith('_total') else 'gauge'}"
+    yield from (f"draftline_{name}{labels} {value:.15g}" for labels, value in sorted(by_labels.items()))

@@ -1,4 +1,4 @@
-"""What can go wrong with a request, with its HTTP status, in each protocol's shape."""
+"""Turns an error into an HTTP status and a body in OpenAI's or Anthropic's shape."""
 
 import re
 from typing import Any
@@ -66,12 +66,9 @@ def refusal_for(error: Exception) -> RefusedError:
         return error
     if not isinstance(error, DraftlineError):
         return RefusedError(500, f"draftline has a bug ({type(error).__name__}: {brief(error)}): report it.")
-    message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), _advised(str(error)))
-    code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message, code=code)
-
-
-def _advised(message: str) -> str:
+    message = str(error)
     for old, new in _FOR_A_CLIENT.items():
         message = message.replace(old, new)
-    return message
+    message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)
+    code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message, code=code)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -258,7 +259,7 @@ class Settings:
     def constrained(self) -> bool:
         return bool(self.grammar or self.json_schema or self.tools)
 
-    @property
+    @cached_property
     def biases(self) -> dict[int, float]:
         return dict(map(parse_bias, self.logit_bias))
 

@@ -112,7 +112,7 @@ def _convert(name: str, value: object) -> Any:
         return _source(name, value)
     if name == "logit_bias" and isinstance(value, Mapping):
         value = [f"{token}{_signed(bias)}" for token, bias in value.items()]
-    if name in _LISTS:
+    elif name in _LISTS:
         value = _listed(name, value)
     if isinstance(value, Path) and name in ("model", "draft"):
         value = str(value)

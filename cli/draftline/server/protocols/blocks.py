@@ -1,23 +1,27 @@
-"""What the two protocols have in common whose reply is a list of blocks: reasoning, text and calls."""
+"""Converts between messages and the blocks of reasoning, text and calls that Messages and Responses use."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from draftline.engine.reply import Reply
-from draftline.server.protocols.exchange import Exchange, Json
+from draftline.server.limits import check_messages
+from draftline.server.protocols.exchange import Exchange, Json, new_id
 from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
 from draftline.text.messages import Message
 
 
+_Kind = Literal["thinking", "text", "call"]
+
+
 @dataclass
 class Block:
     number: int
-    kind: Literal["thinking", "text", "call"]
-    id: str
+    kind: _Kind
     call: CallPiece | None
+    id: str = field(default_factory=new_id)
     parts: list[str] = field(default_factory=list)
     is_cut: bool = False
 
@@ -59,33 +63,41 @@ class WithBlocks(Exchange):
         yield from self.on_stop(self.blocks[-1])
 
     def gather(self, replies: Sequence[Reply]) -> None:
-        """Make the blocks of a reply that is not streamed."""
+        """Makes the blocks of a reply that is not streamed."""
         for piece in self.outputs[0].parts:
             [*self.on_piece(0, piece)]
         [*self.on_end(0, replies[0])]
 
     def _begun_by(self, piece: Span | CallPiece) -> Block | None:
         if isinstance(piece, CallPiece):
-            return Block(len(self.blocks), "call", self.new_id(""), piece) if piece.is_first else None
-        block = Block(len(self.blocks), "thinking" if piece.thinking else "text", "", None)
-        if self.blocks and self.blocks[-1].kind == block.kind:
-            return None
-        block.id = self.new_id("")
-        return block
+            return Block(len(self.blocks), "call", piece) if piece.is_first else None
+        kind: _Kind = "thinking" if piece.thinking else "text"
+        return None if self.blocks and self.blocks[-1].kind == kind else Block(len(self.blocks), kind, None)
 
 
-def assistant_turn(messages: list[Message]) -> Message:
-    """Returns the message for an assistant's blocks: the last if it is the assistant's, or a new one."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
+class Transcript:
+    """Gathers a request's blocks into messages. Until the end, each text of a message is a list of parts."""
 
+    def __init__(self, system: str) -> None:
+        self._messages: list[Message] = []
+        if system:
+            self.start("system", system)
 
-def add_text(message: Message, key: str, text: str) -> None:
-    message[key] = "\n".join(filter(None, [message.get(key), text]))
+    def start(self, role: str, text: str, **more: str) -> None:
+        self._messages.append({"role": role, "content": [text], **more})
 
+    def add(self, role: str, part: object, key: str = "content") -> None:
+        """Adds to the last message if it has this role, and otherwise to a new one."""
+        if not self._messages or self._messages[-1]["role"] != role:
+            self.start(role, "")
+        self._messages[-1].setdefault(key, []).append(part)
 
-def add_call(message: Message, call_id: str, name: str, arguments: object) -> None:
-    message.setdefault("tool_calls", []).append(
-        {"id": call_id, "function": {"name": name, "arguments": arguments}}
-    )
+    def add_call(self, call_id: str, name: str, arguments: object) -> None:
+        self.add("assistant", {"id": call_id, "function": {"name": name, "arguments": arguments}}, "tool_calls")
+
+    def finish(self, field: str) -> list[Message]:
+        check_messages(self._messages, field)
+        for message in self._messages:
+            for key in message.keys() & {"content", "reasoning_content"}:
+                message[key] = "\n".join(filter(None, message[key]))
+        return self._messages

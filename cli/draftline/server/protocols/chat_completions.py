@@ -1,8 +1,9 @@
-"""OpenAI's `/v1/chat/completions`."""
+"""Reads and answers requests to OpenAI's `/v1/chat/completions`."""
 
 from collections.abc import Iterable, Sequence
 
 from draftline.engine.reply import Reply
+from draftline.server.limits import check_messages
 from draftline.server.problems import unsupported
 from draftline.server.protocols.choices import WithChoices, finish_reason
 from draftline.server.protocols.exchange import Json, read_effort, read_openai_tools
@@ -32,7 +33,8 @@ class ChatCompletion(WithChoices):
         fields.only("verbosity", "medium")
         if "functions" in fields or "function_call" in fields:
             raise unsupported("functions", "use tools and tool_choice")
-        return [fields.get("messages", list)]
+        check_messages(messages := fields.get("messages", list), "messages")
+        return [messages]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = []

@@ -1,19 +1,34 @@
-"""What OpenAI's two protocols with `choices` have in common."""
+"""The fields, chunks and usage that OpenAI's chat completions and completions have in common."""
 
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from draftline.engine.reply import Reply
-from draftline.server.protocols.exchange import Exchange, Json, read_choices, read_extras, timings
+from draftline.server.limits import MOST_ANSWERS
+from draftline.server.protocols.exchange import Exchange, Json, read_format, read_sampling, read_stops, timings
 from draftline.server.protocols.fields import Fields
+from draftline.text.files import Text
+from draftline.text.messages import text_of
 
 
 class WithChoices(Exchange):
     chunk_object: ClassVar[str]
 
     def read_common(self, fields: Fields) -> None:
-        read_extras(fields)
-        self.choices = read_choices(fields)
+        read_sampling(fields)
+        read_stops(fields, "stop")
+        fields.option("n_predict", "max_tokens", "max_completion_tokens", setting="max_tokens")
+        read_format(fields.inner("response_format"))
+        if "json_schema" in fields:
+            fields.set_json("json_schema", fields.get("json_schema", dict))
+        if grammar := fields.get("grammar", str, ""):
+            fields.options["grammar"] = Text(grammar)
+        if "prediction" in fields:
+            (prediction := fields.inner("prediction")).choice("type", ["content"], "content")
+            fields.options["prediction"] = Text(text_of(prediction.any("content"), "prediction.content"))
+        self.choices = fields.get("n", int, 1)
+        if not 1 <= self.choices <= MOST_ANSWERS:
+            raise fields.wrong("n", f"from 1 to {MOST_ANSWERS}", self.choices)
         self._has_usage_chunk = fields.inner("stream_options").get("include_usage", bool, False)
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:

@@ -6,9 +6,10 @@ from itertools import accumulate
 
 from draftline.engine.reply import Reply
 from draftline.engine.request import Completion
-from draftline.server.problems import RefusedError, unsupported
+from draftline.server.limits import MOST_ANSWERS, check_count
+from draftline.server.problems import unsupported
 from draftline.server.protocols.choices import WithChoices, finish_reason
-from draftline.server.protocols.exchange import MOST_CHOICES, Json
+from draftline.server.protocols.exchange import Json
 from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
@@ -26,10 +27,7 @@ class TextCompletion(WithChoices):
             fields.set("logprobs", 0 if logprobs is True else logprobs, "logprobs")
         fields.only("best_of", self.choices, 1)
         starts, suffix = _starts(fields), fields.get("suffix", str, "") or None
-        if len(starts) * self.choices > MOST_CHOICES:
-            raise RefusedError(
-                400, f"prompt and n ask for more than {MOST_CHOICES} answers: ask for fewer.", "n"
-            )
+        check_count(len(starts) * self.choices, MOST_ANSWERS, "answers, counting n for each", "prompt")
         self._echoes = [""] * len(starts)
         if fields.get("echo", bool, False):
             self._echoes = [start for start in starts if isinstance(start, str)]

@@ -1,36 +1,27 @@
-"""What every protocol has to do, and the fields that they have in common."""
+"""The base class of the HTTP APIs, and the readers of the fields that several of them have."""
 
 import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from draftline.engine.output import Output
 from draftline.engine.reply import Reply
 from draftline.engine.request import Completion
-from draftline.server.problems import RefusedError, unsupported
+from draftline.server.limits import LONGEST_STOP, MOST_ITEMS, MOST_STOPS, check_count
+from draftline.server.problems import RefusedError
 from draftline.server.protocols.fields import Fields
 from draftline.settings.schema import MAX_SEED
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
-from draftline.text.files import Text
-from draftline.text.messages import Prompt, text_of
+from draftline.text.messages import Prompt
 
 Json = dict[str, Any]
 
-MOST_CHOICES = 64
-
-_EFFORTS = {
-    "none": None,
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
-    "max": "high",
-}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_NEAREST_EFFORT = {"none": None, "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class Exchange:
@@ -44,13 +35,13 @@ class Exchange:
     """Whether a server-sent event has a line with its type."""
 
     def __init__(self, fields: Fields, model: str) -> None:
-        self.id, self.created, self.model = self.new_id(self.id_prefix), int(time.time()), model
+        self.id, self.created, self.model = self.id_prefix + new_id(), int(time.time()), model
         self.is_streamed = fields.get("stream", bool, False)
         self.options = fields.options
         self.choices = 1
         """The number of answers to each prompt."""
         self.outputs: Sequence[Output] = ()
-        """The service fills these in before anything is written."""
+        """One for each answer. They are filled in before anything is written."""
         self._scored: Counter[int] = Counter()
         fields.ignore("model", "metadata", "user", "service_tier")
         self.prompts = self.read(fields)
@@ -96,15 +87,18 @@ class Exchange:
         self._scored[choice] = len(output.tokens) if through is None else max(start, through + 1)
         return openai_logprobs(output, start, self._scored[choice])
 
-    @staticmethod
-    def new_id(prefix: str) -> str:
-        return prefix + secrets.token_hex(12)
+
+def new_id() -> str:
+    return secrets.token_hex(12)
 
 
 def read_sampling(fields: Fields) -> None:
     """Reads OpenAI's sampling fields, and those that llama-server and vLLM add."""
     fields.option("temperature", "top_p", "min_p")
     if (bias := fields.any("logit_bias", [])) != []:
+        if not isinstance(bias, dict):
+            raise fields.wrong("logit_bias", 'an object such as {"15043": 2}', bias)
+        check_count(len(bias), MOST_ITEMS, "tokens", "logit_bias")
         fields.set("logit_bias", bias, "logit_bias")
     if (seed := fields.any("seed")) is not None:
         # OpenAI takes any 64-bit seed. To llama-server, -1 means a random one.
@@ -126,21 +120,19 @@ def read_stops(fields: Fields, name: str) -> None:
     if (given := fields.any(name, "")) != "":
         fields.set("stop", given, name)
         stops: Any = fields.options["stop"]
-        if len(stops) > 64 or any(len(stop) > 1000 for stop in stops):
-            raise RefusedError(
-                400, f"{name} may have at most 64 texts of 1,000 characters: shorten it.", name
-            )
+        check_count(len(stops), MOST_STOPS, "texts", name)
+        check_count(max(map(len, stops), default=0), LONGEST_STOP, "characters in one text", name)
 
 
 def read_effort(fields: Fields, name: str) -> None:
     if name in fields:
-        effort = fields.choice(name, _EFFORTS)
+        effort = _NEAREST_EFFORT.get(word := fields.choice(name, _EFFORTS), word)
         fields.options |= {"reasoning_effort": effort, "think": effort is not None}
 
 
 def read_format(fields: Fields) -> None:
     """Reads `response_format`, or the field that has its job in another protocol."""
-    kind = fields.choice("type", {name: name for name in ("text", "json_object", "json_schema")}, "text")
+    kind = fields.choice("type", ("text", "json_object", "json_schema"), "text")
     inner = fields.inner("json_schema") if "json_schema" in fields else fields
     if kind == "json_schema" or (kind == "json_object" and "schema" in inner):
         fields.set_json("json_schema", inner.get("schema", dict))
@@ -151,26 +143,23 @@ def read_format(fields: Fields) -> None:
     fields.finish()
 
 
-def read_openai_tools(fields: Fields) -> None:
+def read_openai_tools(fields: Fields, flatten: Callable[[list[Any]], Iterable[object]] = iter) -> None:
+    tools: list[object] = []
     if "tools" in fields:
-        fields.set_json("tools", tools := fields.get("tools", list))
-    else:
-        tools = []
+        fields.set_json("tools", tools := [*flatten(fields.get("tools", list))])
     fields.option("parallel_tool_calls")
     if fields.has_text("tool_choice"):
-        fields.options["tool_choice"] = fields.choice(
-            "tool_choice", {one: one for one in ("auto", "none", "required")}
-        )
+        fields.options["tool_choice"] = fields.choice("tool_choice", ("auto", "none", "required"))
     elif "tool_choice" in fields:
         choice = fields.inner("tool_choice")
-        if choice.choice("type", {"function": False, "allowed_tools": True}):
-            _read_allowed_tools(choice.inner("allowed_tools") if "allowed_tools" in choice else choice, tools)
-        else:
+        if choice.choice("type", ("function", "allowed_tools")) == "function":
             fields.options["tool_choice"] = _name_in(choice)
+        else:
+            _read_allowed_tools(choice.inner("allowed_tools") if "allowed_tools" in choice else choice, tools)
 
 
 def _read_allowed_tools(fields: Fields, tools: list[Any]) -> None:
-    fields.options["tool_choice"] = fields.choice("mode", {"auto": "auto", "required": "required"}, "auto")
+    fields.options["tool_choice"] = fields.choice("mode", ("auto", "required"), "auto")
     names = {_name_in(one) for one in fields.each("tools")}
     fields.set_json(
         "tools", [one for at, one in enumerate(tools) if _name_in(Fields(one, f"tools[{at}]")) in names]
@@ -181,55 +170,27 @@ def _name_in(tool: Fields) -> str:
     return (tool.inner("function") if "function" in tool else tool).get("name", str)
 
 
-def read_extras(fields: Fields) -> None:
-    """Reads the fields that chat completions and completions have in common."""
-    read_sampling(fields)
-    read_stops(fields, "stop")
-    fields.option("n_predict", "max_tokens", "max_completion_tokens", setting="max_tokens")
-    read_format(fields.inner("response_format"))
-    if "json_schema" in fields:
-        fields.set_json("json_schema", fields.get("json_schema", dict))
-    if grammar := fields.get("grammar", str, ""):
-        fields.options["grammar"] = Text(grammar)
-    if "prediction" in fields:
-        prediction = fields.inner("prediction")
-        if prediction.get("type", str, "content") != "content":
-            raise unsupported("prediction.type", "use content")
-        fields.options["prediction"] = Text(text_of(prediction.any("content"), "prediction.content"))
-
-
-def read_choices(fields: Fields) -> int:
-    if not 1 <= (count := fields.get("n", int, 1)) <= MOST_CHOICES:
-        raise fields.wrong("n", f"from 1 to {MOST_CHOICES}", count)
-    return count
-
-
 def timings(replies: Sequence[Reply]) -> Json:
     """Returns llama-server's `timings`. For several choices, counts are totals and times the longest."""
     cached = sum(reply.cached_tokens for reply in replies)
-    parts = {
-        "prompt": (
-            sum(one.prompt_tokens for one in replies) - cached,
-            0,
-            max(one.prompt_seconds for one in replies),
-        ),
-        "predicted": (
-            sum(one.generated_tokens for one in replies),
-            len(replies),
-            max(one.decode_seconds for one in replies),
-        ),
+    read = sum(reply.prompt_tokens for reply in replies) - cached
+    written = sum(reply.generated_tokens for reply in replies)
+    return {
+        "cache_n": cached,
+        **_timing("prompt", read, read, max(reply.prompt_seconds for reply in replies)),
+        # A first token comes with its prompt, and so is not timed.
+        **_timing("predicted", written, written - len(replies), max(one.decode_seconds for one in replies)),
+        "draft_n": sum(reply.drafted for reply in replies),
+        "draft_n_accepted": sum(reply.accepted for reply in replies),
     }
-    found: Json = {"cache_n": cached}
-    for name, (count, untimed, seconds) in parts.items():  # A first token comes with its prompt.
-        found |= {
-            f"{name}_n": count,
-            f"{name}_ms": 1e3 * seconds,
-            f"{name}_per_token_ms": 1e3 * seconds / max(count - untimed, 1),
-            f"{name}_per_second": (count - untimed) / seconds if seconds else 0.0,
-        }
-    return found | {
-        "draft_n": sum(one.drafted for one in replies),
-        "draft_n_accepted": sum(one.accepted for one in replies),
+
+
+def _timing(name: str, tokens: int, timed: int, seconds: float) -> Json:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": 1e3 * seconds,
+        f"{name}_per_token_ms": 1e3 * seconds / max(timed, 1),
+        f"{name}_per_second": timed / seconds if seconds else 0.0,
     }
 
 

@@ -1,11 +1,12 @@
-"""Read the fields of a request's JSON. An error names the field, and none is ignored by accident."""
+"""Reads the fields of a request's JSON. An error names the field, and none is ignored by accident."""
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from draftline.errors import InputError, brief
+from draftline.server.limits import MOST_ITEMS, check_count
 from draftline.server.problems import RefusedError, unsupported
 from draftline.settings.values import check_layer
 from draftline.text.files import Text
@@ -47,9 +48,6 @@ class Fields:
     def any(self, name: str, default: object = None) -> Any:
         return self._left.pop(name, default)
 
-    def put(self, name: str, value: object) -> None:
-        self._left[name] = value
-
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """Returns a field's value. Without a default, the field is required."""
         value = self._left.pop(name, default)
@@ -59,16 +57,17 @@ class Fields:
             raise self.wrong(name, _KINDS[kind], value)
         return value
 
-    def choice(self, name: str, meanings: Mapping[str, T], default: str | None = None) -> T:
-        if (word := self.get(name, str, default)) not in meanings:
-            raise unsupported(f"{self.path(name)} {word[:60]}", f"use {' or '.join(filter(None, meanings))}")
-        return meanings[word]
+    def choice(self, name: str, words: Collection[str], default: str | None = None) -> str:
+        if (word := self.get(name, str, default)) not in words:
+            raise unsupported(f"{self.path(name)} {word[:60]}", f"use {' or '.join(words)}")
+        return word
 
     def inner(self, name: str) -> "Fields":
         return Fields(self.any(name, {}), self.path(name), self.options)
 
     def each(self, name: str) -> Iterator["Fields"]:
-        for at, item in enumerate(self.get(name, list)):
+        check_count(len(items := self.get(name, list)), MOST_ITEMS, "items", self.path(name))
+        for at, item in enumerate(items):
             yield Fields(item, f"{self.path(name)}[{at}]", self.options)
 
     def copies(self, *names: str) -> dict[str, Any]:
@@ -96,7 +95,7 @@ class Fields:
         self.options[setting] = Text(json.dumps(value))
 
     def only(self, name: str, *values: object) -> None:
-        """Accept a field only with a value that changes nothing."""
+        """Accepts a field only with a value that changes nothing."""
         if name in self and self.any(name) not in values:
             raise unsupported(self.path(name))
 

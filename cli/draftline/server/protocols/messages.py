@@ -1,4 +1,4 @@
-"""Anthropic's `/v1/messages`."""
+"""Reads and answers requests to Anthropic's `/v1/messages`."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from draftline.engine.reply import Reply
 from draftline.server.problems import RefusedError, unsupported
-from draftline.server.protocols.blocks import Block, WithBlocks, add_call, add_text, assistant_turn
+from draftline.server.protocols.blocks import Block, Transcript, WithBlocks
 from draftline.server.protocols.exchange import (
     Json,
     read_effort,
@@ -16,13 +16,14 @@ from draftline.server.protocols.exchange import (
     timings,
 )
 from draftline.server.protocols.fields import Fields
-from draftline.text.messages import Message, Prompt, text_of
+from draftline.text.messages import Prompt, text_of
 
 _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
 _BILLING_LINE = "x-anthropic-billing-header:"
 """Claude Code starts its system prompt with one that changes every time, which would defeat the cache."""
 
@@ -44,12 +45,16 @@ class AnthropicMessage(WithBlocks):
             _read_thinking(fields.inner("thinking"))
         _read_tools(fields)
 
-        lines = text_of(fields.any("system", ""), "system").split("\n")
-        system = "\n".join(lines[lines[0].startswith(_BILLING_LINE) :])
-        messages: list[Message] = [{"role": "system", "content": system}] * bool(system)
+        system = text_of(fields.any("system", ""), "system")
+        transcript = Transcript(system.partition("\n")[2] if system.startswith(_BILLING_LINE) else system)
         for message in fields.each("messages"):
-            _read_message(message, messages)
-        return [messages]
+            role = message.choice("role", ("user", "assistant", "system"))
+            if message.has_text("content"):
+                transcript.add(role, message.any("content"))
+            else:
+                for block in message.each("content"):
+                    _read_block(block, role, transcript)
+        return [transcript.finish("messages")]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         self.gather(replies)
@@ -116,7 +121,7 @@ def _usage(reply: Reply) -> Json:
 
 def _read_thinking(fields: Fields) -> None:
     """In this protocol, a model thinks only if it is asked to."""
-    is_wanted = fields.choice("type", {"enabled": True, "adaptive": True, "disabled": False}, "disabled")
+    is_wanted = fields.choice("type", ("enabled", "adaptive", "disabled"), "disabled") != "disabled"
     fields.options |= {"think": True} if is_wanted else {"think": False, "reasoning_effort": None}
     fields.option("budget_tokens", setting="reasoning_budget")
 
@@ -126,40 +131,22 @@ def _read_tools(fields: Fields) -> None:
         fields.set_json("tools", fields.get("tools", list))
     if "tool_choice" in fields:
         choice = fields.inner("tool_choice")
-        meaning = choice.choice("type", {"auto": "auto", "any": "required", "none": "none", "tool": None})
+        meaning = _TOOL_CHOICES[choice.choice("type", _TOOL_CHOICES)]
         fields.options["tool_choice"] = meaning or choice.get("name", str)
         fields.options["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use", bool, False)
 
 
-def _read_message(fields: Fields, messages: list[Message]) -> None:
-    role = fields.choice("role", {one: one for one in ("user", "assistant", "system")})
-    if fields.has_text("content"):
-        blocks = [Fields({"type": "text", "text": fields.any("content")})]
-    else:
-        blocks = [*fields.each("content")]
-    for block in blocks:
-        match block.get("type", str), role:
-            case "text", _:
-                if not messages or messages[-1]["role"] != role:
-                    messages.append({"role": role, "content": ""})
-                add_text(messages[-1], "content", block.get("text", str))
-            case "thinking" | "redacted_thinking", "assistant":
-                add_text(assistant_turn(messages), "reasoning_content", block.get("thinking", str, ""))
-            case "tool_use", "assistant":
-                add_call(
-                    assistant_turn(messages),
-                    block.get("id", str),
-                    block.get("name", str),
-                    block.get("input", dict, {}),
-                )
-            case "tool_result", "user":
-                result = "Error: " * block.get("is_error", bool, False) + text_of(
-                    block.any("content", ""), block.path("content")
-                )
-                messages.append(
-                    {"role": "tool", "tool_call_id": block.get("tool_use_id", str), "content": result}
-                )
-            case kind, _:
-                raise unsupported(
-                    f"{block.path('type')} {kind[:60]}", "send only text, tool calls and their results"
-                )
+def _read_block(block: Fields, role: str, transcript: Transcript) -> None:
+    match block.get("type", str), role:
+        case "text", _:
+            transcript.add(role, block.get("text", str))
+        case "thinking" | "redacted_thinking", "assistant":
+            transcript.add(role, block.get("thinking", str, ""), "reasoning_content")
+        case "tool_use", "assistant":
+            transcript.add_call(block.get("id", str), block.get("name", str), block.get("input", dict, {}))
+        case "tool_result", "user":
+            result = text_of(block.any("content", ""), block.path("content"))
+            mark = "Error: " if block.get("is_error", bool, False) else ""
+            transcript.start("tool", mark + result, tool_call_id=block.get("tool_use_id", str))
+        case kind, _:
+            raise unsupported(f"{block.path('type')} {kind[:60]}", "send only text, tool calls and their results")

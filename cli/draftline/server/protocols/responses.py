@@ -1,4 +1,4 @@
-"""OpenAI's `/v1/responses`. Nothing is stored, so each request has to bring its whole conversation."""
+"""Reads and answers requests to OpenAI's `/v1/responses`. Each has to bring its whole conversation."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -6,7 +6,7 @@ from typing import Any
 
 from draftline.engine.reply import Reply
 from draftline.server.problems import RefusedError, unsupported
-from draftline.server.protocols.blocks import Block, WithBlocks, add_call, add_text, assistant_turn
+from draftline.server.protocols.blocks import Block, Transcript, WithBlocks
 from draftline.server.protocols.exchange import (
     Json,
     openai_logprobs,
@@ -17,7 +17,7 @@ from draftline.server.protocols.exchange import (
     timings,
 )
 from draftline.server.protocols.fields import Fields
-from draftline.text.messages import Message, Prompt, text_of
+from draftline.text.messages import Prompt, text_of
 
 _PREFIXES = {"thinking": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -29,23 +29,14 @@ class OpenAiResponse(WithBlocks):
 
     def read(self, fields: Fields) -> Sequence[Prompt]:
         self._numbers = count()
-        self._echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True} | fields.copies(
-            "instructions",
-            "tools",
-            "tool_choice",
-            "parallel_tool_calls",
-            "temperature",
-            "top_p",
-            "max_output_tokens",
-        )
+        self._echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        self._echoed |= fields.copies(*self._echoed, "instructions", "temperature", "top_p", "max_output_tokens")
         for name in ("previous_response_id", "conversation"):
             if name in fields:
                 raise unsupported(name, "nothing is stored here, so send the whole conversation as input")
         read_sampling(fields)
         self._namespaces: dict[str, str] = {}
-        if "tools" in fields:
-            fields.put("tools", [*self._flattened(fields.get("tools", list))])
-        read_openai_tools(fields)
+        read_openai_tools(fields, self._flattened)
         fields.option("max_output_tokens", setting="max_tokens")
         read_effort(fields.inner("reasoning"), "effort")
         text = fields.inner("text")
@@ -58,13 +49,13 @@ class OpenAiResponse(WithBlocks):
         # A prompt is never cut, whatever `truncation` says: one that is too long gets an error.
         fields.ignore("truncation", "stream_options", "client_metadata", "max_tool_calls")
 
-        instructions = fields.get("instructions", str, "")
-        messages: list[Message] = [{"role": "system", "content": instructions}] * bool(instructions)
+        transcript = Transcript(fields.get("instructions", str, ""))
         if fields.has_text("input"):
-            return [[*messages, {"role": "user", "content": fields.any("input")}]]
-        for item in fields.each("input"):
-            _read_item(item, messages)
-        return [messages]
+            transcript.start("user", fields.any("input"))
+        else:
+            for item in fields.each("input"):
+                _read_item(item, transcript)
+        return [transcript.finish("input")]
 
     def _flattened(self, tools: list[Any]) -> Iterable[object]:
         """Codex groups the tools of each MCP server in a namespace, and wants its name back with a call."""
@@ -172,28 +163,23 @@ def _place(block: Block) -> Json:
     return place if block.call else place | {"content_index": 0}
 
 
-def _read_item(item: Fields, messages: list[Message]) -> None:
+def _read_item(item: Fields, transcript: Transcript) -> None:
     match item.get("type", str, "message"):
         case "message":
-            role = item.choice("role", {one: one for one in _ROLES})
+            role = item.choice("role", _ROLES)
             text = text_of(item.any("content"), item.path("content"))
             if role == "assistant":
-                add_text(assistant_turn(messages), "content", text)
+                transcript.add(role, text)
             else:
-                messages.append({"role": role, "content": text})
+                transcript.start(role, text)
         case "reasoning":
             if text := text_of(item.any("content", ""), item.path("content")):
-                add_text(assistant_turn(messages), "reasoning_content", text)
+                transcript.add("assistant", text, "reasoning_content")
         case "function_call":
-            add_call(
-                assistant_turn(messages),
-                item.get("call_id", str),
-                item.get("name", str),
-                item.get("arguments", str),
-            )
+            transcript.add_call(item.get("call_id", str), item.get("name", str), item.get("arguments", str))
         case "function_call_output":
             result = text_of(item.any("output"), item.path("output"))
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id", str), "content": result})
+            transcript.start("tool", result, tool_call_id=item.get("call_id", str))
         case kind:
             raise unsupported(
                 f"{item.path('type')} {kind[:60]}", "send only messages, function calls and their output"
