@@ -1,7 +1,7 @@
 """`scripts/bench reference`: docs/commands.md, from the same definitions as `--help`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import typer
@@ -50,11 +50,10 @@ def page() -> str:
 def _llama_flags() -> list[str]:
     rows: dict[tuple[str, str], list[str]] = {}
     for spelling, flag in llama_flags().items():
-        choices = flag.meaning.values() if isinstance(flag.meaning, Mapping) else [flag.meaning]
-        ours = " or ".join(f"`{words.removesuffix(' {}')}`" for words in choices if words)
+        ours = f"`{flag.meaning.removesuffix('={}')}`"
         texts = {
             "alias": f"The same as {ours}.",
-            "computed": f"Goes into {ours}.",
+            "applied": f"Goes into {ours}.",
             "not-needed": f"Not needed: {flag.meaning}.",
             "not-supported": f"Not supported: {flag.meaning}.",
         }
@@ -75,7 +74,7 @@ def _is_shared(parameter: Any) -> bool:
 
 
 def _which(shared: list[Any], taken: set[str]) -> list[str]:
-    flags = {one.name: f"`{max(one.opts, key=len)}`" for one in shared}
+    flags = {one.name: f"`{one.opts[0]}`" for one in shared}
     if len(taken) < len(flags) / 2:
         some = ", ".join(flag for name, flag in flags.items() if name in taken)
         return [f"Of the [shared options](#shared-options), it takes {some}.\n"] if some else []

@@ -22,16 +22,5 @@ def saved(data):
 def chat(main_gguf, draft_gguf, kernels, tmp_path):
     """A grammar keeps the tiny model to text that reads back as the same tokens."""
     (tmp_path / "words.gbnf").write_text("root ::= [a-z]{2000}")
-    return (
-        "chat",
-        "-m",
-        main_gguf,
-        "-md",
-        draft_gguf,
-        "--seed",
-        3,
-        "-n",
-        12,
-        "--grammar",
-        tmp_path / "words.gbnf",
-    )
+    models = ("-m", main_gguf, "-md", draft_gguf, "-t", 1)
+    return ("chat", *models, "--seed", 3, "-n", 12, "--grammar", tmp_path / "words.gbnf")

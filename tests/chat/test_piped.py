@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import stat
 import subprocess
 from itertools import pairwise
@@ -16,8 +17,9 @@ from tests.rigs.process import DRAFTLINE, assert_refused, draftline, json_of
 
 
 def replies(*arguments, lines):
+    """The exit status is 3 if there is a reply, as the limit cuts the grammar short."""
     done = draftline(*arguments, "--json", stdin="".join(f"{line}\r\n" for line in lines).encode())
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == (3 if done.stdout else 0), done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()], done.stderr
 
 
@@ -131,18 +133,37 @@ def test_save_keeps_the_keys_of_another_program(chat, tmp_path, text):
     )
 
 
-def test_run_goes_on_from_the_latest_answer_or_chat(chat, saved, data):
-    run = ("run", *chat[1:])
-    assert_refused(draftline(*run, "--continue", "a"), "no answer or chat")
+def test_run_goes_on_from_the_latest_answer_or_chat_and_says_which(chat, saved, data):
+    def run(*arguments):
+        (reply,), said = replies("run", *arguments, lines=[])
+        return reply["tokens"], said
+
+    assert_refused(draftline("run", *chat[1:], "--continue", "a"), "no answer or chat")
     whole, _ = replies(*chat, "--no-save", "-s", "Be kind", lines=["a", "b", "c"])
-    parts = [json_of(*run, "-s", "Be kind", "a"), json_of("run", "--continue", "b")]
-    json_of(*run, "--no-save", "forgotten")
-    parts.append(json_of("run", "--continue", "c"))
-    assert [reply["tokens"] for reply in parts] == [reply["tokens"] for reply in whole]
+    parts = [run(*chat[1:], "-s", "Be kind", "a"), run("--continue", "b")]
+    run(*chat[1:], "--no-save", "forgotten")
+    assert_refused(draftline("run", *chat[1:], "failed", "-m", "absent.gguf"))
+    parts.append(run("--continue", "c"))
+    assert [tokens for tokens, _ in parts] == [reply["tokens"] for reply in whole]
+    assert re.match(r'Continuing the conversation of \d{4}-.*, which last asked "b"\.\n', parts[-1][1])
     assert (saved(), stat.S_IMODE((data / "last-answer.json").stat().st_mode)) == ([], 0o600)
     replies(*chat, lines=["x"])
-    json_of("run", "--continue", "y")
+    assert 'last asked "x"' in run("--continue", "y")[1]
     assert [contents(one)[::2] for one in saved()] == [["x", "y"]]
+
+
+def test_each_reply_is_judged_by_the_settings_that_it_had(chat):
+    assert draftline(*chat, stdin=b"a\n/set grammar default\nb").returncode == 3
+    assert draftline(*chat, "--grammar", "", stdin=b'a\n/set grammar root ::= "b"\nb').returncode == 0
+
+
+def test_a_named_encoding_serves_messages_and_files(chat, saved, tmp_path):
+    (tmp_path / "a.txt").write_text("Győr", encoding="cp1250")
+    (tmp_path / "b.txt").write_text("Pécs", encoding="utf-8")
+    lines = f"/file {tmp_path}/a.txt\n/file {tmp_path}/b.txt\nŐsz?".encode("cp1250")
+    assert_refused(draftline(*chat, stdin=lines), "--encoding")
+    draftline(*chat, "-f", tmp_path / "a.txt", "--encoding", "cp1250", stdin=lines)
+    assert contents(saved()[0])[0] == "Győr\n\nGyőr\n\nPécs\n\nŐsz?"
 
 
 def test_save_never_replaces_another_chat_that_began_the_same_way(chat, data):
@@ -229,4 +250,4 @@ def test_a_model_with_no_template_needs_one(tmp_path, kernels):
     asked = ("chat", "-n", 3, "-m", tiny.write_gguf(tmp_path / "m.gguf", template=None))
     assert_refused(draftline(*asked), "--chat-template")
     (tmp_path / "t.jinja").write_text(tiny.TEMPLATE)
-    assert len(replies(*asked, "--chat-template", tmp_path / "t.jinja", lines=["Hi"])[0]) == 1
+    assert json_of(*asked, "--chat-template", tmp_path / "t.jinja", stdin=b"Hi")["generated_tokens"] == 3

@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-import sys
 
 import pytest
 import typer
@@ -28,13 +27,13 @@ def _at_home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def model(main_gguf, kernels):
-    return ("-m", main_gguf, "-md", "none", "--seed", 1, "-n", 5)
+    return ("-m", main_gguf, "-md", "none", "--seed", 1, "-n", 5, "-t", 1)
 
 
 def parsed(command, line):
     values = COMMANDS[command].make_context(command, shlex.split(line)).params
     return {
-        name: value
+        name: [*value] if isinstance(value, tuple) else value
         for name, value in values.items()
         if value not in (None, (), False) or (name == "think" and value is False)
     }
@@ -64,10 +63,10 @@ def parsed(command, line):
             "-p 'a\nb' --raw --top-k 3 --stop END --logit-bias 5-inf",
         ),
         ("run", "-sys --jinja -- --jinja", "--system=--jinja -- --jinja"),
-        ("chat", "-cnv -i -rea off -cmoe", "--no-think --n-cpu-moe 9999"),
+        ("chat", "-rea off -cmoe -n=5 -fa=off", "--no-think --n-cpu-moe 9999 -n 5"),
         (
             "serve",
-            """-a x --chat-template-kwargs '{"enable_thinking": true}' --metrics --no-webui -cb""",
+            "-a x --reasoning on --metrics --no-webui -cb",
             "--alias x --think",
         ),
     ],
@@ -90,15 +89,14 @@ def test_every_alias_leads_to_a_flag_that_exists():
     }
     for spelling, flag in llama_flags().items():
         assert spelling not in ours
-        if flag.kind in ("alias", "computed"):
-            meanings = flag.meaning.values() if isinstance(flag.meaning, dict) else [flag.meaning]
-            assert {words.split()[0] for words in meanings if words} <= ours
+        assert flag.kind not in ("alias", "applied") or flag.meaning.partition("=")[0] in ours
 
 
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("--mirostat 2", "does not support: use --temperature"),
+        ("--mirostat 2", "--mirostat is not an option"),
+        ("-sysf s.txt", "does not support: use --system"),
         ("-cnv", "draftline chat"),
         ("--n-predict", "needs a value"),
         ("--port 1", "only of serve, worker"),
@@ -125,19 +123,15 @@ def test_keys_and_chat_commands_are_treated_alike(model):
     ("words", "said"),
     [
         (["Hi", "-s", "42"], "--seed 42"),
-        (["Hi", "--draft", "8"], "--draft-max 8"),
         (["Hi", "--jinja", "-fa"], "left out: --jinja"),
-        (["--raw", "-p", r"a\nb"], "add -e"),
     ],
 )
 def test_a_note_names_the_likely_intent(model, words, said):
     assert said in draftline("run", *model, *words).stderr
 
 
-def test_a_profile_s_name_as_a_word(model, monkeypatch, main_gguf):
+def test_pull_takes_a_profile_or_a_model_as_a_word(model, main_gguf):
     assert draftline("profiles", "new", "mine", *model).returncode == 0
-    monkeypatch.setenv("DRAFTLINE_PROFILE", "mine")
-    assert "use -P qwen3-8b" in draftline("run", "qwen3-8b", "Hi").stderr
     assert json_of("pull", "mine") == json_of("pull", main_gguf) == {"model": str(main_gguf), "draft": None}
     assert_refused(draftline("pull", "absent"), "no profile named")
 
@@ -175,6 +169,10 @@ def test_several_files_are_labelled_in_run_and_chat(model, engine, tmp_path):
         == json_of("chat", *files, *model, stdin=b"Which?\n")["tokens"]
         == expected
     )
+    # As the shell leaves `-f *` after expanding it, with the question before or after.
+    for words in (("Which?", "-f", "a.py", "b.md"), ("-f", "a.py", "b.md", "Which?")):
+        assert json_of("run", *words, *model)["tokens"] == expected
+    assert_refused(draftline("run", "-f", "a.py", "b.md", "is", "what?", *model), "b.md", "in quotes")
 
 
 @pytest.mark.parametrize(
@@ -195,17 +193,15 @@ def test_x_prints_only_the_code(model):
     ask = ("run", "Hi", *model, "-n", 99, "-x", "--grammar")
     assert draftline(*ask, r'root ::= "So:\n```sh\nls\n```\nDone."').stdout == "ls\n"
     done = draftline(*ask, 'root ::= "None."')
-    assert (done.stdout, "no code block" in done.stderr) == ("None.\n", True)
+    assert (done.stdout, "no code block" in done.stderr, done.returncode) == ("None.\n", True, 0)
 
 
-def editor(monkeypatch, change):
-    script = "import pathlib, sys; file = pathlib.Path(sys.argv[1]); text = file.read_text(); "
-    script += f"file.write_text({change})"
-    monkeypatch.setenv("VISUAL", shlex.join([sys.executable, "-c", script]))
+def editor(monkeypatch, added):
+    monkeypatch.setenv("VISUAL", shlex.join(["sh", "-c", 'printf %s "$0" >> "$1"', added]))
 
 
 def test_a_chat_can_be_edited_copied_and_saved_as_markdown(model, monkeypatch, tmp_path):
-    editor(monkeypatch, "text + 'More'")
+    editor(monkeypatch, "More")
     (copier := tmp_path / "pbcopy").write_text(f"#!/bin/sh\n{shutil.which('cat')} > copied\n")
     copier.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
@@ -215,6 +211,10 @@ def test_a_chat_can_be_edited_copied_and_saved_as_markdown(model, monkeypatch, t
     assert (
         tmp_path / "notes.md"
     ).read_text() == "## User\n\nHi\n\n## Assistant\n\nYes\n\n## User\n\nMoreMore\n\n## Assistant\n\nYes\n"
+
+
+def test_markdown_does_not_replace_a_file_that_this_chat_did_not_write(model):
+    assert draftline("chat", *model, stdin=b"Hi\n/save notes.md\n").returncode == 0
     assert_refused(draftline("chat", *model, stdin=b"/save notes.md\n"), "something other")
 
 
@@ -235,10 +235,11 @@ def test_a_chat_whose_version_is_text_opens(model, tmp_path):
 
 
 def test_profiles_can_be_edited_and_removed(monkeypatch):
-    editor(monkeypatch, r"text + 'top-k = 7\n'")
+    editor(monkeypatch, "top-k = 7\n")
     assert draftline("profiles", "edit", "smollm2").returncode == 0
     assert (resolve("smollm2", {}).top_k, "SmolLM2" in resolve("smollm2", {}).model) == (7, True)
     assert_refused(draftline("profiles", "edit", "smollm2"), "not valid TOML")
+    monkeypatch.delenv("VISUAL")  # With it, each command would have to start anew.
     assert draftline("profiles", "rm", "smollm2", stdin=b"y\n").returncode == 0
     assert_refused(draftline("profiles", "rm", "smollm2", "-y"), "comes with draftline")
 

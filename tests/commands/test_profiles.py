@@ -1,5 +1,6 @@
 """`draftline profiles`, help and completion."""
 
+import json
 import os
 import resource
 import signal
@@ -41,6 +42,17 @@ def test_new_saves_exactly_what_the_options_meant(personal, tmp_path):
     assert "[red]Mine" in draftline("profiles", "list").stdout
 
 
+def test_a_profile_in_a_named_encoding_can_be_used_extended_and_shared(tmp_path):
+    (tmp_path / "old.toml").write_text('model = "a/b"\nsystem = "Győr"', encoding="cp1250")
+    assert_refused(draftline("run", "Hi", "-P", "old.toml"), "old.toml", "line 2", "--encoding")
+    assert resolve("old.toml", {"encoding": "cp1250"}).system == "Győr"
+    for name in ("mine", "shared.toml"):
+        assert draftline("profiles", "new", name, "-P", "old.toml", "--encoding", "cp1250").returncode == 0
+        assert resolve(name, {}).system == "Győr"
+    draftline("profiles", "new", "undone", "-P", "shared.toml", "--encoding", "")
+    assert resolve("undone", {}).encoding is None
+
+
 def test_a_new_model_does_not_inherit_the_default_draft():
     draftline("profiles", "new", "own", "-m", "owner/repo")
     assert (resolve("own", {}).model, resolve("own", {}).draft) == ("owner/repo", None)
@@ -57,7 +69,8 @@ def test_show_says_where_each_value_came_from(tmp_path):
 
 
 def test_the_commit_message_profile_wraps_a_piped_diff(main_gguf, engine):
-    reply = json_of("run", "-P", "commit-message", "-m", main_gguf, "-md", "none", "-n", 1, stdin=b"+new\n")
+    ask = ("run", "-P", "commit-message", "-m", main_gguf, "-md", "none", "-n", 1, "--json")
+    reply = json.loads(draftline(*ask, stdin=b"+new\n").stdout)
     settings = resolve("commit-message", {})
     expected = engine.tokenize(settings.prompt_template.replace("{input}", "+new"), system=settings.system)
     assert reply["prompt_tokens"] == len(expected)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from draftline import Engine
 from draftline.commands.chat import store
 from tests.rigs import tiny
 from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
@@ -18,9 +19,15 @@ FIELDS = (
 )
 
 
+@pytest.fixture(scope="module")
+def engine(main_gguf, draft_gguf, kernels):
+    with Engine(model=main_gguf, draft=draft_gguf, ctx_size=1024, threads=1) as engine:
+        yield engine
+
+
 @pytest.fixture
 def run(main_gguf, draft_gguf, kernels):
-    return ("run", "-m", str(main_gguf), "-md", str(draft_gguf), "--seed", "3")
+    return ("run", "-m", str(main_gguf), "-md", str(draft_gguf), "--seed", "3", "-t", "1")
 
 
 def test_the_answer_is_on_standard_output_and_one_line_on_standard_error(run, engine):
@@ -48,6 +55,34 @@ def test_piped_input_comes_first_then_the_file_then_the_prompt(run, engine, tmp_
     assert (reply["tokens"], reply["prompt_tokens"]) == (expected.tokens, expected.prompt_tokens)
 
 
+def test_a_named_encoding_serves_pipes_and_files_and_leaves_unicode_alone(run, engine, tmp_path):
+    (old := tmp_path / "old.txt").write_text("Şişli", encoding="cp1254")
+    (new := tmp_path / "new.txt").write_text("Şişli", encoding="utf-8")
+    piped = "Doğu".encode("cp1254")
+    assert_refused(draftline(*run, "-f", old), "old.txt", "--encoding")
+    assert_refused(draftline(*run, stdin=piped), "Standard input", "--encoding")
+    expected = engine.generate("Doğu\n\nŞişli", seed=3, max_tokens=9).tokens
+    for file in (old, new):
+        assert json_of(*run, "-f", file, "-n", 9, "--encoding", "cp1254", stdin=piped)["tokens"] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        (["-n", 5, "--json-schema", '{"const": "a long text"}'], 3),
+        (["-n", 5, "--grammar", "root ::= [a-z]{30}"], 3),
+        (["-c", 32, "--grammar", "root ::= [a-z]{30}", "--json"], 3),
+        (["-n", 5, "--tools", '[{"name": "f"}]', "--tool-choice", "required", "--json"], 3),
+        (["-n", 5, "-x"], 3),
+        (["-n", 5], 0),
+    ],
+    ids=["schema", "grammar", "context", "call", "code", "prose"],
+)
+def test_an_answer_that_is_cut_off_and_of_no_use_has_status_3(run, options, status):
+    done = draftline(*run, "Hi", *options, "--no-stats")
+    assert (done.returncode, bool(done.stdout), "Note: " in done.stderr) == (status, True, bool(status))
+
+
 def test_stop_is_repeatable(run, engine):
     text = engine.generate("Hi", seed=3, max_tokens=60).text
     stop = next(letter for letter in text[10:] if letter.isascii() and letter.isalpha())
@@ -56,8 +91,7 @@ def test_stop_is_repeatable(run, engine):
 
 
 def test_a_backslash_n_stops_at_a_line_break(run):
-    wild = ("Hi", "-n", 900, "--temp", 9, "--top-k", 0, "--min-p", 0)
-    assert json_of(*run, *wild, "--stop", "\\n")["text"] == json_of(*run, *wild)["text"].partition("\n")[0]
+    assert json_of(*run, "Hi", "--grammar", r'root ::= "one\ntwo"', "--stop", "\\n")["text"] == "one"
 
 
 def test_values_and_prompts_may_start_with_a_dash(run):
@@ -156,6 +190,8 @@ def test_lenient_output_is_labelled(run):
         ("Hi --temp nan", ["--temp", "a number"]),
         ("Hi --draft-max 256", ["--draft-max", "to 255"]),
         ("Hi --draft-min 5", ["--draft-min 5", "--draft-max 4"]),
+        ("Hi --encoding klingon", ["--encoding", "cp1252"]),
+        ("Hi --encoding hex", ["--encoding", "cp1252"]),
         ("Hi -t 0", ["--threads"]),
         ("Hi -n many", ["--max-tokens", "whole number"]),
         ("Hi --strategy best", ["fixed or off"]),
@@ -222,18 +258,15 @@ def test_stopping_in_mid_answer_leaves_no_traceback(run, stop, status):
         assert (child.wait(SECONDS), child.stderr.read()) == (status, b"")
 
 
-def test_a_terminal_does_not_get_the_control_characters_of_a_model(run, engine):
-    assert "\x1b" in engine.generate("Hi", seed=3, max_tokens=900, temperature=9, top_k=0, min_p=0).text
-    status, shown = on_terminal(*run, "Hi", "-n", 900, "--temp", 9, "--top-k", 0, "--min-p", 0)
-    assert status == 0
-    assert "␛" in shown
-    assert "\a" not in shown
+def test_a_terminal_does_not_get_the_control_characters_of_a_model(run):
+    status, shown = on_terminal(*run, "Hi", "--grammar", r'root ::= "a\x1b[2J\x07b"')
+    assert (status, "a␛[2J␇b" in shown, "\a" in shown) == (0, True, False)
 
 
 def test_help_loads_nothing_heavy():
     done = draftline("run", "--help", program=(sys.executable, "-X", "importtime", "-m", "draftline"))
     assert (
-        done.stdout.index("Drafting:") < done.stdout.index("--draft-p-min P") < done.stdout.index("Sampling:")
+        done.stdout.index("Drafting:") < done.stdout.index("--draft-p-min,") < done.stdout.index("Sampling:")
     )
     assert not [name for name in ("llama_cpp", "numpy", "huggingface_hub", "pygments") if name in done.stderr]
 

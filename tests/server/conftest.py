@@ -6,6 +6,7 @@ import httpx2
 import openai
 import pytest
 
+from draftline import Engine
 from draftline.server.access import Access
 from draftline.server.app import App
 from draftline.server.listening import Server, bound
@@ -20,22 +21,17 @@ class Clients:
         self.port = int(url.rpartition(":")[2])
         self.http = httpx2.Client(base_url=url, timeout=60, trust_env=False)
         strict = {"api_key": "any", "max_retries": 0, "_strict_response_validation": True}
-        self.openai = openai.OpenAI(
-            base_url=f"{url}/v1", http_client=httpx2.Client(trust_env=False), **strict
-        )
-        self.anthropic = anthropic.Anthropic(
-            base_url=url, http_client=httpx2.Client(trust_env=False), **strict
-        )
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", http_client=self.http, **strict)
+        self.anthropic = anthropic.Anthropic(base_url=url, http_client=self.http, **strict)
 
     def close(self):
-        for client in (self.http, self.openai, self.anthropic):
-            client.close()
+        self.http.close()
 
 
 @pytest.fixture(scope="module")
 def server(main_gguf, draft_gguf, kernels):
     with closing(
-        LoopbackServer("-m", main_gguf, "-md", draft_gguf, "-c", 1024, "--seed", 1, "--draft-max", 3)
+        LoopbackServer("-m", main_gguf, "-md", draft_gguf, "-c", 1024, "--seed", 1, "--draft-max", 3, "-t", 1)
     ) as started:
         yield started
 
@@ -46,10 +42,19 @@ def clients(server):
         yield made
 
 
+@pytest.fixture(scope="module")
+def reference(main_gguf, draft_gguf, kernels):
+    """An engine that says what the server should answer. Nothing may rig it, as it is shared."""
+    with Engine(model=main_gguf, draft=draft_gguf, ctx_size=1024, threads=1) as engine:
+        yield engine
+
+
 @pytest.fixture
 def new_server(main_gguf, kernels):
     with ExitStack() as running:
-        yield lambda *options: running.enter_context(closing(LoopbackServer("-m", main_gguf, *options)))
+        yield lambda *options: running.enter_context(
+            closing(LoopbackServer("-m", main_gguf, "-t", 1, *options))
+        )
 
 
 @pytest.fixture(scope="session")

@@ -25,8 +25,8 @@ class Verdict(BaseModel):
 
 
 @pytest.fixture
-def expected(engine):
-    return engine.generate("Hi", seed=1, max_tokens=24)
+def expected(reference):
+    return reference.generate("Hi", seed=1, max_tokens=24)
 
 
 def test_chat_completions(clients, expected):
@@ -42,12 +42,12 @@ def test_chat_completions(clients, expected):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_choices_have_the_seeds_that_follow_and_each_its_logprobs(clients, engine, stream):
+def test_choices_have_the_seeds_that_follow_and_each_its_logprobs(clients, reference, stream):
     options = CHAT | {"n": 3, "seed": 7, "logprobs": True, "top_logprobs": 2}
     answer = clients.openai.chat.completions.create(**options, stream=stream)
     choices = [choice for chunk in answer for choice in chunk.choices] if stream else answer.choices
     for at in range(3):
-        reply = engine.generate("Hi", seed=7 + at, max_tokens=24, logprobs=2)
+        reply = reference.generate("Hi", seed=7 + at, max_tokens=24, logprobs=2)
         found = [
             entry
             for choice in choices
@@ -62,9 +62,37 @@ def test_choices_have_the_seeds_that_follow_and_each_its_logprobs(clients, engin
         ]
 
 
-def test_stop_bias_and_prediction(clients, engine):
+@pytest.mark.parametrize("stop", [[], ["abcd!"]], ids=["free", "held back"])
+@pytest.mark.parametrize("route", ["chat/completions", "completions", "responses"])
+def test_streamed_logprobs_come_with_their_own_text(clients, route, stop):
+    """A stop string holds back `abcd`. Responses has none, so there only the bytes of é are held back."""
+    fields = {
+        "chat/completions": {"messages": HI, "logprobs": True, "stop": stop, "grammar": 'root ::= "xabcdéy"'},
+        "completions": {"prompt": "Hi", "logprobs": 1, "stop": stop, "grammar": 'root ::= "xabcdéy"'},
+        "responses": {
+            "input": "Hi",
+            "top_logprobs": 1,
+            "text": {"format": {"type": "json_schema", "schema": {"const": "xabcdéy"}}},
+        },
+    }[route]
+    lines = clients.http.post(f"/v1/{route}", json=fields | {"stream": True}).text.split("\n")
+    pairs = []
+    for event in (json.loads(line[6:]) for line in lines if line.startswith("data: {")):
+        choice = event.get("choices", [{}])[0]
+        if event.get("type") == "response.output_text.delta":
+            pairs.append((event["delta"], [one["token"] for one in event["logprobs"]]))
+        elif "text" in choice:
+            pairs.append((choice["text"], choice["logprobs"]["tokens"]))
+        elif choice.get("logprobs"):
+            tokens = [one["token"] for one in choice["logprobs"]["content"]]
+            pairs.append((choice["delta"].get("content", ""), tokens))
+    expected = [(letter, ["\ufffd"] * 2 if letter == "é" else [letter]) for letter in "xabcdéy"]
+    assert [pair for pair in pairs if pair not in (("", []), ('"', ['"']))] == expected
+
+
+def test_stop_bias_and_prediction(clients, reference):
     letters = {str(token): 30 for token in b"abcdefgh"}
-    text = engine.generate("Hi", seed=1, max_tokens=24, logit_bias=letters).text
+    text = reference.generate("Hi", seed=1, max_tokens=24, logit_bias=letters).text
 
     def create(**options):
         return clients.openai.chat.completions.create(**CHAT, logit_bias=letters, **options).choices[0]
@@ -91,9 +119,9 @@ def test_structured_output_in_each_protocol(clients):
     assert any_object.choices[0].message.content.startswith("{")
 
 
-def test_completions(clients, engine):
+def test_completions(clients, reference):
     create, texts = clients.openai.completions.create, ["Once", "Twice"]
-    right = [engine.generate(text, raw=True, seed=1, max_tokens=12).text for text in texts]
+    right = [reference.generate(text, raw=True, seed=1, max_tokens=12).text for text in texts]
     assert [one.text for one in create(model="any", prompt=texts, max_tokens=12).choices] == right
     assert create(model="any", prompt=[tiny.BOS, *b"Once"], max_tokens=12).choices[0].text == right[0]
     assert create(model="any", prompt="Once", max_tokens=12, echo=True).choices[0].text == "Once" + right[0]
@@ -113,7 +141,7 @@ def test_completions(clients, engine):
 def test_a_suffix_is_put_between_the_models_own_tokens(served, tmp_path):
     gaps = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     model = tiny.write_gguf(tmp_path / "m.gguf", vocabulary=[*tiny.tokens(), *gaps])
-    with Engine(model=model, seed=1, max_tokens=8) as engine, served(engine) as clients:
+    with Engine(model=model, seed=1, max_tokens=8, threads=1) as engine, served(engine) as clients:
         answer = clients.openai.completions.create(model="any", prompt="def f(", suffix="):")
         assert (
             answer.choices[0].text == engine.generate(f"{gaps[0]}def f({gaps[1]}):{gaps[2]}", raw=True).text
@@ -167,22 +195,16 @@ def test_models_health_and_metrics(clients, server):
     assert server.metrics['responses_total{route="/v1/chat/completions",status="200"}'] >= 1
 
 
-def test_eight_clients_at_once_each_get_the_text_of_run(clients, main_gguf, draft_gguf):
+def test_eight_clients_at_once_each_get_the_text_of_run(clients, reference, main_gguf, draft_gguf):
     def ask(at):
-        options = CHAT | {
-            "messages": [{"role": "user", "content": f"Question {at}"}],
-            "seed": at,
-            "max_tokens": 200,
-        }
-        return clients.openai.chat.completions.create(**options).choices[0].message.content
+        options = CHAT | {"messages": [{"role": "user", "content": f"Question {at}"}], "max_tokens": 200}
+        return clients.openai.chat.completions.create(**options, seed=at).choices[0].message.content
 
-    def run(at):
-        return json_of(
-            "run", f"Question {at}", "-m", main_gguf, "-md", draft_gguf, "--seed", at, "-n", 200, "--no-save"
-        )["text"]
-
+    alone = [reference.generate(f"Question {at}", seed=at, max_tokens=200).text for at in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        assert [*pool.map(ask, range(8))] == [*map(run, range(8))]
+        assert [*pool.map(ask, range(8))] == alone
+    run = ("run", "Question 0", "-m", main_gguf, "-md", draft_gguf, "-t", 1, "--no-save")
+    assert json_of(*run, "--seed", 0, "-n", 200)["text"] == alone[0]
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://example.invalid"}}]}]
@@ -197,6 +219,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("chat/completions", {"max_completion_tokens": 0}, "max_completion_tokens"),
         ("chat/completions", {"n": 0}, "n must"),
         ("chat/completions", {"logit_bias": {"999": 1}}, "logit_bias"),
+        ("chat/completions", {"logit_bias": {"1+1 2": 1}}, "logit_bias"),
+        ("chat/completions", {"logit_bias": "1+1 2+1"}, "logit_bias"),
         ("chat/completions", {"messages": IMAGE}, "image_url"),
         ("chat/completions", {"response_format": {"type": "yaml"}}, "response_format.type"),
         ("chat/completions", {"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x"),

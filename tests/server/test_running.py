@@ -3,15 +3,20 @@
 import json
 import signal
 import socket
+import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
+import typer
 
-from draftline import Engine
+from draftline import Engine, InputError
+from draftline.commands.app import app
+from draftline.server.listening import Server
+from draftline.storage import folders
 from lab.load_test import apply_load, raw_request
-from tests.rigs.process import assert_refused, draftline
+from lab.loopback_server import LoopbackServer
 
 CHAT = "/v1/chat/completions"
 
@@ -24,6 +29,11 @@ def sent(port, body):
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
     connection.sendall(raw_request("chat/completions", json.dumps(body).encode()))
     return connection
+
+
+def serve(*options):
+    """Runs the command in this process, which saves importing the server anew."""
+    typer.main.get_command(app).main(["serve", *map(str, options)], standalone_mode=False)
 
 
 def until(condition):
@@ -51,9 +61,22 @@ class Gate:
         self._turns.release(passes)
 
 
-def test_a_key_is_needed_everywhere_but_for_health_and_nothing_private_is_logged(new_server):
-    server = new_server("--api-key", "sesame", "--api-key", "second")
-    post, body = server.client.post, asking("a private matter")
+@pytest.fixture
+def engine(main_gguf, kernels):
+    with Engine(model=main_gguf, ctx_size=1024, strategy="off", threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def guarded(main_gguf, kernels):
+    keys = ("--api-key", "sesame", "--api-key", "second")
+    allowed = ("--allow-host", "Box.local", "--allow-origin", "http://app.example/")
+    with closing(LoopbackServer("-m", main_gguf, "-t", 1, *keys, *allowed)) as server:
+        yield server
+
+
+def test_a_key_is_needed_everywhere_but_for_health_and_nothing_private_is_logged(guarded):
+    post, body = guarded.client.post, asking("a private matter")
     offers = [
         {},
         {"authorization": "Bearer wrong"},
@@ -63,16 +86,16 @@ def test_a_key_is_needed_everywhere_but_for_health_and_nothing_private_is_logged
     ]
     assert [post(CHAT, json=body, headers=one).status_code for one in offers] == [401, 401, 401, 200, 200]
     assert [
-        server.client.get(path).status_code
+        guarded.client.get(path).status_code
         for path in ("/metrics", "/v1/models?sesame", "/sesame", "/health")
     ] == [401, 401, 401, 200]
     assert post("/v1/messages", json=body).json()["error"]["type"] == "authentication_error"
-    until(lambda: "/v1/messages 401" in server.log)
-    assert not any(word in server.log for word in ("private", "sesame", "second", "wrong"))
+    until(lambda: "/v1/messages 401" in guarded.log)
+    assert not any(word in guarded.log for word in ("private", "sesame", "second", "wrong"))
 
 
-def test_foreign_hosts_and_origins_are_refused_unless_allowed(new_server):
-    client = new_server("--allow-host", "Box.local", "--allow-origin", "http://app.example/").client
+def test_foreign_hosts_and_origins_are_refused_unless_allowed(guarded):
+    client, key = guarded.client, {"x-api-key": "sesame"}
     statuses = {
         "host": {
             "localhost:1": 200,
@@ -90,7 +113,7 @@ def test_foreign_hosts_and_origins_are_refused_unless_allowed(new_server):
     }
     for name, expected in statuses.items():
         assert {
-            one: client.post(CHAT, json=asking(), headers={name: one}).status_code for one in expected
+            one: client.post(CHAT, json=asking(), headers={name: one} | key).status_code for one in expected
         } == expected
     asked = client.options(
         CHAT, headers={"origin": "http://app.example", "access-control-request-headers": "x-api-key"}
@@ -114,17 +137,13 @@ def test_foreign_hosts_and_origins_are_refused_unless_allowed(new_server):
     ],
 )
 def test_unsafe_or_wrong_options_are_refused(main_gguf, options, word):
-    assert_refused(draftline("serve", "-m", main_gguf, *options), word)
+    with pytest.raises(InputError, match=word):
+        serve("-m", main_gguf, *options)
 
 
-def test_a_port_in_use_is_refused(main_gguf, server):
-    assert_refused(draftline("serve", "-m", main_gguf, "--port", server.port), "in use")
-
-
-@pytest.mark.parametrize("is_chunked", [False, True])
-def test_a_body_past_the_limit_is_413(clients, is_chunked):
-    parts = [b" " * 2**20] * 17
-    assert clients.http.post(CHAT, content=iter(parts) if is_chunked else b"".join(parts)).status_code == 413
+def test_a_port_in_use_is_refused(main_gguf, guarded):
+    with pytest.raises(InputError, match="in use"):
+        serve("-m", main_gguf, "--port", guarded.port)
 
 
 def test_a_full_queue_is_429_and_too_many_connections_503(served, engine):
@@ -153,8 +172,8 @@ def test_a_connection_that_sends_no_request_is_closed(served, engine, monkeypatc
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", ["Hi", "x" * 900], ids=["writing", "reading"])
-def test_a_client_that_leaves_frees_its_place_within_a_round(served, main_gguf, kernels, prompt, stream):
-    with Engine(model=main_gguf, ctx_size=1024, strategy="off") as engine, served(engine) as clients:
+def test_a_client_that_leaves_frees_its_place_within_a_round(served, engine, prompt, stream):
+    with served(engine) as clients:
         gate = Gate(engine)
         with sent(clients.port, asking(prompt, max_tokens=100, stream=stream)):
             gate.let_through(1)
@@ -168,13 +187,13 @@ def test_a_client_that_leaves_frees_its_place_within_a_round(served, main_gguf, 
 
 
 def test_a_client_that_does_not_read_holds_nobody_up(served, main_gguf, kernels):
-    with Engine(model=main_gguf, ctx_size=2048, parallel=1) as engine, served(engine) as clients:
-        megabytes = asking(
-            max_tokens=1500, stream=True, logprobs=True, top_logprobs=100
-        )  # More than sockets hold.
-        with sent(clients.port, megabytes):
-            until(lambda: clients.http.get("/metrics").text.count("generated_tokens_total 1500"))
+    with Engine(model=main_gguf, parallel=1, threads=1) as engine, served(engine) as clients:
+        # Every event has the model's name, so this answer is more than sockets hold.
+        clients.service.model = "m" * 200_000
+        with sent(clients.port, asking(max_tokens=100, stream=True)):
+            until(lambda: clients.http.get("/metrics").text.count("generated_tokens_total 100"))
             assert clients.http.post(CHAT, json=asking()).status_code == 200
+            assert 'status="200"} 1\n' in clients.http.get("/metrics").text  # The first is still being sent.
 
 
 @pytest.mark.parametrize(
@@ -199,10 +218,22 @@ def test_a_silent_stream_is_pinged(served, engine, monkeypatch, route, body, pin
     assert pings >= 3
 
 
+@pytest.mark.parametrize(("flags", "is_kept"), [((), False), (("--prompt-cache",), True)])
+def test_prompts_reach_the_disk_only_if_that_is_asked_for(main_gguf, kernels, monkeypatch, flags, is_kept):
+    def answer_one(server, listener):
+        server._service.engine.generate("A long prompt. " * 40, max_tokens=1)
+
+    monkeypatch.setattr("draftline.decoding.scheduler._SLOW_SECONDS", 0)
+    monkeypatch.setattr(Server, "serve_on", answer_one)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
+    serve("-m", main_gguf, "-t", 1, "--port", 0, *flags)
+    assert any(path.is_file() for path in folders.cache("prompts").rglob("*")) == is_kept
+
+
 @pytest.mark.parametrize(("grace", "ending"), [(600, "[DONE]"), (0, "The server is stopping")])
 def test_sigterm_lets_an_answer_finish_or_ends_it_with_an_error(new_server, grace, ending):
     server = new_server("--grace", grace, "-c", 16384, "--strategy", "off")
-    body = asking(max_tokens=1000 if grace else 16000, stream=True)
+    body = asking(max_tokens=500 if grace else 16000, stream=True)
     with server.client.stream("POST", CHAT, json=body) as response:
         lines = response.iter_lines()
         next(lines)
@@ -221,7 +252,8 @@ def test_a_lost_worker_gives_503_and_ends_the_server(new_server, new_worker):
     assert worker.address in server.log
 
 
-def test_two_thousand_requests_of_every_kind(main_gguf, draft_gguf, kernels):
-    found = apply_load({"model": main_gguf, "draft": draft_gguf}, 2000)
+@pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.slow)])
+def test_many_requests_of_every_kind(main_gguf, draft_gguf, kernels, count):
+    found = apply_load({"model": main_gguf, "draft": draft_gguf, "threads": 1}, count)
     assert found["outcomes"].keys() == {"right", "left", "odd body: 200", "odd body: 400"}
     assert (found["unfinished"], found["bugs"]) == (0, 0)

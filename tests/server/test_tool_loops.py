@@ -29,7 +29,7 @@ def rig(served, llama_source, tmp_path_factory):
         models / "templates/Qwen-Qwen3-0.6B.jinja",
     )
     with (
-        Engine(model=path, temperature=0, draft_max=3, prompt_cache=False) as engine,
+        Engine(model=path, temperature=0, draft_max=3, prompt_cache=False, threads=1) as engine,
         served(engine) as clients,
     ):
         yield Puppet(engine), clients

@@ -128,6 +128,12 @@ def test_a_bad_profile_is_explained(personal, text, message):
         resolve("bad", {})
 
 
+def test_llama_cpp_s_names_are_keys(personal):
+    personal("theirs", 'hf-repo = "a/b"\nn_predict = 5\nsys = "Be brief"')
+    personal("ours", 'model = "a/b"\nmax-tokens = 5\nsystem = "Be brief"')
+    assert resolve("theirs", {}) == resolve("ours", {})
+
+
 def test_llama_cpp_spellings_of_no_limit():
     flags = {"max_tokens": "-1", "seed": -1, "threads": "-1", "gpu_layers": "auto"}
     assert resolve("smollm2", flags) == resolve("smollm2", {})

@@ -1,4 +1,4 @@
-"""`draftline batch`."""
+"""`draftline batch` answers every row of a file."""
 
 import json
 from contextlib import closing
@@ -8,11 +8,9 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import with_options
+from draftline.commands.options import option, with_options
 from draftline.errors import CUT_SHORT, InputError, RunError
 from draftline.settings.schema import OPTIONS
-
-_PANEL = "Batch"
 
 
 @with_options([name for name in OPTIONS if name not in ("prompt", "file", "show_drafts")])
@@ -28,43 +26,18 @@ def batch(
     ],
     output: Annotated[
         Path | None,
-        typer.Option(
-            "-o",
-            "--output",
-            metavar="FILE",
-            help="Where the results go, as JSON Lines. With --table, it may be left out.",
-            rich_help_panel=_PANEL,
-        ),
+        option("-o --output FILE", "Where the results go, as JSON Lines. With --table, it may be left out."),
     ] = None,
     column: Annotated[
-        str | None,
-        typer.Option(
-            "--column",
-            metavar="NAME",
-            help="The column or key that holds the prompts, if not prompt.",
-            rich_help_panel=_PANEL,
-        ),
+        str | None, option("--column NAME", "The column or key that holds the prompts, if not prompt.")
     ] = None,
-    sheet: Annotated[
-        str | None,
-        typer.Option(
-            "--sheet", metavar="NAME", help="The workbook's sheet, if not the first.", rich_help_panel=_PANEL
-        ),
-    ] = None,
+    sheet: Annotated[str | None, option("--sheet NAME", "The workbook's sheet, if not the first.")] = None,
     table: Annotated[
         Path | None,
-        typer.Option(
-            "--table",
-            metavar="FILE",
-            help="Also write the input's columns with the answers beside them, as .xlsx, .csv or .tsv.",
-            rich_help_panel=_PANEL,
-        ),
+        option("--table FILE", "Also write the input's columns and the answers, as .xlsx, .csv or .tsv."),
     ] = None,
     overwrite: Annotated[
-        bool,
-        typer.Option(
-            "--overwrite", help="Start again, and drop the results of earlier runs.", rich_help_panel=_PANEL
-        ),
+        bool, option("--overwrite", "Start again, and drop the results of earlier runs.")
     ] = False,
 ) -> None:
     """Answer every prompt of a file. If it is stopped, the same command goes on where it was.
@@ -78,12 +51,11 @@ def batch(
     from draftline.batch.run import Batch
     from draftline.batch.survey import survey
     from draftline.batch.table import Table, check_table_path
-    from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.settings.resolve import resolve
 
-    reporter, settings = TerminalReporter(), with_open_draft(resolve(profile, flags), profile, flags)
+    reporter, settings = TerminalReporter(), resolve(profile, flags)
     note_unused(settings, reporter)
     if not (output := output or (table and Path(f"{table}.jsonl"))):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Run a Typer app so that every way it can end is an exit status and at most one sentence."""
+"""Runs a Typer app so that every way it can end is an exit status and at most one sentence."""
 
 import io
 import logging
@@ -15,24 +15,21 @@ _INTERRUPTED = 130
 
 
 class _Notes(logging.Handler):
-    """Shows the notes of code that has no reporter of its own, each once. A file may be read many times."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
+    """Shows the notes of code that has no reporter of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from draftline.commands.terminal.reporter import TerminalReporter
 
-        if (text := record.getMessage()) not in self._shown:
-            self._shown.add(text)
-            TerminalReporter().note(text)
+        TerminalReporter().note(record.getMessage())
 
 
 def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
     verbose = not {"-v", "--verbose"}.isdisjoint(arguments)
-    if not verbose:
-        _quieten_libraries()
+    if not verbose:  # Our own errors say what the logs of these libraries do, more clearly.
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        logging.getLogger("gguf").setLevel(logging.ERROR)
+    if [*arguments] in ([], ["profiles"], ["models"]):  # A group of commands that is named alone lists them.
+        arguments = [*arguments, "--help"]
     logging.getLogger("draftline").handlers = [_Notes()]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -42,7 +39,7 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
         if sys.stdout is None:
             sys.stdout = io.StringIO()
             raise InputError("Standard output is closed, so the result would be lost: redirect it to a file.")
-        status = typer.main.get_command(app).main(_with_help(arguments), name, standalone_mode=False)
+        status = typer.main.get_command(app).main(arguments, name, standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         return _INTERRUPTED
     except Exception as error:
@@ -56,11 +53,6 @@ def exit_status(app: typer.Typer, name: str, arguments: Sequence[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
-def _with_help(arguments: Sequence[str]) -> Sequence[str]:
-    """Adds `--help` to a group of commands that is named alone, so that it lists them."""
-    return [*arguments, "--help"] if [*arguments] in ([], ["profiles"], ["models"]) else arguments
-
-
 def _explain(error: Exception, name: str) -> tuple[str, int]:
     if isinstance(error, DraftlineError):
         return str(error), error.exit_status
@@ -72,12 +64,6 @@ def _explain(error: Exception, name: str) -> tuple[str, int]:
     if isinstance(error, OSError):
         return f"Reading or writing {error.filename or 'output'} failed ({brief(error)}): check the disk.", 1
     return f"draftline has a bug ({type(error).__name__}: {brief(error)}): report what -v prints.", 1
-
-
-def _quieten_libraries() -> None:
-    """Silences the logs of libraries, since our own errors say the same more clearly."""
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    logging.getLogger("gguf").setLevel(logging.ERROR)
 
 
 def _drop_unwritable_output() -> None:

@@ -1,4 +1,4 @@
-"""Give a command the options of `settings.schema`."""
+"""Declares a command's options: its own, and the settings that it shares with profiles and other commands."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -14,8 +14,11 @@ from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, SWI
 Command = Callable[..., None]
 
 
-def files_option(text: str) -> Any:
-    return typer.Option("-f", "--file", metavar="FILE", help=text, show_default=False)
+def option(usage: str, text: str, **more: Any) -> Any:
+    """Declares an option as its help shows it, such as `-o --output FILE`."""
+    flags = [word for word in usage.split() if word.startswith("-")]
+    metavar = next((word for word in usage.split() if word not in flags), None)
+    return typer.Option(*flags, metavar=metavar, help=text, **more)
 
 
 def profile_names(incomplete: str) -> list[str]:
@@ -25,11 +28,9 @@ def profile_names(incomplete: str) -> list[str]:
     return [name for name in sorted(profiles.available()) if name.startswith(incomplete)]
 
 
-_PROFILE = typer.Option(
-    "-P",
-    "--profile",
-    metavar="NAME|FILE",
-    help="A named set of options, with its models. `draftline profiles list` shows them. "
+_PROFILE = option(
+    "-P --profile NAME|FILE",
+    "A named set of options, with its models. `draftline profiles list` shows them. "
     "Default: DRAFTLINE_PROFILE, or else smollm2.",
     rich_help_panel=OPTIONS["model"].panel,
     autocompletion=profile_names,
@@ -43,20 +44,18 @@ def with_options(
 
     def decorate(command: Command) -> Command:
         def call(profile: str | None = None, **values: Any) -> None:
-            from draftline.commands.intent import note_flags
-
-            flags = {name: values.pop(name) for name in spellings}
-            if flags.get("stop"):
+            flags = {name: value for name in names if (value := values.pop(name)) is not None}
+            if "stop" in flags:
                 flags["stop"] = _with_escapes(flags["stop"])
             if flags.get("file") == "-":  # Standard input, which is read in any case.
-                flags["file"] = None
-            note_flags(flags, Reporter())
-            command(profile, {name: value for name, value in flags.items() if value is not None}, **values)
+                del flags["file"]
+            if (system := flags.get("system", "")).removeprefix("-").isdecimal():  # llama.cpp's seed.
+                Reporter().note(f"-s is the system prompt here. For a seed, use --seed {system}.")
+            command(profile, flags, **values)
 
-        spellings = [name for setting in names for name in _spellings(setting)]
         own = list(inspect.signature(command).parameters.values())[2:]
         shared = [_parameter("profile", str, _PROFILE)] if profiles else []
-        shared += [item for name in names for item in _setting(name)]
+        shared += map(_setting, names)
         call.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
         call.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
         call.__name__, call.__doc__ = command.__name__, command.__doc__
@@ -94,35 +93,22 @@ def _with_escapes(stops: list[str]) -> list[str]:
     return list(dict.fromkeys([*stops, *(stop.replace("\\n", "\n").replace("\\t", "\t") for stop in stops)]))
 
 
-def _spellings(name: str) -> list[str]:
-    aliases = OPTIONS[name].aliases
-    return [name, *(alias[2:].replace("-", "_") for alias in aliases if alias.startswith("--"))]
-
-
-def _setting(name: str) -> list[inspect.Parameter]:
-    """Long aliases are hidden options that the help text names, as they would not fit in its first column."""
-    option, kind, default = OPTIONS[name], TYPES[name], getattr(Settings, name)
-    flag, *aliases = (f"--{key(spelling)}" for spelling in _spellings(name))
-    sentences = [option.help]
+def _setting(name: str) -> inspect.Parameter:
+    setting, kind, default, flag = OPTIONS[name], TYPES[name], getattr(Settings, name), f"--{key(name)}"
+    text, words = setting.help, get_args(kind) if get_origin(kind) is Literal else ()
     if name not in SWITCHES and default not in (None, ()):
-        sentences.append(f"Default: {default}{', unless the model has its own' * (name in MODEL_DEFAULTS)}.")
-    if aliases:
-        sentences.append(f"Also {', '.join(aliases)}.")
+        text += f" Default: {default}{', unless the model has its own' * (name in MODEL_DEFAULTS)}."
     info = typer.Option(
         f"{flag}/--no-{key(name)}" if name in SWITCHES else flag,
-        *(alias for alias in option.aliases if alias not in aliases),
-        metavar=option.metavar or ("|".join(get_args(kind)) if get_origin(kind) is Literal else " "),
-        help=" ".join(sentences),
+        *setting.aliases,
+        metavar=setting.metavar or "|".join(words) or " ",
+        help=text,
         show_default=False,
-        rich_help_panel=option.panel,
-        autocompletion=(lambda: list(get_args(kind))) if get_origin(kind) is Literal else None,
+        rich_help_panel=setting.panel,
+        autocompletion=(lambda: [*words]) if words else None,
     )
     # Values stay text here, so that a flag is checked by the same code, in the same words, as a profile.
-    parsed_as = bool if name in SWITCHES else list[str] if default == () else str
-    infos = [info, *(typer.Option(alias, hidden=True) for alias in aliases)]
-    return [
-        _parameter(spelling, parsed_as, info) for spelling, info in zip(_spellings(name), infos, strict=True)
-    ]
+    return _parameter(name, bool if name in SWITCHES else list[str] if default == () else str, info)
 
 
 def _parameter(name: str, kind: Any, info: object) -> inspect.Parameter:

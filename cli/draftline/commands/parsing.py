@@ -1,19 +1,24 @@
-"""A command that catches what the parser would misread, and groups its options in its help."""
+"""The class of every command: it takes llama.cpp's flags too, catches slips, and groups its help."""
 
 import os
+import re
 from collections import Counter, deque
-from itertools import pairwise, takewhile
+from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from typer.core import TyperCommand
 
-from draftline.commands.pasted import Pasted
 from draftline.errors import InputError, suggestion
+from draftline.reporting import Reporter
+from draftline.settings.llama_flags import llama_flags
+from draftline.settings.schema import key
 
 # Giving one of these twice would drop the user's own words. Of any other option, the last one wins.
 _ONCE = ("prompt", "file", "system", "prompt_template")
 
 _COMMON = ("profile", "model", "draft", "files", "system", "max_tokens", "temperature", "ctx_size", "json")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
 
 class CarefulCommand(TyperCommand):
@@ -23,7 +28,7 @@ class CarefulCommand(TyperCommand):
         groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Common options": []}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                kind = "Arguments" if parameter.param_type_name == "argument" else "Other"
+                kind = "Arguments" if parameter.param_type_name == "argument" else str(self.name).title()
                 title = getattr(parameter, "rich_help_panel", None) or kind
                 groups.setdefault("Common options" if parameter.name in _COMMON else title, []).append(record)
         for title, records in groups.items():
@@ -32,52 +37,42 @@ class CarefulCommand(TyperCommand):
                     formatter.write_dl(records)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = {
-            flag: parameter
-            for parameter in self.get_params(ctx)
-            for flag in (*parameter.opts, *parameter.secondary_opts)
-            if flag.startswith("-")
-        }
         if ctx.resilient_parsing:  # The shell is completing a word.
             return super().parse_args(ctx, args)
-        words = [part for word in args for part in word.split("=", 1)]
-        pasted = Pasted(self.name or "", options, dict(pairwise(words)).get("--encoding"))
+        params = (one for one in self.get_params(ctx) if one.param_type_name == "option")
+        options = {flag: one for one in params for flag in (*one.opts, *one.secondary_opts)}
         rest = deque(args)
-        parts: list[list[str]] = []
+        words: list[str] = []
         given: Counter[str | None] = Counter()
+        pasted: dict[str, str] = {}
         while rest and rest[0] != "--":
             flag, equals, value = (word := rest.popleft()).partition("=")
-            if flag in options:
-                given[options[flag].name] += 1
-                if flag == "--prompt-cache" and rest and rest[0].endswith((".bin", ".cache", ".session")):
-                    raise InputError(f"--prompt-cache keeps its own files here: leave out {rest[0]}.")
-                if getattr(options[flag], "is_flag", False) or not (equals or rest):
-                    parts.append([word])
+            flag = key(flag) if flag.startswith("--") else flag  # llama.cpp also takes underscores.
+            if option := options.get(flag):
+                given[option.name] += 1
+                if getattr(option, "is_flag", False) or not (equals or rest):
+                    words.append(flag + equals + value)
                 else:
-                    parts.append([flag, value if equals else rest.popleft()])
-                    if options[flag].name == "files":
-                        parts += ([flag, name] for name in _more_files(rest))
+                    words += [flag, value if equals else rest.popleft()]
+                if option.name == "files":
+                    words += (f"--file={name}" for name in _more_files(rest))
             elif not word.startswith("-") or len(word) == 1 or (word[:2] in options and word[2:].isdecimal()):
-                parts.append([word])
+                words.append(word)
             elif len(flag.split()) > 1:
                 raise InputError("Text that starts with a dash is read as an option: put -- before it.")
-            elif (ours := pasted.translated(word, rest)) is not None:
-                rest.extendleft(reversed(ours))
             else:
-                raise self._unknown(ctx, flag, options)
-        for name in _ONCE:
-            if given[name] > 1:
-                raise InputError(
-                    f"--{name.replace('_', '-')} is given twice, and one would be lost: join them into one."
-                )
-        pasted.finished(parts)
-        return super().parse_args(ctx, [*(word for part in parts for word in part), *rest])
+                rest.extendleft([value] if equals else [])
+                if not _take_pasted(flag, rest, pasted):
+                    raise self._unknown(ctx, flag, options)
+        if twice := [name for name in _ONCE if given[name] > 1]:
+            raise InputError(f"--{key(twice[0])} is given twice, and one would be lost: join them into one.")
+        left = super().parse_args(ctx, [*words, *rest])
+        _apply_pasted(pasted, ctx.params)
+        return left
 
-    def _unknown(self, ctx: Any, flag: str, options: dict[str, Any]) -> InputError:
+    def _unknown(self, ctx: Any, flag: str, options: Mapping[str, object]) -> InputError:
         commands = getattr(ctx.find_root().command, "commands", {})
         others = [name for name, other in commands.items() if any(flag in one.opts for one in other.params)]
-        if flag in ("-p", "--prompt") and self.name == "chat":
-            return InputError(f"{flag} is not an option of chat: for a system prompt, use --system.")
         if others:
             return InputError(
                 f"{flag} is not an option of {self.name}, only of {', '.join(others)}: leave it out."
@@ -85,6 +80,47 @@ class CarefulCommand(TyperCommand):
         return InputError(
             f"{flag} is not an option: {suggestion(flag, options, f'see `{ctx.command_path} --help`')}"
         )
+
+
+def _take_pasted(name: str, rest: deque[str], pasted: dict[str, str]) -> bool:
+    """Returns whether a flag is llama.cpp's. An alias goes back into `rest` as ours, others into `pasted`."""
+    spelling = f"{name}={rest[0]}" if rest and f"{name}={rest[0]}" in llama_flags() else name
+    if not (flag := llama_flags().get(spelling)):
+        return False
+    if flag.kind == "not-supported":
+        raise InputError(f"{name} is a flag of llama.cpp that draftline does not support: {flag.meaning}.")
+    if flag.takes_value and not rest:
+        raise InputError(f"{name} needs a value: give one after it.")
+    value = rest.popleft() if flag.takes_value else ""
+    if flag.kind == "alias":
+        rest.appendleft(flag.meaning.replace("{}", value))
+    else:
+        pasted[spelling] = value
+    return True
+
+
+def _apply_pasted(pasted: Mapping[str, str], params: dict[str, Any]) -> None:
+    """Applies llama.cpp's flags that change another option's value, and names those that are dropped."""
+    dropped = []
+    for spelling, value in pasted.items():
+        flag = llama_flags()[spelling]
+        if flag.kind == "not-needed":
+            dropped.append(f"{spelling} ({flag.meaning})")
+        elif flag.meaning == "--model":
+            if not params.get("model"):
+                raise InputError("--hf-file names a file in a repo: name that with --hf-repo.")
+            params["model"] = f"{params['model'].partition(':')[0]}/{value}"
+        else:
+            for name in filter(params.get, ("words", "prompt", "system")):
+                params[name] = _unescaped(params[name])
+    if dropped:
+        Reporter().note(f"Not needed here, and so left out: {'; '.join(dropped)}.")
+
+
+def _unescaped(text: str | list[str]) -> str | list[object]:
+    if isinstance(text, str):
+        return re.sub(r"\\(.)", lambda hit: _ESCAPES.get(hit[1], hit[0]), text)
+    return [*map(_unescaped, text)]
 
 
 def _more_files(rest: deque[str]) -> list[str]:

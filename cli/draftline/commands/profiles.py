@@ -1,4 +1,4 @@
-"""`draftline profiles`."""
+"""`draftline profiles` lists, shows, makes, edits and removes profiles."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import profile_names, with_options
+from draftline.commands.options import option, profile_names, with_options
 from draftline.commands.parsing import CarefulCommand
 from draftline.errors import InputError
 from draftline.settings.schema import OPTIONS, key
@@ -15,7 +15,7 @@ profiles = typer.Typer(
     name="profiles", help="List, show, make, edit and remove profiles, which are named sets of options."
 )
 
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Json = Annotated[bool, option("--json", "Print JSON.")]
 _Name = Annotated[str, typer.Argument(metavar="NAME|FILE", autocompletion=profile_names)]
 
 
@@ -23,8 +23,7 @@ _Name = Annotated[str, typer.Argument(metavar="NAME|FILE", autocompletion=profil
 def list_profiles(as_json: _Json = False) -> None:
     """List the profiles that come with draftline, and your own."""
     from draftline.commands.terminal.table import print_table
-    from draftline.settings.profiles import available, load
-    from draftline.storage import folders
+    from draftline.settings.profiles import available, is_bundled, load
 
     rows = []
     for name, path in sorted(available().items()):
@@ -32,7 +31,7 @@ def list_profiles(as_json: _Json = False) -> None:
             about = {"description": load(name)[-1].description}
         except InputError as error:
             about = {"error": str(error)}
-        kind = "bundled" if path.parent == folders.bundled_profiles() else "personal"
+        kind = "bundled" if is_bundled(path) else "personal"
         rows.append({"name": name, "kind": kind, "path": str(path), **about})
     if as_json:
         print(json.dumps(rows), flush=True)
@@ -42,29 +41,24 @@ def list_profiles(as_json: _Json = False) -> None:
 
 
 @profiles.command()
-def show(
-    name: _Name,
-    as_json: _Json = False,
-) -> None:
+def show(name: _Name, as_json: _Json = False) -> None:
     """Show the value that a profile gives each option, and the file that it comes from."""
     from draftline.commands.terminal.table import print_table
     from draftline.settings.resolve import origins
     from draftline.settings.saving import toml
 
     settings, decided = origins(name)
-    values = json.loads(json.dumps({option: getattr(settings, option) for option in OPTIONS}, default=str))
+    values = json.loads(json.dumps({one: getattr(settings, one) for one in OPTIONS}, default=str))
     if as_json:
-        files = {option: str(path) for option, path in decided.items()}
-        shown = {key(option): {"value": values[option], "from": files.get(option)} for option in OPTIONS}
-        print(json.dumps(shown), flush=True)
+        shown = {key(one): {"value": values[one], "from": decided.get(one)} for one in OPTIONS}
+        print(json.dumps(shown, default=str), flush=True)
         return
-    paths = list(dict.fromkeys(decided.values()))
-    names = [path.name for path in paths]
+    names = [path.name for path in set(decided.values())]
     rows = []
-    for option in sorted(OPTIONS, key=lambda option: option not in decided):
-        path = decided.get(option)
+    for one in sorted(OPTIONS, key=lambda one: one not in decided):
+        path = decided.get(one)
         origin = "default" if path is None else path.name if names.count(path.name) == 1 else str(path)
-        rows.append([key(option), "unset" if values[option] is None else toml(values[option]), origin])
+        rows.append([key(one), "unset" if values[one] is None else toml(values[one]), origin])
     print_table(["key", "value", "from"], rows, figures=False)
 
 
@@ -74,7 +68,7 @@ def new(
     profile: str | None,
     flags: dict[str, object],
     name: Annotated[str, typer.Argument(metavar="NAME|FILE")],
-    description: Annotated[str, typer.Option(metavar="TEXT", help="What `profiles list` says of it.")] = "",
+    description: Annotated[str, option("--description TEXT", "What `profiles list` says of it.")] = "",
 ) -> None:
     """Save the options as a profile that extends -P, and print its path.
 
@@ -108,18 +102,18 @@ def edit(name: _Name) -> None:
     from draftline.commands.terminal import desktop
     from draftline.commands.terminal.answer import write_answer
     from draftline.settings import saving
-    from draftline.settings.profiles import path_of
+    from draftline.settings.profiles import is_bundled, path_of
     from draftline.settings.resolve import origins
-    from draftline.storage import folders
 
-    if is_bundled := (path := path_of(name)).parent == folders.bundled_profiles().resolve():
-        bundled, path = path, saving.new_path(path.stem)
-        saving.save(path, {"description": f"My own {bundled.stem}", "extends": bundled.stem})
-    before = path.read_bytes() if is_bundled else None
+    path, new = path_of(name), None
+    if is_bundled(path):
+        path = saving.new_path(stem := path.stem)
+        saving.save(path, {"description": f"My own {stem}", "extends": stem})
+        new = path.read_bytes()
     try:
         desktop.edit(path)
     except InputError:
-        if is_bundled and path.read_bytes() == before:  # It would shadow the bundled one for nothing.
+        if new and path.read_bytes() == new:  # It would shadow the bundled one for nothing.
             path.unlink()
         raise
     origins(str(path))
@@ -127,16 +121,14 @@ def edit(name: _Name) -> None:
 
 
 @profiles.command("rm")
-def remove(
-    name: _Name, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False
-) -> None:
+def remove(name: _Name, yes: Annotated[bool, option("-y --yes", "Do not ask.")] = False) -> None:
     """Delete one of your own profiles, after asking."""
     from draftline.commands.terminal.reporter import TerminalReporter
-    from draftline.settings.profiles import extenders_of, is_path, is_profile, path_of
+    from draftline.settings.profiles import extenders_of, is_bundled, is_path, is_profile, path_of
     from draftline.storage import folders
 
     reporter, path = TerminalReporter(), path_of(name)
-    if path.parent == folders.bundled_profiles().resolve():
+    if is_bundled(path):
         raise InputError(f"{name} comes with draftline, and cannot be deleted: name a profile of your own.")
     if not (path.is_file() and (is_profile(path) or not is_path(name))):
         raise InputError(f"{path} is not a profile's file: check its path.")

@@ -1,15 +1,13 @@
-"""`draftline run`."""
+"""`draftline run` answers one prompt."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from draftline.commands.options import check_logprobs, files_option, for_one_request, with_options
-from draftline.errors import InputError, RunError, brief
+from draftline.commands.options import check_logprobs, for_one_request, option, with_options
+from draftline.errors import CUT_SHORT, InputError, RunError, brief
 from draftline.settings.schema import OPTIONS
-
-_PANEL = "Run"
 
 
 @with_options([name for name in OPTIONS if name not in ("parallel", "file")])
@@ -18,33 +16,14 @@ def run(
     flags: dict[str, object],
     words: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="PROMPT",
-            help="Your question. It comes after any piped input and files.",
-            show_default=False,
-        ),
+        typer.Argument(metavar="PROMPT", help="Your question. It comes after any piped input and files."),
     ] = None,
-    files: Annotated[list[Path] | None, files_option("Put this file before PROMPT. Repeatable.")] = None,
-    extract: Annotated[
-        bool,
-        typer.Option(
-            "-x", "--extract", help="Print only the answer's first code block.", rich_help_panel=_PANEL
-        ),
-    ] = False,
+    files: Annotated[list[Path] | None, option("-f --file FILE", "Put these files before PROMPT.")] = None,
+    extract: Annotated[bool, option("-x --extract", "Print only the answer's first code block.")] = False,
     resume: Annotated[
-        bool,
-        typer.Option(
-            "--continue",
-            help="Go on from the latest answer or chat, with its settings.",
-            rich_help_panel=_PANEL,
-        ),
+        bool, option("--continue", "Go on from the latest answer or chat, with its settings.")
     ] = False,
-    no_save: Annotated[
-        bool,
-        typer.Option(
-            "--no-save", help="Keep neither the prompt nor the answer on disk.", rich_help_panel=_PANEL
-        ),
-    ] = False,
+    no_save: Annotated[bool, option("--no-save", "Keep neither the prompt nor the answer on disk.")] = False,
 ) -> None:
     """Answer one prompt, and print the answer as it is written.
 
@@ -54,18 +33,16 @@ def run(
     draftline run -m main.gguf -md draft.gguf --draft-max 8 -f prompt.txt --json
     draftline run --continue "Now in one sentence"
     """
-
     from draftline.commands.chat import store
-    from draftline.commands.intent import note_prompt, with_open_draft
     from draftline.commands.prompt_input import gather
-    from draftline.commands.terminal.answer import View, deliver, require_whole
+    from draftline.commands.terminal.answer import View, deliver, is_unusable
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.text.messages import to_messages
 
     if words and "prompt" in flags:
         raise InputError("The prompt is given twice, as PROMPT and with --prompt: keep one of the two.")
     reporter = TerminalReporter()
-    path = store.latest_chat_or_answer() if resume else None
+    path = store.latest(or_answer=True) if resume else None
     if resume and not path:
         raise InputError("There is no answer or chat to continue: leave out --continue.")
     conversation, settings, autosave = store.resume(path, profile, flags)
@@ -76,7 +53,6 @@ def run(
     check_logprobs(settings, flags)
     if path:
         reporter.aside(store.continuing(path, conversation))
-    note_prompt(words or (), profile, flags, settings, reporter)
     prompt = gather(" ".join(words) if words else settings.prompt, files or (), settings, reporter)
     to_messages(prompt, settings.system, settings.prompt_template)  # A mistake is found before any download.
 
@@ -84,7 +60,7 @@ def run(
     from draftline.engine.engine import Engine
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
 
-    settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
+    settings = with_draft_on_disk(settings, reporter)
     view: View = "code" if extract else "text"
 
     def keep(text: str) -> None:
@@ -97,13 +73,12 @@ def run(
 
     with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if resume:
-            session = Session(
-                engine, settings, reporter, conversation, None if no_save else autosave, view=view
-            )
+            session = Session(engine, settings, reporter, conversation, None if no_save else autosave, view)
             session.say(prompt)
-            replies = session.replies
+            reply = session.replies[-1]
         else:
             stream = engine.stream(prompt)
             note_no_draft(settings, reporter)
-            replies = [deliver(stream, settings, reporter, keep=None if no_save else keep, view=view)]
-    require_whole(replies, settings, view)
+            reply = deliver(stream, settings, reporter, keep=None if no_save else keep, view=view)
+    if is_unusable(reply, settings, view):
+        raise typer.Exit(CUT_SHORT)

@@ -1,12 +1,10 @@
-"""`draftline serve`."""
+"""`draftline serve` loads a pair, and answers HTTP requests until it is stopped."""
 
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from draftline.commands.options import with_options
+from draftline.commands.options import option, with_options
 from draftline.errors import InputError
 from draftline.settings.schema import OPTIONS, Settings
 
@@ -16,47 +14,41 @@ _SWITCH_SECONDS = 0.0005
 """The engine loop lets go of the GIL often, and waits this long for it while a large request is read."""
 
 
-def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Server", **more)
-
-
 @with_options([name for name in OPTIONS if name not in _LEFT_OUT])
 def serve(
     profile: str | None,
     flags: dict[str, object],
     host: Annotated[
-        str, _option("--host", "ADDRESS", "Where to listen. Only this machine can reach the default.")
+        str, option("--host ADDRESS", "Where to listen. Only this machine can reach the default.")
     ] = "127.0.0.1",
-    port: Annotated[int, _option("--port", "N", "0 takes any free one.", min=0, max=65535)] = 8080,
+    port: Annotated[int, option("--port N", "0 takes any free one.", min=0, max=65535)] = 8080,
     keys: Annotated[
         list[str] | None,
-        _option("--api-key", "KEY", "Clients must send this key. Repeatable. Default: DRAFTLINE_API_KEY."),
+        option("--api-key KEY", "Clients must send this key. Repeatable. Default: DRAFTLINE_API_KEY."),
     ] = None,
     no_key: Annotated[
-        bool, _option("--no-api-key", None, "Let anyone who can reach --host use the server without a key.")
+        bool, option("--no-api-key", "Let anyone who can reach --host use the server without a key.")
     ] = False,
     hosts: Annotated[
         list[str] | None,
-        _option("--allow-host", "NAME", "A name by which clients reach this machine, or *. Repeatable."),
+        option("--allow-host NAME", "A name by which clients reach this machine, or *. Repeatable."),
     ] = None,
     origins: Annotated[
         list[str] | None,
-        _option("--allow-origin", "URL", "Let a web page from here call the server, or *. Repeatable."),
+        option("--allow-origin URL", "Let a web page from here call the server, or *. Repeatable."),
     ] = None,
     alias: Annotated[
-        str | None, _option("--alias", "NAME", "The model's name for clients. Default: that of its file.")
+        str | None, option("--alias NAME", "The model's name for clients. Default: that of its file.")
     ] = None,
     most_answers: Annotated[
-        int, _option("--max-queue", "N", "Most answers that run or wait. More get status 429.", min=1)
+        int, option("--max-queue N", "Most answers that run or wait. More get status 429.", min=1)
     ] = 128,
     most_connections: Annotated[
-        int, _option("--max-connections", "N", "Most open connections. More get status 503.", min=1)
+        int, option("--max-connections N", "Most open connections. More get status 503.", min=1)
     ] = 200,
     grace: Annotated[
         int,
-        _option(
-            "--grace", "SECONDS", "How long answers may go on after SIGTERM or Ctrl-C.", min=0, max=86400
-        ),
+        option("--grace SECONDS", "How long answers may go on after SIGTERM or Ctrl-C.", min=0, max=86400),
     ] = 5,
 ) -> None:
     """Serve the model to editors, agents and any other client of OpenAI's or Anthropic's API.
@@ -68,7 +60,6 @@ def serve(
     draftline serve -P qwen3-8b -c 32768
     draftline serve --host 0.0.0.0 --api-key "$KEY"
     """
-    from draftline.commands.intent import with_open_draft
     from draftline.commands.prompt_input import note_unused
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.server.access import checked_access
@@ -94,9 +85,7 @@ def serve(
     with (
         bound(host, port) as listener,
         Engine.from_settings(
-            settings := with_draft_on_disk(with_open_draft(settings, profile, flags), reporter),
-            reporter,
-            batch_size=_BATCH_SIZE,
+            settings := with_draft_on_disk(settings, reporter), reporter, batch_size=_BATCH_SIZE
         ) as engine,
     ):
         engine.validate("Hi")  # Defaults that no request could use are an error now.

@@ -48,7 +48,11 @@ class Answering(Response):
         await response(scope, receive, send)
 
     async def _stream(self, handles: list[Handle], send: Send) -> None:
-        exchange, unfinished, clock = self._exchange, dict(enumerate(handles)), asyncio.get_running_loop().time
+        exchange, unfinished, clock = (
+            self._exchange,
+            dict(enumerate(handles)),
+            asyncio.get_running_loop().time,
+        )
         ping_at = 0.0
 
         async def write(events: Iterable[Json | str | None], *, is_last: bool = False) -> None:

@@ -21,7 +21,9 @@ _MOST_TEXT, _TEXT_PER_TOKEN = 4_000_000, 16
 
 def check_count(count: int, most: int, things: str, field: str) -> None:
     if count > most:
-        raise RefusedError(400, f"{field} has {count:,} {things}, and the limit is {most:,}: send less.", field)
+        raise RefusedError(
+            400, f"{field} has {count:,} {things}, and the limit is {most:,}: send less.", field
+        )
 
 
 def check_messages(messages: Sequence[object], field: str) -> None:

@@ -1,1 +1,1 @@
-"""Typed settings, profiles and their precedence."""
+"""Every option as a typed setting, and the profiles and flags that set them."""

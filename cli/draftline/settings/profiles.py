@@ -1,4 +1,4 @@
-"""Find and read profiles: flat TOML files that may extend one another."""
+"""Finds and reads profiles: flat TOML files that may extend one another."""
 
 import os
 import re
@@ -32,22 +32,18 @@ def load(name: str, encoding: str | None = None) -> list[Profile]:
     parent: str | None = name
     while parent is not None:
         chain = [profile.path for profile in loaded]
-        path = _find(parent, chain[-1] if chain else None)
+        path = path_of(parent, chain[-1] if chain else None)
         if path in chain:
             loop = " extends ".join(link.name for link in [*chain, path])
             raise InputError(f"Profiles extend each other in a circle ({loop}): remove one extends.")
         loaded.append(_read(path, encoding))
-        parent = loaded[-1].extends
+        parent, encoding = loaded[-1].extends, encoding or loaded[-1].layer.get("encoding")
     return loaded[::-1]
 
 
 def bundled(name: str) -> Profile:
     """Returns a bundled profile, even if a personal one shadows it."""
     return _read(folders.bundled_profiles() / f"{name}.toml")
-
-
-def path_of(name: str) -> Path:
-    return _find(name, None)
 
 
 def extenders_of(path: Path) -> list[str]:
@@ -57,7 +53,7 @@ def extenders_of(path: Path) -> list[str]:
         with suppress(InputError):
             parent = _read(other).extends
             has_fallback = parent and parent.lower() in _listing(folders.bundled_profiles())
-            found += [name] if parent and not has_fallback and _find(parent, other) == path else []
+            found += [name] if parent and not has_fallback and path_of(parent, other) == path else []
     return found
 
 
@@ -70,6 +66,10 @@ def is_profile(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
+def is_bundled(path: Path) -> bool:
+    return path.parent == folders.bundled_profiles().resolve()
+
+
 def is_path(name: str) -> bool:
     return name.lower().endswith(".toml") or Path(name).name != name
 
@@ -79,7 +79,7 @@ def _listing(folder: Path) -> dict[str, Path]:
     return {path.stem.lower(): _real(path) for path in files}
 
 
-def _expanded(path: str | Path) -> Path:
+def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown user.)
 
 
@@ -91,9 +91,10 @@ def _real(path: Path) -> Path:
         return path
 
 
-def _find(name: str, child: Path | None) -> Path:
+def path_of(name: str, child: Path | None = None) -> Path:
+    """Returns a profile's file. `child` is the profile that extends it, if one does."""
     if is_path(name):
-        return _real((child.parent if child else Path()) / _expanded(name))
+        return _real((child.parent if child else Path()) / expanded(name))
     profiles = available()
     # A personal profile may extend the bundled one that it shadows.
     if child is not None and profiles.get(name.lower()) == child:
@@ -135,12 +136,12 @@ def _read(path: Path, encoding: str | None = None) -> Profile:
 
 
 def _anchor_paths(layer: Layer, folder: Path) -> Layer:
-    """Make paths relative to the profile's folder. A model name that is not a path is left alone."""
+    """Makes paths relative to the profile's folder. A model name that is not a path is left alone."""
     for name in layer.keys() & FILES:
         if isinstance(layer[name], Path):
-            layer[name] = folder / _expanded(layer[name])
+            layer[name] = folder / expanded(layer[name])
     if "lora" in layer:
-        layer["lora"] = tuple(folder / _expanded(path) for path in layer["lora"])
+        layer["lora"] = tuple(folder / expanded(path) for path in layer["lora"])
     for name in layer.keys() & {"model", "draft"}:
         spec = layer[name].strip()
         if spec.lower() in ("", "none", "auto", "self") or "://" in spec or spec.startswith("~"):

@@ -1,4 +1,4 @@
-"""Precedence: a flag beats the profile, which beats what it extends, which beats the default."""
+"""Combines flags, profiles and defaults into settings: each of those overrides the ones after it."""
 
 import os
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ def resolve(
         layers = [one.layer for one in profiles.load(name, flags.get("encoding"))]
     settings = reduce(_apply, layers, defaults or Settings())
     if profile is None and "model" in flags:
-        settings = replace(settings, draft=None)
+        settings = replace(settings, draft=None, is_draft_open="draft" not in flags)
     settings = _checked(_apply(settings, flags))
     if not settings.model:
         raise InputError("No main model is set: give one with --model, or as model in the profile.")

@@ -1,4 +1,4 @@
-"""Write settings down, so that they mean the same from any folder."""
+"""Writes settings down as a profile or for a saved chat, so that they mean the same from any folder."""
 
 import json
 import os
@@ -10,18 +10,18 @@ from typing import Any
 from draftline.errors import InputError, RunError, brief
 from draftline.settings import profiles
 from draftline.settings.schema import COMMAND_ONLY, FILES, OPTIONS, Settings, key
-from draftline.settings.values import Layer
+from draftline.settings.values import UNDONE_BY_EMPTY, Layer
 from draftline.storage import folders
 
 
 def new_path(name: str) -> Path:
     """Returns the path for a new profile, so that a bad `name` is refused before any long work."""
     if profiles.is_path(name):
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user.)
+        path = profiles.expanded(name)
     elif re.fullmatch(r"\w[\w.-]{0,99}", name):
         path = folders.personal_profiles() / f"{name.lower()}.toml"
         known = profiles.available().get(name.lower(), path)
-        path = known if known.parent != folders.bundled_profiles() else path
+        path = path if profiles.is_bundled(known) else known
     else:
         raise InputError(
             f"{name!r} cannot name a profile: use letters, digits and dashes, or a .toml file's path."
@@ -69,7 +69,7 @@ def save(path: Path, values: Mapping[str, object]) -> None:
 
 def _plain(name: str, value: Any) -> object:
     if value is None:  # It undoes what a lower level set.
-        return "" if name in FILES or name == "reasoning_effort" else -1
+        return "" if name in UNDONE_BY_EMPTY else -1
     if name in FILES:
         return str(value.absolute() if isinstance(value, Path) else value)
     if name == "lora":
@@ -80,13 +80,9 @@ def _plain(name: str, value: Any) -> object:
 def _anchored(spec: str) -> str:
     """Makes a local model's path absolute, since a profile's paths are relative to its own folder."""
     spec = spec.strip()
-    is_local = os.path.exists(spec) or os.path.exists(re.sub(r":\w+$", "", spec))  # noqa: PTH110 (It never raises.)
-    is_local = (
-        is_local
-        or spec.startswith(".")
-        or (spec.lower().endswith(".gguf") and spec.count("/") < 2 and spec[0] != "~")
-    )
-    return str(Path(spec).absolute()) if is_local else spec
+    exists = any(map(os.path.exists, (spec, re.sub(r":\w+$", "", spec))))
+    is_file_name = spec.lower().endswith(".gguf") and spec.count("/") < 2 and spec[0] != "~"
+    return str(Path(spec).absolute()) if exists or is_file_name or spec.startswith(".") else spec
 
 
 def toml(value: object) -> str:

@@ -242,7 +242,7 @@ class Settings:
     """Not an option. Those of `MODEL_DEFAULTS` that were given, if only as the usual default."""
 
     is_draft_open: bool = field(default=False, compare=False)
-    """Not an option. Whether a command was given a main model, and no word about a draft."""
+    """Not an option. Whether a main model was given with no word about a draft, so a command may find one."""
 
     def is_left_to_model(self, name: str) -> bool:
         return name in MODEL_DEFAULTS.keys() - self.chosen and getattr(self, name) == getattr(Settings, name)

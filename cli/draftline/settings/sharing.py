@@ -1,4 +1,4 @@
-"""A profile that works on someone else's machine: it needs none of its author's own profiles or folders."""
+"""Makes a profile that works on another machine, as it needs none of its author's profiles or folders."""
 
 import os
 from dataclasses import replace
@@ -8,7 +8,6 @@ from draftline.reporting import Reporter
 from draftline.settings import profiles, saving
 from draftline.settings.resolve import origins
 from draftline.settings.schema import FILES, OPTIONS, Settings, key
-from draftline.storage import folders
 from draftline.text.files import Text, read_setting
 
 _INLINED = ("grammar", "json_schema", "tools")
@@ -17,8 +16,8 @@ _UNDONE = {"draft": "none", "system": "", "prompt": "", "prompt_template": ""}
 
 def portable(settings: Settings, parent: str | None, path: Path, reporter: Reporter) -> dict[str, object]:
     """The keys and values for a file at `path`. It extends only a bundled ancestor of `parent`."""
-    chain = profiles.load(parent) if parent else []
-    bundled = [one.path for one in chain if one.path.parent == folders.bundled_profiles().resolve()]
+    chain = profiles.load(parent, settings.encoding) if parent else []
+    bundled = [one.path for one in chain if profiles.is_bundled(one.path)]
     base = origins(str(bundled[-1]))[0] if bundled else Settings()
     for name in _INLINED:
         if isinstance(file := getattr(settings, name), Path):
@@ -31,15 +30,11 @@ def portable(settings: Settings, parent: str | None, path: Path, reporter: Repor
     }
     if layer.keys() & {"draft_max", "draft_min", "draft_p_min"}:  # By themselves they would select fixed.
         layer["strategy"] = settings.strategy
-    undone = {name: text for name, text in _UNDONE.items() if layer.get(name, "") is None}
+    if settings.lenience is None:
+        layer.pop("lenience", None)
     values = saving.written(
-        {
-            name: value
-            for name, value in layer.items()
-            if name not in undone and (name, value) != ("lenience", None)
-        }
+        layer | {name: text for name, text in _UNDONE.items() if layer.get(name, "") is None}
     )
-    values |= {key(name): text for name, text in undone.items()}
 
     needed: list[str] = []
 

@@ -1,4 +1,4 @@
-"""Turn the keys and values that people write into typed settings, or say what is wrong with them."""
+"""Turns the keys and values that people write into typed settings, or says what is wrong with them."""
 
 import json
 import os
@@ -30,6 +30,9 @@ from draftline.text.wrapping import INPUT, names_in
 Layer = dict[str, Any]
 """Checked values from one source, by setting name."""
 
+UNDONE_BY_EMPTY = FILES | {"reasoning_effort", "encoding"}
+"""The settings for which an empty text undoes what a lower level set."""
+
 _NAMES = {key(name): name for name in OPTIONS} | {
     alias[2:]: name for name, option in OPTIONS.items() for alias in option.aliases if alias.startswith("--")
 }
@@ -37,16 +40,23 @@ _MEANT = {"profile": "extends"} | {
     alias.lstrip("-"): key(name) for name, option in OPTIONS.items() for alias in option.aliases
 }
 _ALL_LAYERS = 9999
-# What may separate the items of each, and what they must be.
-_LISTS = {
-    "rpc": (r"[,\s]+", "addresses such as 127.0.0.1:50052"),
-    "tensor_split": (r"[,/\s]+", "numbers from 0 up that are not all 0, such as 3,1"),
-    "lora": ("", "the path of a file"),
-    "logit_bias": (r"[,\s]+", "token ids with what to add to them, such as 15043+2 or 15043-inf"),
-}
+# What may separate the items of each.
+_LISTS = {"rpc": r"[,\s]+", "tensor_split": r"[,/\s]+", "lora": "", "logit_bias": r"[,\s]+"}
 # What tells the text of each from a path.
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
 _INLINE = {"json_schema": _JSON, "tools": _JSON, "grammar": re.compile(r".*::=|\s*\{\s*\"", re.DOTALL)}
+_EXPECTED = {
+    **dict.fromkeys(SWITCHES, "true or false"),
+    **dict.fromkeys([*FILES, "lora"], "the path of a file"),
+    **dict.fromkeys(_INLINE, "the path of a file, or what that would hold"),
+    "drafters": f"one or more of {', '.join(DRAFTERS)}",
+    "encoding": "the name of an encoding, such as cp1252, cp1250, mac-roman or shift-jis",
+    "logit_bias": "token ids with what to add to them, such as 15043+2 or 15043-inf",
+    "prompt_template": f"text with {INPUT} in it, or in a batch with a column's name in braces",
+    "rpc": "addresses such as 127.0.0.1:50052",
+    "stop": "text that is not empty",
+    "tensor_split": "numbers from 0 up that are not all 0, such as 3,1",
+}
 
 
 def normal_key(written: str) -> str:
@@ -57,24 +67,20 @@ def name_of(written: str, describe: Callable[[str], str]) -> str:
     """The setting that a key stands for."""
     if name := _NAMES.get(normal_key(written)):
         return name
-    flag = llama_flags().get(f"--{normal_key(written)}") or llama_flags().get(
-        f"-{normal_key(written).lstrip('-')}"
-    )
-    if flag and flag.setting in _NAMES:
-        return _NAMES[flag.setting]
+    bare = normal_key(written).lstrip("-")
+    flag = llama_flags().get(f"--{bare}") or llama_flags().get(f"-{bare}")
+    if flag and flag.kind == "alias" and (name := _NAMES.get(normal_key(flag.meaning).removesuffix("={}"))):
+        return name
     if flag and flag.kind == "not-needed":
         raise InputError(f"{describe(written)} is not needed, as {flag.meaning}: remove it.")
-    if flag and flag.kind == "not-supported":
-        raise InputError(
-            f"{describe(written)} is an option of llama.cpp that draftline does not support: {flag.meaning}."
-        )
-    meant = _MEANT.get(normal_key(written).lstrip("-"), normal_key(written))
-    advice = suggestion(meant, [*_NAMES, "extends", "description"], "`draftline run --help` lists them")
+    advice = suggestion(
+        _MEANT.get(bare, bare), [*_NAMES, "extends", "description"], "`draftline run --help` lists them"
+    )
     raise InputError(f"{describe(written)} is not a known key: {advice}")
 
 
 def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) -> Layer:
-    """Check one source's values. `describe` tells the user where a key was written."""
+    """Checks one source's values. `describe` tells the user where a key was written."""
     layer: Layer = {}
     for written, value in values.items():
         name = name_of(written, describe)
@@ -82,7 +88,7 @@ def check_layer(values: Mapping[str, object], describe: Callable[[str], str]) ->
             raise InputError(f"{describe(written)} sets {key(name)} a second time: keep one of the two.")
         try:
             layer[name] = _convert(name, value)
-        except ValueError:
+        except (ValueError, LookupError):
             raise InputError(
                 f"{describe(written)} must be {_expected(name)}, not {reprlib.repr(value)}."
             ) from None
@@ -104,9 +110,7 @@ def _convert(name: str, value: object) -> Any:
         return None
     if name in MODEL_DEFAULTS and value is None:
         return None
-    if (
-        name in FILES or name in ("reasoning_effort", "encoding")
-    ) and value == "":  # It undoes a lower level's.
+    if name in UNDONE_BY_EMPTY and value == "":
         return None
     if name in FILES:
         return _source(name, value)
@@ -129,10 +133,7 @@ def _convert(name: str, value: object) -> Any:
         if not set(result) <= set(DRAFTERS):
             raise ValueError
     if name == "encoding":
-        try:
-            "a".encode(result)
-        except LookupError:
-            raise ValueError from None
+        "a".encode(result)  # Raises LookupError for an unknown one.
     if name == "logit_bias":
         dict(map(parse_bias, result))
     if name == "rpc":
@@ -185,7 +186,7 @@ def _listed(name: str, value: object) -> list[object]:
     items = [*value] if isinstance(value, list | tuple) else [] if value is None else [value]
     if any(isinstance(item, bool) for item in items):
         raise ValueError
-    if separators := _LISTS[name][0]:
+    if separators := _LISTS[name]:
         items = [
             part
             for item in items
@@ -195,8 +196,6 @@ def _listed(name: str, value: object) -> list[object]:
 
 
 def _expected(name: str) -> str:
-    if name in _LISTS:
-        return _LISTS[name][1]
     kind, option = TYPES[name], OPTIONS[name]
     if words := choices(name):
         return " or ".join(words)
@@ -204,14 +203,4 @@ def _expected(name: str) -> str:
         number = "a number" if kind in (float, float | None) else "a whole number"
         upper = "up" if option.high is None else f"to {option.high}"
         return f"{number} from {option.low} {upper}"
-    if name == "drafters":
-        return f"one or more of {', '.join(DRAFTERS)}"
-    if name == "prompt_template":
-        return f"text with {INPUT} in it, or in a batch with a column's name in braces"
-    if name in _INLINE:
-        return "the path of a file, or what that would hold"
-    if name == "encoding":
-        return "the name of an encoding, such as cp1252, cp1250, mac-roman or shift-jis"
-    if name == "stop":
-        return "text that is not empty"
-    return "true or false" if name in SWITCHES else "the path of a file" if name in FILES else "text"
+    return _EXPECTED.get(name, "text")

@@ -1,4 +1,4 @@
-"""`draftline chat`."""
+"""`draftline chat` holds a conversation, at a keyboard or through a pipe."""
 
 import sys
 from pathlib import Path
@@ -6,11 +6,9 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import check_logprobs, files_option, for_one_request, with_options
-from draftline.errors import InputError
+from draftline.commands.options import check_logprobs, for_one_request, option, with_options
+from draftline.errors import CUT_SHORT, InputError
 from draftline.settings.schema import OPTIONS
-
-_PANEL = "Chat"
 
 
 @with_options([name for name in OPTIONS if name not in ("prompt", "file", "raw", "parallel")])
@@ -18,18 +16,10 @@ def chat(
     profile: str | None,
     flags: dict[str, object],
     files: Annotated[
-        list[Path] | None, files_option("Put this file before your first message. Repeatable.")
+        list[Path] | None, option("-f --file FILE", "Put these before your first message.")
     ] = None,
-    resume: Annotated[
-        bool,
-        typer.Option(
-            "--continue", help="Go on with the last chat, and its settings.", rich_help_panel=_PANEL
-        ),
-    ] = False,
-    no_save: Annotated[
-        bool,
-        typer.Option("--no-save", help="Keep no chat, typing or prompt on disk.", rich_help_panel=_PANEL),
-    ] = False,
+    resume: Annotated[bool, option("--continue", "Go on with the last chat, and its settings.")] = False,
+    no_save: Annotated[bool, option("--no-save", "Keep no chat, typing or prompt on disk.")] = False,
 ) -> None:
     """Talk to a model. Type /help for the commands.
 
@@ -39,13 +29,10 @@ def chat(
     draftline chat --continue
     draftline chat --json < one-message-a-line.txt
     """
-
     from draftline.commands.chat import repl, store
     from draftline.commands.chat.files import recap
-    from draftline.commands.chat.session import Session, check_for_chat
-    from draftline.commands.intent import with_open_draft
+    from draftline.commands.chat.session import Session
     from draftline.commands.prompt_input import note_unused, read_files
-    from draftline.commands.terminal.answer import require_whole
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.engine.engine import Engine
     from draftline.placement.pair import note_no_draft, with_draft_on_disk
@@ -54,34 +41,29 @@ def chat(
     if resume and not path:
         raise InputError("There is no chat to continue: leave out --continue to start one.")
     conversation, settings, autosave = store.resume(path, profile, flags)
-    check_for_chat(settings)
+    if settings.raw:
+        raise InputError("A chat needs the chat template, which --raw skips: drop it, or use run.")
     check_logprobs(settings, flags)
     note_unused(settings, reporter)
     if Path("-") in (files or ()):
         raise InputError("A chat reads its messages from standard input, so -f cannot: name a file.")
     attached = read_files(files or (), settings)
-    settings = with_draft_on_disk(with_open_draft(settings, profile, flags), reporter)
+    settings = with_draft_on_disk(settings, reporter)
 
     with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
         if not engine.has_chat_template:
             raise InputError(
                 "This model has no chat template: give one with --chat-template FILE, or use run."
             )
-        session = Session(
-            engine,
-            settings,
-            reporter,
-            conversation,
-            None if no_save else autosave,
-        )
+        session = Session(engine, settings, reporter, conversation, None if no_save else autosave)
         for text in attached:
             session.attach(text)
         if not (sys.stdin and sys.stdin.isatty()):
             if path:
                 reporter.aside(store.continuing(path, conversation))
             repl.from_pipe(session)
-            return require_whole(session.replies, session.settings)
+            raise typer.Exit(CUT_SHORT if session.has_unusable_reply else 0)
         note_no_draft(settings, reporter)
         reporter.aside(f"Chatting with {settings.model}. Type /help for commands, Ctrl-D to leave.")
         reporter.say(f"{recap(conversation)}\n" if path else "")
-        return repl.from_keyboard(session)
+        repl.from_keyboard(session)

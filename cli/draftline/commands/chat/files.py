@@ -1,12 +1,13 @@
 """The commands of a chat that read and write files: `/file`, `/save` and `/load`."""
 
 import os
-from pathlib import Path
+import re
 
 from draftline.commands.chat import store
 from draftline.commands.chat.conversation import Conversation
 from draftline.commands.chat.session import SETTABLE, Session
 from draftline.errors import InputError
+from draftline.settings.profiles import expanded
 from draftline.settings.resolve import as_options
 from draftline.settings.saving import standalone
 from draftline.settings.schema import Settings
@@ -19,7 +20,7 @@ def attach(session: Session, name: str) -> str:
     if name.lower() == "none":
         session.attached.clear()
         return "No file will go before your next message."
-    path = Path(os.path.expanduser(_needed(name, "/file notes.txt")))  # noqa: PTH111 (It never raises.)
+    path = expanded(_needed(name, "/file notes.txt"))
     content = read_text(path, "file", MAX_PROMPT_BYTES, session.settings.encoding).strip("\n")
     if not content.strip():
         raise InputError(f"The file {path} is empty: choose another.")
@@ -28,19 +29,15 @@ def attach(session: Session, name: str) -> str:
 
 def save(session: Session, name: str) -> str:
     path = store.path_of(_needed(name, "/save my-chat"))
-    is_text = path.suffix.lower() in (".md", ".markdown")
+    earlier = store.read_if_chat(path)
     if os.path.lexists(path) and session.saved_as.get(path.resolve()) != store.version(path):
-        try:
-            earlier = store.read(path)
-        except InputError:
-            earlier = None
         if not (earlier and _goes_on_from(earlier, session)):
             raise InputError(
                 f"{path} holds something other than this chat: choose another name, or delete it."
             )
         if not earlier.is_whole:
             raise InputError(f"{path} has keys that draftline would drop: choose another name.")
-    if is_text and not _is_chat(path):  # A file that holds a chat stays one, whatever its name.
+    if path.suffix.lower() in (".md", ".markdown") and not earlier:  # A file that holds a chat stays one.
         store.write_text(path, _markdown(session))
         said = f"Saved as {path}, in Markdown. To keep a chat that /load can open, use /save NAME."
     else:
@@ -53,7 +50,7 @@ def save(session: Session, name: str) -> str:
 def load(session: Session, name: str) -> str:
     if not name:
         return _listing(session)
-    path = store.path_of(name)
+    path = store.path_of(unquoted(name))
     if name.isdecimal() and len(name) < 9 and not path.exists():
         listed = session.listed or store.every_chat()
         if not 1 <= int(name) <= len(listed):
@@ -84,21 +81,14 @@ def _listing(session: Session) -> str:
     session.listed = store.every_chat()
     lines = []
     for number, path in enumerate(session.listed, 1):
-        try:
-            messages = store.read(path).conversation.messages
-            first = (
-                store.shortened(messages[0]["content"].strip().partition("\n")[0], _FIRST_LINE)
-                if messages
-                else "(empty)"
-            )
-        except InputError:
-            first = "(cannot be opened)"
+        first = "(cannot be opened)"
+        if saved := store.read_if_chat(path):
+            text = next((one["content"] for one in saved.conversation.messages), "(empty)")
+            first = store.shortened(text.strip().partition("\n")[0], _FIRST_LINE)
         name = f"[{path.stem}] " * (path == store.path_of(path.stem))
         lines.append(f"{number:>3}  {store.saved_at(path)}  {name}{first}")
-    return (
-        "\n".join([*reversed(lines), "Open one with /load NUMBER."])
-        if lines
-        else "There are no earlier chats."
+    return "\n".join(
+        [*reversed(lines), "Open one with /load NUMBER." if lines else "There are no earlier chats."]
     )
 
 
@@ -110,14 +100,6 @@ def _markdown(session: Session) -> str:
     )
 
 
-def _is_chat(path: Path) -> bool:
-    try:
-        store.read(path)
-    except InputError:
-        return False
-    return True
-
-
 def _goes_on_from(earlier: store.Saved, session: Session) -> bool:
     if messages := earlier.conversation.messages:
         return messages == session.conversation.messages[: len(messages)]
@@ -127,4 +109,9 @@ def _goes_on_from(earlier: store.Saved, session: Session) -> bool:
 def _needed(name: str, example: str) -> str:
     if not name:
         raise InputError(f"That needs a name: try {example}.")
-    return name
+    return unquoted(name)
+
+
+def unquoted(text: str) -> str:
+    quoted = re.fullmatch(r"""(\"\"\"|"|')(.*)\1""", text, re.DOTALL)
+    return quoted[2].strip("\n") if quoted else text

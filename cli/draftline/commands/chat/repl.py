@@ -1,4 +1,4 @@
-"""Read messages and commands until the input ends, from a keyboard or a pipe."""
+"""Reads a chat's messages and commands until the input ends, from a keyboard or a pipe."""
 
 import io
 import sys

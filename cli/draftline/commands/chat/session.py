@@ -1,16 +1,16 @@
 """A chat in progress: it takes turns, and keeps them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from draftline.commands.chat.conversation import Conversation
 from draftline.commands.chat.store import Autosave
-from draftline.commands.terminal.answer import View, deliver
+from draftline.commands.terminal.answer import View, deliver, is_unusable
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.engine import Engine
 from draftline.engine.reply import Reply
-from draftline.errors import InputError, RunError
+from draftline.errors import RunError
 from draftline.settings.resolve import as_options, request_settings
 from draftline.settings.schema import OPTIONS, Settings
 from draftline.text.messages import Message
@@ -25,6 +25,7 @@ class Session:
     reporter: TerminalReporter
     conversation: Conversation
     autosave: Autosave | None
+    view: View = "markdown"
     attached: list[str] = field(default_factory=list)
     """The texts of files, which go before the next message."""
     unanswered: str = ""
@@ -33,8 +34,8 @@ class Session:
     """The files that /save has written this chat to, and the version that it left."""
     listed: list[Path] = field(default_factory=list)
     """The chats that /load last listed, whose numbers must not shift before one is chosen."""
-    view: View = "markdown"
     replies: list[Reply] = field(default_factory=list)
+    has_unusable_reply: bool = False
 
     def say(self, text: str, in_place_of: int | None = None) -> None:
         """Sends a message. With `in_place_of`, it replaces the turn that starts there, and all later ones."""
@@ -68,6 +69,7 @@ class Session:
             view=self.view,
         )
         self.replies.append(reply)
+        self.has_unusable_reply |= is_unusable(reply, settings, self.view)
 
     def attach(self, text: str) -> int:
         """Puts a file before the next message. Returns the tokens of all attached files, which must fit."""
@@ -96,19 +98,9 @@ class Session:
     def change(self, values: Mapping[str, object], loaded: Conversation | None = None) -> None:
         """Changes settings, and perhaps the conversation. Nothing changes if the engine refuses them."""
         settings = request_settings(self.settings, values)
-        check_for_chat(settings)
         self.engine.validate("Hi", **as_options(settings, "request"))
         self.settings = settings
         if loaded:
             self.start(loaded)
         elif self.conversation.messages:
             self._save()
-
-    def toggle_drafts(self) -> bool:
-        self.settings = replace(self.settings, show_drafts=not self.settings.show_drafts)
-        return self.settings.show_drafts
-
-
-def check_for_chat(settings: Settings) -> None:
-    if settings.raw:
-        raise InputError("A chat needs the chat template, which --raw skips: drop it, or use run.")

@@ -1,4 +1,4 @@
-"""The commands of a chat. Each takes the rest of its line, and returns what to say about it."""
+"""The slash commands of a chat. Each takes the rest of its line, and returns what to say about it."""
 
 import re
 import tempfile
@@ -41,8 +41,9 @@ def _clear(session: Session, _: str) -> str:
 def _retry(session: Session, _: str) -> str:
     if session.unanswered:
         session.say(session.unanswered)
-        return ""
-    session.answer(session.conversation.before(_last_turn(session) + 1), replace(session.settings, seed=None))
+    else:
+        asked = session.conversation.before(_last_turn(session) + 1)
+        session.answer(asked, replace(session.settings, seed=None))
     return ""
 
 
@@ -59,7 +60,7 @@ def _last_turn(session: Session) -> int:
 
 def _system(session: Session, text: str) -> str:
     if text:
-        session.change({"system": None if text.lower() == "none" else _unquoted(text)})
+        session.change({"system": None if text.lower() == "none" else files.unquoted(text)})
     return (
         f"System prompt: {session.settings.system}" if session.settings.system else "No system prompt is set."
     )
@@ -75,7 +76,9 @@ def _set(session: Session, text: str) -> str:
         )
     if value:
         given = (
-            as_options(Settings(), "request")[names[0]] if value.lower() == "default" else _unquoted(value)
+            as_options(Settings(), "request")[names[0]]
+            if value.lower() == "default"
+            else files.unquoted(value)
         )
         given = given.replace("\\n", "\n") if names[0] == "stop" and given else given
         layer = check_layer({names[0]: None if (names[0], value) == ("system", "none") else given}, key)
@@ -97,11 +100,8 @@ def _in_effect(session: Session) -> dict[str, object]:
 
 
 def _drafts(session: Session, _: str) -> str:
-    return (
-        "Tokens are coloured by their drafter."
-        if session.toggle_drafts()
-        else "Replies are shown as Markdown."
-    )
+    session.settings = replace(session.settings, show_drafts=(is_on := not session.settings.show_drafts))
+    return "Tokens are coloured by their drafter." if is_on else "Replies are shown as Markdown."
 
 
 def _stats(session: Session, _: str) -> str:
@@ -117,13 +117,9 @@ def _edit(session: Session, text: str) -> str:
             "/edit writes a new message, and /edit last changes your last one: type one of those."
         )
     turn = _last_turn(session) if text and not session.unanswered else None
-    before = (
-        session.conversation.messages[turn]["content"]
-        if turn is not None
-        else session.unanswered * bool(text)
-    )
+    last = session.unanswered if turn is None else session.conversation.messages[turn]["content"]
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "message.md")).write_text(before, encoding="utf-8")
+        (file := Path(folder, "message.md")).write_text(last if text else "", encoding="utf-8")
         desktop.edit(file)
         message = read_text(file, "message", MAX_PROMPT_BYTES, session.settings.encoding).strip("\n")
     if not message.strip():
@@ -146,17 +142,8 @@ def _copy(session: Session, text: str) -> str:
     return desktop.copy(copied)
 
 
-def _with_name(run: Callable[[Session, str], str]) -> Callable[[Session, str], str]:
-    return lambda session, text: run(session, _unquoted(text))
-
-
 def _exit(session: Session, _: str) -> str:
     raise EOFError
-
-
-def _unquoted(text: str) -> str:
-    quoted = re.fullmatch(r"""(\"\"\"|"|')(.*)\1""", text, re.DOTALL)
-    return quoted[2].strip("\n") if quoted else text
 
 
 COMMANDS = {
@@ -170,15 +157,9 @@ COMMANDS = {
     "/set": Command(_set, "[KEY [VALUE]]", "Show or change an option, as in /set temp 0; default undoes it"),
     "/drafts": Command(_drafts, "", "Colour each token by where it came from, or stop that"),
     "/stats": Command(_stats, "", "Figures for the last reply and the whole chat"),
-    "/file": Command(
-        _with_name(files.attach), "PATH", "Put a text file before the next message; none takes it back"
-    ),
-    "/save": Command(
-        _with_name(files.save), "NAME|FILE", "Save the chat under a name, or as Markdown in a .md file"
-    ),
-    "/load": Command(
-        _with_name(files.load), "[NAME|FILE]", "List the earlier chats, or open one by its number or name"
-    ),
+    "/file": Command(files.attach, "PATH", "Put a text file before the next message; none takes it back"),
+    "/save": Command(files.save, "NAME|FILE", "Save the chat under a name, or as Markdown in a .md file"),
+    "/load": Command(files.load, "[NAME|FILE]", "List the earlier chats, or open one by its number or name"),
     "/exit": Command(_exit, "", "Leave, as Ctrl-D does"),
 }
 _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}

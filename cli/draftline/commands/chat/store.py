@@ -1,4 +1,4 @@
-"""Saved chats, written atomically and readable by the owner alone. docs/chat.md has the format."""
+"""Finds, reads and writes saved chats, which only their owner can read. docs/chat.md has the format."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from draftline.commands.chat.conversation import Conversation
 from draftline.errors import InputError, RunError, brief
-from draftline.settings import saving
+from draftline.settings import profiles, saving
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
 from draftline.settings.values import Layer, check_layer
@@ -43,28 +43,23 @@ def path_of(name: str) -> Path:
     """Returns the file of a chat, given its name or its path."""
     if re.fullmatch(r"\w[\w -]{0,99}", name):
         return folders.data("saved") / f"{name}.json"
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user.)
+    return profiles.expanded(name)
 
 
-def latest() -> Path | None:
-    return max(folders.data("chats").glob("*.json"), key=lambda path: (version(path), path), default=None)
+def latest(*, or_answer: bool = False) -> Path | None:
+    paths = [*folders.data("chats").glob("*.json"), *([last_answer()] if or_answer else [])]
+    return max(filter(version, paths), key=version, default=None)
 
 
 def every_chat() -> list[Path]:
     """Returns all chats, whether saved by name or automatically, the latest first."""
     paths = (path for folder in ("saved", "chats") for path in folders.data(folder).glob("*.json"))
-    return sorted(paths, key=lambda path: (version(path), path), reverse=True)
+    return sorted(paths, key=version, reverse=True)
 
 
 def last_answer() -> Path:
     """The exchange of the latest `draftline run`, in the format of a chat."""
     return folders.data("last-answer.json")
-
-
-def latest_chat_or_answer() -> Path | None:
-    return max(
-        (path for path in (latest(), last_answer()) if path and version(path)), key=version, default=None
-    )
 
 
 def read(path: Path, encoding: str | None = None) -> Saved:
@@ -93,6 +88,12 @@ def read(path: Path, encoding: str | None = None) -> Saved:
     return Saved(
         Conversation(tuple(messages), forgotten if 0 <= forgotten < len(messages) else 0), layer, is_whole
     )
+
+
+def read_if_chat(path: Path) -> Saved | None:
+    with suppress(InputError):
+        return read(path) if path.is_file() else None
+    return None
 
 
 def write(path: Path, conversation: Conversation, settings: Settings) -> None:

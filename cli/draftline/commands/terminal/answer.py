@@ -1,4 +1,4 @@
-"""The answer on standard output, and its one-line summary."""
+"""Prints an answer on standard output as it is written, and then its summary on standard error."""
 
 import json
 import sys
@@ -7,14 +7,12 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Literal
 
-import typer
 from rich.console import Console
 
 from draftline.commands.terminal import drafts
 from draftline.commands.terminal.escape import inert
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.reply import Piece, Reply
-from draftline.errors import CUT_SHORT
 from draftline.settings.schema import Settings
 from draftline.text.code_blocks import first_code_block, has_whole_code_block
 
@@ -35,7 +33,7 @@ def deliver(
     keep: Callable[[str], None] | None = None,
     view: View = "text",
 ) -> Reply:
-    """Show a stream and its summary. `keep` gets the answer so far, even after an error or Ctrl-C."""
+    """Shows a stream and its summary. `keep` gets the answer so far, even after an error or Ctrl-C."""
     seen: list[Piece] = []
 
     def recorded() -> Iterator[Piece]:
@@ -70,7 +68,7 @@ def deliver(
 
 
 def _show_in_place(pieces: Iterator[Piece], settings: Settings, view: View) -> None:
-    """Show the answer on a terminal. Unlike a pipe, it also gets the thinking and the marked drafts."""
+    """Shows the answer on a terminal. Unlike a pipe, it also gets the thinking and the marked drafts."""
     console = Console()
     if settings.show_drafts:
         drafts.write_marked(pieces, console)
@@ -101,7 +99,7 @@ def _write_out(
 
 
 def write_answer(pieces: Iterable[str]) -> None:
-    """Write each piece as it comes, and end the last line. A pipe gets the model's text untouched."""
+    """Writes each piece as it comes, and ends the last line. A pipe gets the model's text untouched."""
     on_terminal = sys.stdout.isatty()
     last = "\n"
     try:
@@ -133,12 +131,6 @@ def is_unusable(reply: Reply, settings: Settings, view: View = "text") -> bool:
     is_structured = settings.json_schema or settings.grammar or reply.tool_calls or must_call
     is_open_code = view == "code" and not has_whole_code_block(reply.text)
     return reply.finish_reason != "stop" and bool(is_structured or is_open_code)
-
-
-def require_whole(replies: Sequence[Reply], settings: Settings, view: View = "text") -> None:
-    """Ends the command with a status of its own if an answer is unusable. `deliver` has said why."""
-    if any(is_unusable(reply, settings, view) for reply in replies):
-        raise typer.Exit(CUT_SHORT)
 
 
 def summary(reply: Reply) -> str:

@@ -1,4 +1,4 @@
-"""Highlight code a line at a time."""
+"""Highlights code a line at a time."""
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name

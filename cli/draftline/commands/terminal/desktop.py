@@ -1,4 +1,4 @@
-"""The user's editor and clipboard."""
+"""Opens the user's editor, and copies to the clipboard."""
 
 import base64
 import os

@@ -1,4 +1,4 @@
-"""`--show-drafts`: the answer, with each token marked by the drafter that proposed it."""
+"""Prints an answer with each token marked by the drafter that proposed it, for `--show-drafts`."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby

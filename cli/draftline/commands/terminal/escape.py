@@ -1,4 +1,4 @@
-"""Keep a terminal from obeying text that came from a model, a file or a user."""
+"""Keeps a terminal from obeying text that came from a model, a file or a user."""
 
 # Each control character is shown as its picture, such as ␛. Line breaks and tabs are text.
 _PICTURES = {code: chr(0x2400 + code) for code in range(32) if chr(code) not in "\n\t"}

@@ -1,4 +1,4 @@
-"""Read a chat's messages from a terminal: editing, history, several lines, pasting and completion."""
+"""Reads a chat's messages from a terminal: editing, history, several lines, pasting and completion."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Stream a reply to a terminal as Markdown."""
+"""Streams a reply to a terminal as Markdown."""
 
 import time
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ def write_markdown(pieces: Iterable[Piece], console: Console) -> None:
     final: Rows = []
 
     def draw(changing: Rows) -> None:
-        screen.draw(list(map(screen.row, final)), list(map(screen.row, changing)), console.height)
+        screen.draw(final, changing)
         final.clear()
 
     try:

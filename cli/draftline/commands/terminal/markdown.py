@@ -1,4 +1,4 @@
-"""Markdown as rows of a terminal, a line at a time.
+"""Renders Markdown as rows of a terminal, a line at a time.
 
 Rich's own renderer needs whole blocks, joins lines and drops whatever looks like HTML. Here a finished line
 is never looked at again, which keeps drawing cheap however long a reply gets, and no text goes missing.

@@ -1,4 +1,4 @@
-"""Notes, errors and progress, on standard error."""
+"""Shows notes, errors and progress on standard error."""
 
 import sys
 import threading
@@ -47,7 +47,7 @@ class TerminalReporter(Reporter):
         self._say(Text(inert(text), style="dim"))
 
     def confirms(self, question: str) -> bool:
-        """Ask before deleting something."""
+        """Asks before deleting something."""
         print(f"{inert(question)} [y/N] ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
         if not (sys.stdin and sys.stdin.isatty() and answer):
@@ -60,7 +60,7 @@ class TerminalReporter(Reporter):
 
     @contextmanager
     def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
-        """Show a task's progress. A task inside another, such as a prompt in a benchmark, is not shown."""
+        """Shows a task's progress. A task inside another, such as a prompt in a benchmark, is not shown."""
         if not self._showing.acquire(blocking=False):
             yield lambda done, total: None
             return

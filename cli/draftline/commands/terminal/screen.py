@@ -1,19 +1,9 @@
-"""Text that grows at the bottom of a terminal, where the last rows may still change."""
+"""Draws text that grows at the bottom of a terminal, where the last rows may still change."""
 
 from collections.abc import Iterable, Sequence
 
-from rich.color import ColorSystem
-from rich.console import Console
+from rich.console import COLOR_SYSTEMS, Console
 from rich.segment import Segment
-
-Row = str
-"""One row of the window, with its escape codes."""
-
-_SYSTEMS = {
-    "standard": ColorSystem.STANDARD,
-    "256": ColorSystem.EIGHT_BIT,
-    "truecolor": ColorSystem.TRUECOLOR,
-}
 
 
 class Screen:
@@ -21,21 +11,21 @@ class Screen:
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._system = _SYSTEMS.get(console.color_system or "")
-        self._shown: list[Row] = []
-        """The rows that may change. The cursor is at the start of the row below."""
+        self._system = COLOR_SYSTEMS.get(console.color_system or "")
+        self._shown: list[str] = []
+        """The rows that may change, with their escape codes. The cursor is at the start of the row below."""
 
-    def row(self, segments: Iterable[Segment]) -> Row:
+    def _row(self, segments: Iterable[Segment]) -> str:
         if self._console.no_color:
             segments = Segment.remove_color(segments)
         return "".join(
             style.render(text, color_system=self._system) if style else text for text, style, _ in segments
         )
 
-    def draw(self, final: Sequence[Row], changing: Sequence[Row], height: int) -> None:
-        """Replace the rows that were still changing with `final`, followed by `changing`."""
-        rows = [*final, *changing]
-        out_of_reach = max(len(self._shown) - (height - 1), 0)
+    def draw(self, final: Sequence[list[Segment]], changing: Sequence[list[Segment]]) -> None:
+        """Replaces the rows that were still changing with `final`, followed by `changing`."""
+        rows = [*map(self._row, [*final, *changing])]
+        out_of_reach = max(len(self._shown) - (self._console.height - 1), 0)
         differing = (at for at, (old, new) in enumerate(zip(self._shown, rows, strict=False)) if old != new)
         same = next((at for at in differing if at >= out_of_reach), min(len(self._shown), len(rows)))
         up = len(self._shown) - same

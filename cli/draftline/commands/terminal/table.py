@@ -1,4 +1,4 @@
-"""Tables and bar charts on standard output."""
+"""Prints tables and bar charts on standard output."""
 
 import sys
 from collections.abc import Sequence

@@ -12,7 +12,6 @@ from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
 from draftline.text.messages import Message
 
-
 _Kind = Literal["thinking", "text", "call"]
 
 
@@ -93,7 +92,9 @@ class Transcript:
         self._messages[-1].setdefault(key, []).append(part)
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        self.add("assistant", {"id": call_id, "function": {"name": name, "arguments": arguments}}, "tool_calls")
+        self.add(
+            "assistant", {"id": call_id, "function": {"name": name, "arguments": arguments}}, "tool_calls"
+        )
 
     def finish(self, field: str) -> list[Message]:
         check_messages(self._messages, field)

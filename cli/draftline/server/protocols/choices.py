@@ -5,7 +5,14 @@ from typing import ClassVar
 
 from draftline.engine.reply import Reply
 from draftline.server.limits import MOST_ANSWERS
-from draftline.server.protocols.exchange import Exchange, Json, read_format, read_sampling, read_stops, timings
+from draftline.server.protocols.exchange import (
+    Exchange,
+    Json,
+    read_format,
+    read_sampling,
+    read_stops,
+    timings,
+)
 from draftline.server.protocols.fields import Fields
 from draftline.text.files import Text
 from draftline.text.messages import text_of

@@ -149,4 +149,6 @@ def _read_block(block: Fields, role: str, transcript: Transcript) -> None:
             mark = "Error: " if block.get("is_error", bool, False) else ""
             transcript.start("tool", mark + result, tool_call_id=block.get("tool_use_id", str))
         case kind, _:
-            raise unsupported(f"{block.path('type')} {kind[:60]}", "send only text, tool calls and their results")
+            raise unsupported(
+                f"{block.path('type')} {kind[:60]}", "send only text, tool calls and their results"
+            )

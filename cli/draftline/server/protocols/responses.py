@@ -30,7 +30,9 @@ class OpenAiResponse(WithBlocks):
     def read(self, fields: Fields) -> Sequence[Prompt]:
         self._numbers = count()
         self._echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-        self._echoed |= fields.copies(*self._echoed, "instructions", "temperature", "top_p", "max_output_tokens")
+        self._echoed |= fields.copies(
+            *self._echoed, "instructions", "temperature", "top_p", "max_output_tokens"
+        )
         for name in ("previous_response_id", "conversation"):
             if name in fields:
                 raise unsupported(name, "nothing is stored here, so send the whole conversation as input")
