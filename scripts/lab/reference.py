@@ -8,7 +8,7 @@ import typer
 
 from draftline.commands.app import app
 from draftline.settings.llama_flags import llama_flags
-from draftline.settings.schema import OPTIONS
+from draftline.settings.schema import OPTIONS, key
 
 _INTRODUCTION = """# Commands
 
@@ -74,7 +74,7 @@ def _is_shared(parameter: Any) -> bool:
 
 
 def _which(shared: list[Any], taken: set[str]) -> list[str]:
-    flags = {one.name: f"`{one.opts[0]}`" for one in shared}
+    flags = {one.name: f"`--{key(one.name)}`" for one in shared}
     if len(taken) < len(flags) / 2:
         some = ", ".join(flag for name, flag in flags.items() if name in taken)
         return [f"Of the [shared options](#shared-options), it takes {some}.\n"] if some else []

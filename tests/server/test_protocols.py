@@ -189,6 +189,8 @@ def test_models_health_and_metrics(clients, server):
     ] * 2
     assert clients.openai.models.retrieve("main").id == clients.anthropic.models.retrieve("main").id
     assert clients.http.get("/health").json() == {"status": "ok"}
+    asked = [("HEAD", "/health"), ("GET", "/models/a/b"), ("GET", "/v1/messages/"), ("GET", "/v1x/models")]
+    assert [clients.http.request(*one).status_code for one in asked] == [200, 200, 405, 404]
     before = server.metrics["generated_tokens_total"]
     clients.openai.chat.completions.create(**CHAT)
     assert server.metrics["generated_tokens_total"] == before + 24
@@ -200,7 +202,9 @@ def test_eight_clients_at_once_each_get_the_text_of_run(clients, reference, main
         options = CHAT | {"messages": [{"role": "user", "content": f"Question {at}"}], "max_tokens": 200}
         return clients.openai.chat.completions.create(**options, seed=at).choices[0].message.content
 
-    alone = [reference.generate(f"Question {at}", seed=at, max_tokens=200).text for at in range(8)]
+    alone = [
+        reference.generate(f"Question {at}", seed=at, max_tokens=200, strategy="off").text for at in range(8)
+    ]
     with ThreadPoolExecutor(8) as pool:
         assert [*pool.map(ask, range(8))] == alone
     run = ("run", "Question 0", "-m", main_gguf, "-md", draft_gguf, "-t", 1, "--no-save")

@@ -27,7 +27,7 @@ def json_response(value: Json, status: int = 200, headers: Mapping[str, str] | N
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-class Answering(Response):
+class Answering:
     """Sends the answer to one request. An error before the first byte is raised, to get its own status."""
 
     def __init__(self, exchange: Exchange, service: Service, on_failure: Callable[[Exception], None]) -> None:

@@ -15,6 +15,12 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1", "connection": "close"},
+}
 
 # The engine's advice is for the command line.
 _FOR_A_CLIENT = {
@@ -33,12 +39,7 @@ class RefusedError(InputError):
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.field, self.code = status, message, field, code
-
-    @property
-    def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"www-authenticate": "Bearer"}
-        return {"retry-after": "1"} if self.status in (429, 503) else {}
+        self.headers = _HEADERS.get(status, {})
 
     def for_openai(self) -> dict[str, Any]:
         kind = (

@@ -16,7 +16,7 @@ def chat(
     profile: str | None,
     flags: dict[str, object],
     files: Annotated[
-        list[Path] | None, option("-f --file FILE", "Put these before your first message.")
+        list[Path] | None, option("-f --file FILE", "Put these files before your first message.")
     ] = None,
     resume: Annotated[bool, option("--continue", "Go on with the last chat, and its settings.")] = False,
     no_save: Annotated[bool, option("--no-save", "Keep no chat, typing or prompt on disk.")] = False,
