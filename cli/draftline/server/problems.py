@@ -1,4 +1,4 @@
-"""What can go wrong with a request, with its HTTP status, in each protocol's shape."""
+"""Turns an error into an HTTP status and a body in OpenAI's or Anthropic's shape."""
 
 import re
 from typing import Any
@@ -15,6 +15,12 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1", "connection": "close"},
+}
 
 # The engine's advice is for the command line.
 _FOR_A_CLIENT = {
@@ -33,12 +39,7 @@ class RefusedError(InputError):
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.field, self.code = status, message, field, code
-
-    @property
-    def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"www-authenticate": "Bearer"}
-        return {"retry-after": "1"} if self.status in (429, 503) else {}
+        self.headers = _HEADERS.get(status, {})
 
     def for_openai(self) -> dict[str, Any]:
         kind = (
@@ -66,12 +67,9 @@ def refusal_for(error: Exception) -> RefusedError:
         return error
     if not isinstance(error, DraftlineError):
         return RefusedError(500, f"draftline has a bug ({type(error).__name__}: {brief(error)}): report it.")
-    message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), _advised(str(error)))
-    code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message, code=code)
-
-
-def _advised(message: str) -> str:
+    message = str(error)
     for old, new in _FOR_A_CLIENT.items():
         message = message.replace(old, new)
-    return message
+    message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)
+    code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message, code=code)
