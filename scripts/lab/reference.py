@@ -54,6 +54,7 @@ def _llama_flags() -> list[str]:
         texts = {
             "alias": f"The same as {ours}.",
             "applied": f"Goes into {ours}.",
+            "read": f"Is read into {ours}.",
             "not-needed": f"Not needed: {flag.meaning}.",
             "not-supported": f"Not supported: {flag.meaning}.",
         }

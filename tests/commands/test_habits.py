@@ -89,14 +89,15 @@ def test_every_alias_leads_to_a_flag_that_exists():
     }
     for spelling, flag in llama_flags().items():
         assert spelling not in ours
-        assert flag.kind not in ("alias", "applied") or flag.meaning.partition("=")[0] in ours
+        assert flag.kind not in ("alias", "applied", "read") or flag.meaning.partition("=")[0] in ours
 
 
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         ("--mirostat 2", "--mirostat is not an option"),
-        ("-sysf s.txt", "does not support: use --system"),
+        ("--chat-template-kwargs [1]", "only enable_thinking"),
+        ("-dev CUDA0", "does not support: place layers"),
         ("-cnv", "draftline chat"),
         ("--n-predict", "needs a value"),
         ("--port 1", "only of serve, worker"),
@@ -311,3 +312,11 @@ def test_an_editor_that_fails_leaves_no_new_profile(monkeypatch):
 
 def test_escapes_apply_to_a_prompt_without_a_flag():
     assert parsed("run", r"-e 'a\nb'") == parsed("run", "'a\nb'")
+
+
+def test_flags_that_name_a_file_or_hold_json_become_ours(tmp_path):
+    (tmp_path / "s.txt").write_bytes("Café\n".encode("cp1252"))
+    (tmp_path / "keys").write_text("# Ours\na\n\nb\n")
+    theirs = """-sysf s.txt --api-key-file keys --chat-template-kwargs '{"enable_thinking": false}'"""
+    ours = "-s Café --api-key a --api-key b --no-think"
+    assert parsed("serve", f"{theirs} --encoding cp1252") == parsed("serve", f"{ours} --encoding cp1252")

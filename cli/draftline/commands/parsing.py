@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, deque
 from collections.abc import Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from typer.core import TyperCommand
@@ -42,6 +42,7 @@ class CarefulCommand(TyperCommand):
         params = (one for one in self.get_params(ctx) if one.param_type_name == "option")
         options = {flag: one for one in params for flag in (*one.opts, *one.secondary_opts)}
         rest = deque(args)
+        encoding = dict(pairwise(part for word in args for part in word.split("=", 1))).get("--encoding")
         words: list[str] = []
         given: Counter[str | None] = Counter()
         pasted: dict[str, str] = {}
@@ -62,7 +63,7 @@ class CarefulCommand(TyperCommand):
                 raise InputError("Text that starts with a dash is read as an option: put -- before it.")
             else:
                 rest.extendleft([value] if equals else [])
-                if not _take_pasted(flag, rest, pasted):
+                if not _take_pasted(flag, rest, pasted, encoding):
                     raise self._unknown(ctx, flag, options)
         if twice := [name for name in _ONCE if given[name] > 1]:
             raise InputError(f"--{key(twice[0])} is given twice, and one would be lost: join them into one.")
@@ -82,7 +83,7 @@ class CarefulCommand(TyperCommand):
         )
 
 
-def _take_pasted(name: str, rest: deque[str], pasted: dict[str, str]) -> bool:
+def _take_pasted(name: str, rest: deque[str], pasted: dict[str, str], encoding: str | None) -> bool:
     """Returns whether a flag is llama.cpp's. An alias goes back into `rest` as ours, others into `pasted`."""
     spelling = f"{name}={rest[0]}" if rest and f"{name}={rest[0]}" in llama_flags() else name
     if not (flag := llama_flags().get(spelling)):
@@ -92,8 +93,8 @@ def _take_pasted(name: str, rest: deque[str], pasted: dict[str, str]) -> bool:
     if flag.takes_value and not rest:
         raise InputError(f"{name} needs a value: give one after it.")
     value = rest.popleft() if flag.takes_value else ""
-    if flag.kind == "alias":
-        rest.appendleft(flag.meaning.replace("{}", value))
+    if flag.kind in ("alias", "read"):
+        rest.extendleft(reversed(flag.as_ours(value, encoding)))
     else:
         pasted[spelling] = value
     return True

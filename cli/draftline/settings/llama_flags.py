@@ -1,16 +1,33 @@
 """Looks up what a flag of llama.cpp's means in draftline, so that a command line for it can be pasted."""
 
+import json
 import tomllib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from draftline.errors import InputError
+from draftline.text.files import read_setting
+
 
 class Flag(NamedTuple):
-    kind: Literal["alias", "applied", "not-needed", "not-supported"]
+    kind: Literal["alias", "applied", "read", "not-needed", "not-supported"]
     meaning: str
     """Our own flag, the reason why it is not needed, or advice."""
     takes_value: bool
+
+    def as_ours(self, value: str, encoding: str | None) -> list[str]:
+        """Returns draftline's words for a flag of the kind `alias` or `read`."""
+        if self.kind == "alias":
+            return [self.meaning.replace("{}", value)]
+        if self.meaning == "--think":
+            return _template_switches(value)
+        text = read_setting(Path(value), f"file for {self.meaning}", encoding)
+        if self.meaning == "--system":
+            return ["--system", text.strip("\n")]
+        keys = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+        return [f"--api-key={key}" for key in keys or [""]]
 
 
 @cache
@@ -18,7 +35,7 @@ def llama_flags() -> dict[str, Flag]:
     """Returns an entry for each spelling. Where the value decides the meaning, the key is `flag=value`."""
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     found: dict[str, Flag] = {}
-    for kind in ("alias", "applied", "not-needed", "not-supported"):
+    for kind in ("alias", "applied", "read", "not-needed", "not-supported"):
         for meaning, groups in table[kind].items():
             for *others, last in map(str.split, groups):
                 if last.startswith("="):
@@ -27,3 +44,17 @@ def llama_flags() -> dict[str, Flag]:
                     keys = others if last == "VALUE" else [*others, last]
                 found |= dict.fromkeys(keys, Flag(kind, meaning, last == "VALUE" or last.startswith("=")))
     return found
+
+
+def _template_switches(value: str) -> list[str]:
+    with suppress(ValueError, RecursionError, AttributeError, KeyError):
+        switches = {("enable_thinking", "true"): "--think", ("enable_thinking", "false"): "--no-think"}
+        return [
+            f"--reasoning-effort={given}"
+            if name == "reasoning_effort"
+            else switches[name, str(given).lower()]
+            for name, given in json.loads(value).items()
+        ]
+    raise InputError(
+        "--chat-template-kwargs takes only enable_thinking and reasoning_effort: correct its JSON."
+    )
