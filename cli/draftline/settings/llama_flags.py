@@ -47,14 +47,8 @@ def llama_flags() -> dict[str, Flag]:
 
 
 def _template_switches(value: str) -> list[str]:
+    think = {"true": "--think", "false": "--no-think"}
+    words = {"enable_thinking": think.__getitem__, "reasoning_effort": "--reasoning-effort={}".format}
     with suppress(ValueError, RecursionError, AttributeError, KeyError):
-        switches = {("enable_thinking", "true"): "--think", ("enable_thinking", "false"): "--no-think"}
-        return [
-            f"--reasoning-effort={given}"
-            if name == "reasoning_effort"
-            else switches[name, str(given).lower()]
-            for name, given in json.loads(value).items()
-        ]
-    raise InputError(
-        "--chat-template-kwargs takes only enable_thinking and reasoning_effort: correct its JSON."
-    )
+        return [words[name](str(given).lower()) for name, given in json.loads(value).items()]
+    raise InputError("--chat-template-kwargs takes only enable_thinking and reasoning_effort: correct it.")
