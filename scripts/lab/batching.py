@@ -16,8 +16,8 @@ import typer
 
 from draftline.backend.solo import Solo
 from draftline.bench import peer as peers
-from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import read_prompts
+from draftline.bench.run import USUAL_TOKENS
 from draftline.commands.options import for_engine, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.commands.terminal.table import print_table

@@ -15,8 +15,8 @@ import httpx2
 import typer
 
 from draftline.bench import peer as peers
-from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import read_prompts
+from draftline.bench.run import USUAL_TOKENS
 from draftline.commands.options import for_engine, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.engine import pull

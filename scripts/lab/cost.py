@@ -18,8 +18,9 @@ from draftline.commands.options import whole_numbers, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.commands.terminal.table import print_table
 from draftline.decoding.model import MAX_WIDTH
+from draftline.models.formats import SIZES
 from draftline.placement.format_costs import time_pass
-from draftline.placement.kernel_choice import pass_bytes, pass_weights
+from draftline.placement.kernel_choice import pass_bytes
 from draftline.placement.loading import Loader
 from draftline.placement.pair import fetch_pair
 from draftline.reporting import Advance
@@ -73,7 +74,9 @@ def cost(
         with reporter.progress("Measuring") as advance:
             results = _measure(models, meter, all_contexts, all_widths, repeats, advance)
 
-    size = {"weight_bytes": pass_bytes(header).total(), "weights": pass_weights(header)}
+    read = pass_bytes(header)
+    weights = sum(count * SIZES[name].weights // SIZES[name].bytes for name, count in read.items())
+    size = {"weight_bytes": read.total(), "weights": weights}
     for result in results:
         limits = Limits(result.read_bytes_per_second, result.multiply_adds_per_second)
         result.share_of_limit = {

@@ -24,15 +24,15 @@ import typer
 from draftline.backend.hook import Streaming
 from draftline.backend.kernels.native import PackedWeights
 from draftline.bench import peer as peers
-from draftline.bench.compare import USUAL_TOKENS, interleave, warm_up
 from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
+from draftline.bench.run import USUAL_TOKENS, interleave, warm_up
 from draftline.bench.systems import AUTO, PLAIN, Ours, Sample, System
 from draftline.commands.options import for_engine, with_options
 from draftline.commands.terminal.bench_report import show
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.engine import Engine, pull
-from draftline.placement import residence
+from draftline.placement import streaming
 from draftline.settings.resolve import resolve
 from draftline.storage import folders
 from lab.fresh import PAIR_OPTIONS
@@ -141,9 +141,7 @@ def _starved_engine(profile: str | None, options: dict[str, object], half: int, 
     path, read_ahead = Path(str(options["model"])), PackedWeights.read_ahead
     drop = ctypes.CDLL(str(path.with_name("drop.so"))).drop_pages
     streamed = Streaming(0.5, _AHEAD)
-    running.enter_context(
-        patch.object(residence, "streaming", lambda one, *_: streamed if one.is_main else None)
-    )
+    running.enter_context(patch.object(streaming, "plan", lambda one, *_: streamed if one.is_main else None))
     engine = Engine(profile, reporter=TerminalReporter(), **options, seed=1, prompt_cache=False)
 
     def drop_first(packed: PackedWeights) -> None:

@@ -13,8 +13,8 @@ from typing import Annotated
 import typer
 
 from draftline.backend.context import Context
-from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import built_in, read_prompts
+from draftline.bench.run import USUAL_TOKENS
 from draftline.commands.bench import BENCH_OPTIONS
 from draftline.commands.options import with_options
 from draftline.commands.terminal.reporter import TerminalReporter

@@ -13,8 +13,8 @@ from typing import Annotated
 
 import typer
 
-from draftline.bench.compare import USUAL_TOKENS
 from draftline.bench.prompts import read_prompts
+from draftline.bench.run import USUAL_TOKENS
 from draftline.bench.systems import AUTO, PLAIN
 from draftline.commands.options import whole_numbers, with_options
 from draftline.commands.terminal.reporter import TerminalReporter

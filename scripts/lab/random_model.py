@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from draftline.backend.kernels.reference import random_weights
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.errors import InputError
-from draftline.models import synthetic
+from lab import synthetic
 
 SHAPES = {
     "llama-3.1-8b": synthetic.Shape(

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from draftline.bench import peer as peers
-from draftline.bench.compare import USUAL_TOKENS, interleave, warm_up
 from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
+from draftline.bench.run import USUAL_TOKENS, interleave, warm_up
 from draftline.bench.systems import AUTO, PLAIN, Ours
 from draftline.commands.options import for_engine, with_options
 from draftline.commands.terminal.bench_report import show

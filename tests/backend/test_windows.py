@@ -1,6 +1,7 @@
 """A sliding window's small cache must give the bits of a whole one."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,8 @@ from draftline.backend.layout import Layout
 from draftline.backend.windows import WindowedSequences
 from draftline.decoding import scheduler
 from draftline.models.header import Header, read_model
-from draftline.placement.footprint import cache_bytes
 from draftline.placement.pair import Pair
-from draftline.placement.placing import Placer
+from draftline.placement.placer import Placer
 from draftline.settings.schema import Settings
 from tests.rigs import architectures
 from tests.rigs.clocks import flat_clock
@@ -133,4 +133,5 @@ def test_gemma_4_at_32k_needs_little_more_than_in_llama_cpp():
     metadata = {f"gemma4.attention.{key}": value for key, value in attention.items()}
     header = Header(None, metadata | {"general.architecture": b"gemma4", "gemma4.block_count": 30})
     (placement,) = Placer(Settings(ctx_size=32768), 1, 2**40).placements(Pair(header))
-    assert (round(cache_bytes(header, 32768) / 1e9, 1), round(placement.host_cache / 1e9, 1)) == (7.4, 1.1)
+    whole = replace(placement, layout=Layout())
+    assert (round(whole.host_cache / 1e9, 1), round(placement.host_cache / 1e9, 1)) == (7.4, 1.1)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import pytest
 
 from draftline import InputError
-from draftline.bench.compare import affordable_tokens, interleave
 from draftline.bench.figures import Ratio
 from draftline.bench.prompts import Case, built_in, read_prompts
 from draftline.bench.report import report_on
+from draftline.bench.run import affordable_tokens, interleave
 from draftline.bench.systems import Ours, Sample
 from draftline.decoding.job import Pass
 from draftline.settings.resolve import resolve

@@ -10,7 +10,7 @@ from draftline.backend.hook import Streaming
 from draftline.backend.weights import Weights
 from draftline.drafting.drafters.drafter import Node
 from draftline.drafting.drafters.prediction import Prediction
-from draftline.placement import residence, skipping
+from draftline.placement import layer_skip, streaming
 from draftline.text.translation import Translation
 from tests.rigs import architectures, puppet, tiny
 from tests.rigs.clocks import counted_clock, flat_clock
@@ -109,7 +109,7 @@ def test_the_layer_that_matters_least_is_skipped_and_remembered(kernels, tmp_pat
             assert engine._pair._contexts[1].arithmetic[-2:] == ("without", idle)
             reply = engine.generate("Hi", seed=1, max_tokens=60, draft_max=3)
         assert reply.accepted > 0.7 * reply.drafted
-        monkeypatch.delattr(skipping, "_Probe", raising=False)
+        monkeypatch.delattr(layer_skip, "_Probe", raising=False)
 
 
 def test_self_needs_our_kernels(main_gguf, kernels):
@@ -195,5 +195,5 @@ def test_a_streamed_model_has_the_bits_of_one_in_memory(
 
     path = architectures.write(tmp_path / "m.gguf", name)
     expected = scores()
-    monkeypatch.setattr(residence, "streaming", lambda *_: Streaming(resident, 2**18))
+    monkeypatch.setattr(streaming, "plan", lambda *_: Streaming(resident, 2**18))
     assert scores() == expected

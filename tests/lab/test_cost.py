@@ -6,9 +6,9 @@ import pytest
 from draftline.backend.kernels.instruction_sets import SETS, available
 from draftline.backend.solo import Solo
 from draftline.drafting.calibration import Option
-from draftline.models import synthetic
 from draftline.models.header import read_model
 from draftline.settings.values import choices
+from lab import synthetic
 from lab.fit import maximum_likelihood
 from lab.random_model import SHAPES, write_random
 from tests.rigs.process import BENCH, assert_refused, draftline, json_of

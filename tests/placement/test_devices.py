@@ -14,7 +14,7 @@ from draftline.decoding.slot import shared_length
 from draftline.models.header import read_model
 from draftline.placement import fitting
 from draftline.placement.pair import Pair
-from draftline.placement.placing import Placer
+from draftline.placement.placer import Placer
 from draftline.settings.resolve import resolve
 from tests.rigs import architectures, metal, tiny
 from tests.rigs.clocks import flat_clock

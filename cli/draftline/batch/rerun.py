@@ -9,7 +9,7 @@ from draftline.batch.results import Result, ResultFile
 from draftline.batch.rows import Row
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import main_context
-from draftline.placement.pair import find_pair
+from draftline.placement.pair import find_main
 from draftline.reporting import Reporter
 from draftline.settings import profiles
 from draftline.settings.schema import MODEL_DEFAULTS, Settings
@@ -26,7 +26,7 @@ class Rerun:
             if _digest_of(next(self._answers())) in self._limits:
                 break
         else:
-            main = find_pair(given, reporter, with_draft=False).pair(reporter).main
+            main = find_main(given, reporter).main
             settings = given.with_defaults(sampling_defaults(main))
             self._limits = self._limits_used(settings)
         self.settings = replace(settings, chosen=frozenset(MODEL_DEFAULTS))

@@ -1,4 +1,4 @@
-"""A llama-server, started from its command line and measured by its own clock."""
+"""Starts a peer, which is a llama-server, from its command line, and measures it by its own clock."""
 
 import shlex
 import socket
@@ -75,13 +75,12 @@ def parse_commands(texts: Sequence[str]) -> dict[str, list[str]]:
 
 
 def filled_in(commands: Mapping[str, Sequence[str]], model: Path, draft: Path | None) -> dict[str, list[str]]:
+    filled = {}
     for name, words in commands.items():
         if draft is None and any("{draft}" in word for word in words):
             raise InputError(f"The peer {name} asks for {{draft}}, and there is none: name one with --draft.")
-    return {
-        name: [word.replace("{model}", str(model)).replace("{draft}", str(draft)) for word in words]
-        for name, words in commands.items()
-    }
+        filled[name] = [word.replace("{model}", str(model)).replace("{draft}", str(draft)) for word in words]
+    return filled
 
 
 @contextmanager

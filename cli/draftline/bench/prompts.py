@@ -1,4 +1,4 @@
-"""A benchmark's prompts: built in, or from a file."""
+"""Reads a benchmark's prompts: the built-in ones, or a file's."""
 
 import tomllib
 from pathlib import Path

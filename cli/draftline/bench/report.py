@@ -1,11 +1,13 @@
-"""What a benchmark found, and its verdict. The fields are those of `bench --json`."""
+"""Sums up a benchmark, and names the winner. The fields are those of `bench --json`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from draftline.bench.figures import Ratio, Row, cost_by_width, row_of
-from draftline.bench.noise import LEAST_RATIO, interval
+from draftline.bench.figures import Ratio, Row, cost_by_width, interval, row_of
 from draftline.bench.systems import AUTO, PLAIN, Sample, System
+
+_LEAST_RATIO = 1.03
+"""A smaller ratio of speeds counts as no difference, even if it is statistically significant."""
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,16 @@ def report_on(
     *,
     changed: bool,
 ) -> Report:
-    systems = [*ours, *peers]
-    plain, auto = (samples[[system.name for system in ours].index(name)] for name in (PLAIN, AUTO))
+    named = {system.name: own for system, own in zip(ours, samples, strict=False)}
     rows = [
-        row_of(system, own, plain, auto, kinds, peer=index >= len(ours))
-        for index, (system, own) in enumerate(zip(systems, samples, strict=True))
+        row_of(system, own, named[PLAIN], named[AUTO], kinds, peer=index >= len(ours))
+        for index, (system, own) in enumerate(zip([*ours, *peers], samples, strict=True))
     ]
-    by_name = {row.name: row for row in rows[: len(ours)]}
-    winner = _winner(by_name, dict(zip(by_name, samples, strict=False)))
-    verdict = _verdict(
-        by_name[winner or AUTO], rows[len(ours) :], len(plain), changed, is_decided=bool(winner)
-    )
+    by_name = {row.name: row for row in rows if not row.peer}
+    winner, peer_rows = _winner(by_name, named), rows[len(ours) :]
+    verdict = _verdict(by_name[winner or AUTO], peer_rows, len(kinds), changed, is_decided=bool(winner))
     costs = cost_by_width([sample for own in samples for sample in own])
-    return Report(len(plain), max_tokens, changed, rows, costs, winner or AUTO, verdict, bool(winner))
+    return Report(len(kinds), max_tokens, changed, rows, costs, winner or AUTO, verdict, bool(winner))
 
 
 def spread(ratio: Ratio | None) -> str:
@@ -61,37 +60,33 @@ def _winner(rows: Mapping[str, Row], samples: Mapping[str, Sequence[Sample]]) ->
     """
 
     def beats(one: str, other: str) -> bool:
-        is_ahead = _speed(rows[one]) > LEAST_RATIO * _speed(rows[other])
+        is_ahead = _speed(rows[one]) > _LEAST_RATIO * _speed(rows[other])
         return is_ahead and interval(samples[one], samples[other])[0] > 1
 
     ahead = [name for name in rows if beats(name, PLAIN) and beats(name, AUTO)]
     if ahead or beats(AUTO, PLAIN):
         return max(ahead or [AUTO], key=lambda name: _speed(rows[name]))
-    is_hopeless = all(interval(samples[name], samples[PLAIN])[1] < LEAST_RATIO for name in rows)
+    is_hopeless = all(interval(samples[name], samples[PLAIN])[1] < _LEAST_RATIO for name in rows)
     return PLAIN if is_hopeless else None
 
 
 def _verdict(winner: Row, peers: Sequence[Row], answers: int, changed: bool, *, is_decided: bool) -> str:
     if winner.speed_up is None:
         return "No verdict: the answers were too short to time."
-    verdict = "Drafting makes no difference or is slower here: plain decoding is as fast as any"
+    gain = f"{winner.speed_up.overall:.2f} times the speed of plain decoding"
     if not is_decided:
         verdict = (
             f"Cannot tell from {answers} answers each: the differences are within the noise, so add prompts "
-            f"or --repeats. auto had {winner.speed_up.overall:.2f} times the speed of plain decoding"
+            f"or --repeats. auto had {gain}"
         )
-    elif winner.name != PLAIN:
-        text = (
-            "the same text"
-            if winner.same_text == answers
-            else f"the same text in {winner.same_text} of {answers}"
-        )
-        verdict = (
-            f"{winner.name} wins: {winner.speed_up.overall:.2f} times the speed of plain decoding, with "
-        )
-        verdict += "text changed by --accept lenient" if changed else text
+    elif winner.name == PLAIN:
+        verdict = "Drafting makes no difference or is slower here: plain decoding is as fast as any"
+    elif changed:
+        verdict = f"{winner.name} wins: {gain}, with text changed by --accept lenient"
+    else:
+        share = "" if winner.same_text == answers else f" in {winner.same_text} of {answers}"
+        verdict = f"{winner.name} wins: {gain}, with the same text{share}"
     if peers and _speed(best := max(peers, key=_speed)):
-        verdict += (
-            f", and {_speed(winner) / _speed(best):.2f} times the speed of the fastest peer, {best.name}"
-        )
+        lead = _speed(winner) / _speed(best)
+        verdict += f", and {lead:.2f} times the speed of the fastest peer, {best.name}"
     return f"{verdict}."

@@ -1,18 +1,22 @@
-"""One whole benchmark: start the peers, measure, and report."""
+"""Runs a benchmark. The systems take turns at each prompt, so a drifting machine slows them all alike."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import count
 
 from draftline.bench import peer
-from draftline.bench.compare import USUAL_TOKENS, affordable_tokens, interleave, warm_up
 from draftline.bench.prompts import Case, built_in
 from draftline.bench.report import Report, report_on
-from draftline.bench.systems import Options, Ours, Sample
+from draftline.bench.systems import Options, Ours, Sample, System
 from draftline.engine.engine import Engine
-from draftline.reporting import Reporter
+from draftline.reporting import Advance, Reporter
 from draftline.settings.schema import Settings
 
+USUAL_TOKENS = 96
+
+_FEWEST_TOKENS, _BUDGET_SECONDS = 16, 300
+# This prompt shares no phrases with later ones, so a peer can learn nothing useful from it.
+_WARM_UP, _WARM_UP_TOKENS = "Count to ten.", 6
 _ENOUGH_ANSWERS, _MOST_SECONDS = 10, 600
 """Without --repeats, rounds are added only below this many answers each, and within this much time."""
 
@@ -58,3 +62,27 @@ def measure(
             if report.is_decided or repeats or not is_affordable:
                 break
     return report
+
+
+def warm_up(systems: Sequence[System]) -> list[Sample]:
+    """An untimed first turn pages the weights in."""
+    return [system.run(_WARM_UP, _WARM_UP_TOKENS) for system in systems]
+
+
+def affordable_tokens(warm_ups: Sequence[Sample], prompts: int) -> int:
+    """Returns the answer length, in tokens, at which a run should take a few minutes."""
+    seconds = prompts * sum(one.decode_seconds / max(one.generated_tokens - 1, 1) for one in warm_ups)
+    return max(int(min(USUAL_TOKENS, _BUDGET_SECONDS / max(seconds, 1e-9))), _FEWEST_TOKENS)
+
+
+def interleave(
+    systems: Sequence[System], prompts: Sequence[str], max_tokens: int, advance: Advance
+) -> list[list[Sample]]:
+    """Returns a list for each system, with one sample for each prompt."""
+    samples: list[list[Sample]] = [[] for _ in systems]
+    for turn, prompt in enumerate(prompts):
+        for step in range(len(systems)):
+            advance(turn * len(systems) + step, len(prompts) * len(systems))
+            index = (turn + step) % len(systems)  # The systems take turns to go first.
+            samples[index].append(systems[index].run(prompt, max_tokens))
+    return samples

@@ -1,4 +1,4 @@
-"""The things that a benchmark compares."""
+"""Defines the systems that a benchmark compares, and lines up draftline's own ways of drafting."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""`draftline bench`."""
+"""`draftline bench` compares the ways of drafting, and any peers, on this machine."""
 
 import json
 from dataclasses import asdict, replace
@@ -93,7 +93,8 @@ def bench(
     ways = line_up(settings, fixed_lengths)
     tried = {name: request_settings(settings, options) for name, options in ways.items()}
     seeded = replace(settings, seed=_SEED if settings.seed is None else settings.seed)
-    with Engine.from_settings(replace(settings, parallel=None, prompt_cache=False), reporter) as engine:
+    measured = replace(settings, parallel=None, prompt_cache=False, is_draft_required=True)
+    with Engine.from_settings(measured, reporter) as engine:
         report = measure(engine, seeded, ways, commands, cases, repeats, reporter)
     if settings.json:
         print(json.dumps(asdict(report)), flush=True)

@@ -1,4 +1,4 @@
-"""`draftline models`."""
+"""`draftline models` lists and removes the models on disk."""
 
 import json
 from typing import Annotated

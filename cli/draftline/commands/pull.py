@@ -1,4 +1,4 @@
-"""`draftline pull`."""
+"""`draftline pull` downloads and converts a pair without running it."""
 
 import json
 import os
@@ -32,10 +32,9 @@ def pull(
 
     if name is not None:
         is_profile = name.lower().endswith(".toml") or not ("/" in name or os.path.lexists(name))
-        if profile is not None if is_profile else "model" in flags:
-            raise InputError(
-                f"{name} is given beside {'--profile' if is_profile else '--model'}: keep one of the two."
-            )
+        flag, is_given = ("--profile", profile is not None) if is_profile else ("--model", "model" in flags)
+        if is_given:
+            raise InputError(f"{name} is given beside {flag}: keep one of the two.")
         profile, flags = (name, flags) if is_profile else (profile, flags | {"model": name})
     model, draft = draftline.pull(profile, reporter=TerminalReporter(), **for_engine(flags))
     paths = {"model": str(model), "draft": draft and str(draft)}

@@ -3,10 +3,10 @@
 import re
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from draftline.backend.context import Context
-from draftline.backend.library import AbortFlag
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.cost_model import GENTLE, STEEP
@@ -18,8 +18,9 @@ from draftline.engine.prompt_cache import PromptCache
 from draftline.errors import DraftlineError
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import Loader
-from draftline.placement.pair import Pair, fetch_pair
+from draftline.placement.pair import Pair, fetch_pair, may_drop_draft
 from draftline.placement.planner_cache import PlannerCache
+from draftline.placement.siblings import WITHOUT_DRAFT
 from draftline.settings.schema import MAX_CONTEXT, Settings
 
 
@@ -27,18 +28,18 @@ class LoadedPair:
     """`batch_size` is how many requests to have room for in the caches, if `--parallel` does not say."""
 
     def __init__(self, settings: Settings, notes: Notes, batch_size: int) -> None:
-        self._notes = notes
+        self._settings, self._notes = settings, notes
         self._contexts: list[Context] = []
-        self._abort = AbortFlag()
         self._draft_sought, self._seeking_draft = settings.drafts_with("model"), threading.Lock()
         self.planner_cache: PlannerCache | None = None
         self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 if settings.prompt_cache else 0)
         with ExitStack() as undo:
             self._resources = undo
-            pair = fetch_pair(settings, notes.reporter, with_draft=self._draft_sought)
+            guard = self._surviving_the_draft
+            pair = fetch_pair(settings, notes.reporter, with_draft=self._draft_sought, draft_guard=guard)
             self._loader = Loader(settings, notes.reporter, batch_size)
             undo.callback(self._loader.placer.leave_workers)
-            self.main = main = self._loader.main(pair, self._abort)
+            self.main = main = self._loader.main(pair)
             self.model_name = re.sub(r"-\d{5}-of-\d{5}$", "", pair.main.path.stem)
             self.sampling_defaults = sampling_defaults(pair.main)
             self.has_full_context = main.context_size >= (pair.main.number("context_length") or MAX_CONTEXT)
@@ -47,8 +48,11 @@ class LoadedPair:
             self.scheduler = Scheduler(
                 self._cache_of(main), self.planner, time.perf_counter, settings.parallel
             )
-            self.loop = EngineLoop(self.scheduler, self._abort.set)
-            self._load_drafters(pair)
+            self.loop = EngineLoop(self.scheduler, self._loader.abort.set)
+            with guard():
+                self._load_drafters(pair)
+            if not self.planner_cache:  # The draft was dropped.
+                self._load_drafters(Pair(pair.main))
             self._resources = undo.pop_all()
 
     def ready_drafters(self, settings: Settings, prompt_length: int) -> None:
@@ -98,6 +102,16 @@ class LoadedPair:
             self._save_planner_state()
             self._resources.close()
 
+    @contextmanager
+    def _surviving_the_draft(self) -> Iterator[None]:
+        """Turns a failure into a note, if draftline chose the draft."""
+        try:
+            yield
+        except DraftlineError as error:
+            if not may_drop_draft(self._settings):
+                raise
+            self._notes.once(f"{WITHOUT_DRAFT} {error}")
+
     def _cache_of(self, context: Context) -> KvCache:
         self._resources.callback(context.weights.close)
         self._contexts.append(context)
@@ -107,7 +121,7 @@ class LoadedPair:
         caches: list[KvCache] = []
 
         def load() -> None:
-            caches.append(self._cache_of(self._loader.draft(pair, self.main, self._abort)))
+            caches.append(self._cache_of(self._loader.draft(pair, self.main)))
 
         if pair.draft and pair.draft.part and self.scheduler.jobs:
             self.loop.call(load)  # This draft uses the main model's weights, so load it between passes.
@@ -130,7 +144,7 @@ class LoadedPair:
             self.loop.call(self._save_planner_state)
             self._load_drafters(pair)
         except DraftlineError as error:
-            self._notes.once(f"Going on without the draft model. {error}")
+            self._notes.once(f"{WITHOUT_DRAFT} {error}")
         self._draft_sought = True
 
     def _save_planner_state(self) -> None:

@@ -11,7 +11,7 @@ _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # starts with its kind, or it lies in a folder named for its kind.
 _HEADS = "mtp|dflash|eagle3|dspark"
 _HEAD = re.compile(rf"(?:^|/)({_HEADS})(?:/|-[^/]*$)", re.IGNORECASE)
-_COMPANION = re.compile(rf"mmproj[^/]*$|(?:^|/)(?:imatrix[^/]*$|(?:{_HEADS})(?:/|-[^/]*$))", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj[^/]*$|(?:^|/)imatrix[^/]*$", re.IGNORECASE)
 _IMATRIX = re.compile(r"[-_.]imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F(?:16|32)|FP16|MXFP4)(?![A-Z0-9])")
 
@@ -20,6 +20,12 @@ def model_files(files: Collection[str]) -> list[str]:
     """Returns the GGUFs that hold a model or a shard of one."""
     ggufs = (name for name in files if name.lower().endswith(".gguf"))
     return sorted(name for name in ggufs if not _is_companion(name))
+
+
+def safetensors(files: Collection[str]) -> list[str]:
+    """Returns the top-level safetensors files. If there is a second copy, Transformers' names win."""
+    found = sorted(name for name in files if name.endswith(".safetensors") and "/" not in name)
+    return [name for name in found if name == "model.safetensors" or name.startswith("model-")] or found
 
 
 def head_files(files: Collection[str]) -> list[str]:
@@ -40,15 +46,15 @@ def _is_companion(name: str) -> bool:
     `x-imatrix.gguf` is an importance matrix, but `x-Q4_K_M-imatrix.gguf` is a model that was made with one.
     """
     quant = _quant_of(PurePosixPath(name).name) or ""
-    return bool(_COMPANION.search(name) or (_IMATRIX.search(name) and "Q" not in quant and quant != "MXFP4"))
+    is_imatrix = _IMATRIX.search(name) and "Q" not in quant and quant != "MXFP4"
+    return bool(is_imatrix or _COMPANION.search(name) or _HEAD.search(name))
 
 
 def choose(files: Collection[str], quant: str | None, preferred: Sequence[str], where: str) -> list[str]:
     """Returns the shards of the model in `quant`, or without one, in the first `preferred` quant on offer."""
     models = sorted({shards(name)[0] for name in model_files(files)})
     for wanted in [quant] if quant else preferred:
-        matches = [name for name in models if has_quant(name, wanted)]
-        if matches:
+        if matches := [name for name in models if has_quant(name, wanted)]:
             return complete(_only(matches, wanted, where), files, where)
     if not quant and len(models) == 1:
         return complete(models[0], files, where)

@@ -8,95 +8,63 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from glob import escape
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO
 
-from filelock import FileLock, SoftFileLock
+import httpx2
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from draftline.errors import RunError
-from draftline.models.hub_cache import PARTS, part_path
+from draftline.errors import RunError, brief
+from draftline.models.hub_client import RemoteFile, explained
 from draftline.reporting import Advance
 
 _RETRY_SECONDS = (0.5, 2.0, 5.0)
 """The waits between consecutive attempts that bring no new bytes. After the last, the download fails."""
+_PASSING_STATUSES = (500, 502, 503, 504)
+_LONGEST_RANGE = 2**32
+"""The Hub does not serve a file of over 50 GB in one piece."""
 _CHUNK = 2**22
 
 
-class Remote(NamedTuple):
-    name: str
-    commit: str
-    etag: str
-    size: int
+def download(remote: RemoteFile, repo: Path, parts: Path, advance: Advance) -> Path:
+    """`repo` is the repo's folder in the cache, and `parts` the folder for this file while it is unfinished.
 
-
-class InterruptionError(Exception):
-    """The transfer broke off for a reason that may pass."""
-
-
-Fetch = Callable[[int], AbstractContextManager[tuple[int, Iterator[bytes]]]]
-"""Requests a file from a byte offset on.
-
-Gives the offset that the server really starts at, and the chunks.
-"""
-
-
-def download(repo: Path, revision: str, remote: Remote, fetch: Fetch, advance: Advance) -> Path:
-    """`repo` is the repo's folder in the cache. Returns the file's path in its snapshot."""
+    Returns the file's path in its snapshot.
+    """
     pointer, blob = repo / "snapshots" / remote.commit / remote.name, repo / "blobs" / remote.etag
-    with _lock(repo, remote.etag):
-        if not (pointer.exists() or blob.exists()):
-            part = _claim(repo, remote)
-            _complete(part, remote, fetch, advance)
-            blob.parent.mkdir(exist_ok=True)
-            part.replace(blob)
-        if not pointer.exists():
-            _link(pointer, blob)
-    with suppress(OSError):
-        # A killed huggingface_hub leaves its part under a name that nothing will use again.
-        for leftover in blob.parent.glob(f"{escape(blob.name)}*.incomplete"):
-            leftover.unlink()
-        if revision != remote.commit:
-            (reference := repo / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+    lock = repo.parent / ".locks" / repo.name / f"{remote.etag}.lock"  # huggingface_hub takes the same one.
+    with explained(remote.repo, remote.revision):
+        for folder in (pointer.parent, blob.parent, lock.parent, parts):
+            folder.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(lock):
+            if not (pointer.exists() or blob.exists()):
+                _complete(remote, parts / remote.etag, advance).replace(blob)
+            if not pointer.exists():
+                pointer.unlink(missing_ok=True)  # It may be a dangling link.
+                try:
+                    pointer.symlink_to(os.path.relpath(blob, pointer.parent))
+                except OSError:  # Some file systems, such as exFAT, have no symbolic links.
+                    blob.replace(pointer)
+    if remote.revision != remote.commit:
+        with suppress(OSError):
+            (reference := repo / "refs" / remote.revision).parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(remote.commit)
     return pointer
 
 
-def _lock(repo: Path, etag: str) -> FileLock | SoftFileLock:
-    """Returns the same lock that huggingface_hub takes for this file."""
-    (path := repo.parent / ".locks" / repo.name / f"{etag}.lock").parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(path):
-            return FileLock(path)
-    except NotImplementedError:  # Some network folders have no locks.
-        return SoftFileLock(path)
-
-
-def _claim(repo: Path, remote: Remote) -> Path:
-    """Returns the partial file to resume, and deletes those left from other versions of the file."""
-    part = part_path(repo, remote.name, remote.etag)
-    part.parent.mkdir(parents=True, exist_ok=True)
-    for other in (repo / PARTS / remote.name).iterdir():
-        if other != part and other.is_file():
-            other.unlink(missing_ok=True)
-    part.touch()
-    return part
-
-
-def _complete(part: Path, remote: Remote, fetch: Fetch, advance: Advance) -> None:
-    """Download the rest of `part`, and verify it.
-
-    If a resumed download is wrong, an earlier run may have left a damaged part, so it starts over once.
-    """
-    for is_last in (part.stat().st_size == 0, True):
-        if _Transfer(part, remote, advance).finish(fetch):
-            return
-        part.write_bytes(b"")
-        if is_last:
-            break
-    part.unlink()
+def _complete(remote: RemoteFile, part: Path, advance: Advance) -> Path:
+    """Download the rest of `part`, and verify it. Parts of the file's other versions are deleted."""
+    for other in {*part.parent.iterdir()} - {part}:
+        other.unlink(missing_ok=True)
+    # If a resumed download is wrong, an earlier run may have left a damaged part, so it starts over once.
+    for _ in range(2 if part.exists() else 1):
+        with part.open("a+b") as file:
+            if _Transfer(remote, file, advance).finish():
+                os.fsync(file.fileno())
+                return part
+        part.unlink()
     raise RunError(
         f"{remote.name} arrived damaged, as it does not match its checksum: try again, without any proxy "
         "or mirror if it recurs."
@@ -104,61 +72,64 @@ def _complete(part: Path, remote: Remote, fetch: Fetch, advance: Advance) -> Non
 
 
 class _Transfer:
-    def __init__(self, part: Path, remote: Remote, advance: Advance) -> None:
-        self._part, self._remote, self._advance = part, remote, advance
-        self._start_over()
-        with part.open("rb") as file:
-            while chunk := file.read(_CHUNK):
-                self._count(chunk)
+    """Appends what is missing to a partial file, and hashes it on the way."""
 
-    def finish(self, fetch: Fetch) -> bool:
-        """Download what is missing. Returns whether the part then has the right size and checksum."""
-        waits, furthest = iter(_RETRY_SECONDS), self._received
-        while self._received < self._remote.size:
+    def __init__(self, remote: RemoteFile, file: BinaryIO, advance: Advance) -> None:
+        self._remote, self._file, self._advance = remote, file, advance
+        self._rewind()
+        while chunk := file.read(_CHUNK):
+            self._count(chunk)
+
+    def finish(self) -> bool:
+        """Returns whether the finished file has the right size and checksum."""
+        remote, waits = self._remote, iter(_RETRY_SECONDS)
+        furthest = self._received
+        while self._received < remote.size:
             try:
-                before = self._received
-                self._receive(fetch)
-                if self._received <= before:
-                    raise InterruptionError("the server sent less than the whole file")
-            except InterruptionError:
-                if self._received > furthest:
-                    waits, furthest = iter(_RETRY_SECONDS), self._received
-                if (wait := next(waits, None)) is None:
+                trouble = self._receive()
+            except (httpx2.TransportError, HfHubHTTPError) as error:
+                if isinstance(error, HfHubHTTPError) and error.response.status_code not in _PASSING_STATUSES:
                     raise
+                trouble = brief(error)
+            if self._received > furthest:
+                waits, furthest = iter(_RETRY_SECONDS), self._received
+            elif wait := next(waits, None):
                 time.sleep(wait)
+            else:
+                raise RunError(
+                    f"The download of {remote.repo} broke off ({trouble}): "
+                    "check the network and run it again, to go on from there."
+                )
         # The Hub's ETag is the SHA-256 of a large file, and Git's own hash of a small one.
-        etag = self._remote.etag
-        is_checksum = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", etag)
-        return self._received == self._remote.size and (not is_checksum or self._hash.hexdigest() == etag)
+        is_checksum = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", remote.etag)
+        return self._received == remote.size and (not is_checksum or self._hash.hexdigest() == remote.etag)
 
-    def _receive(self, fetch: Fetch) -> None:
-        with fetch(self._received) as (start, chunks), self._part.open("r+b", buffering=0) as file:
-            if start != self._received:  # The server ignores ranges.
-                self._start_over()
-            file.truncate(file.seek(self._received))
-            for chunk in chunks:
-                rest = memoryview(chunk)
-                while rest:
-                    rest = rest[file.write(rest) :]
+    def _receive(self) -> str:
+        """Makes one request. Returns what to blame if the file is then still incomplete."""
+        start, size = self._received, self._remote.size
+        span = range(start, size)[:_LONGEST_RANGE]
+        with self._remote.get(span if len(span) < size else None) as response:
+            if response.status_code == 206:
+                if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                    return "the server sent another part than was asked for"
+            elif response.headers.get("Content-Length", str(size)) != str(size):
+                return "the server sent something else than the file"
+            else:  # It sends the whole file, perhaps because it ignores ranges.
+                self._rewind()
+                self._file.truncate()
+            for chunk in response.iter_bytes():
+                self._file.write(chunk)
+                self._file.flush()
                 self._count(chunk)
-                if self._received > self._remote.size:
-                    return
-            os.fsync(file.fileno())
+                if self._received > size:
+                    break
+        return "the server sent less than the whole file"
 
-    def _start_over(self) -> None:
-        self._received, is_small = 0, len(self._remote.etag) == 40
+    def _rewind(self) -> None:
+        self._received, is_small = self._file.seek(0), len(self._remote.etag) == 40
         self._hash = hashlib.sha1(b"blob %d\0" % self._remote.size) if is_small else hashlib.sha256()
 
     def _count(self, chunk: bytes) -> None:
         self._hash.update(chunk)
         self._received += len(chunk)
         self._advance(self._received, self._remote.size)
-
-
-def _link(pointer: Path, blob: Path) -> None:
-    pointer.parent.mkdir(parents=True, exist_ok=True)
-    pointer.unlink(missing_ok=True)  # It may be a dangling link.
-    try:
-        pointer.symlink_to(os.path.relpath(blob, pointer.parent))
-    except OSError:  # Some file systems, such as exFAT, have no symbolic links.
-        blob.replace(pointer)

@@ -1,4 +1,4 @@
-"""GGUF's weight formats. The `gguf` package has this table too, but is slow to import."""
+"""The size of each of GGUF's weight formats. The `gguf` package has this table too, but is slow to import."""
 
 from typing import NamedTuple
 

@@ -32,7 +32,6 @@ class Matrix(NamedTuple):
     size: int
     stacked: bool
     """Whether the tensor holds several matrices, as for the experts of a mixture-of-experts model."""
-    weights: int = 0
 
 
 class Strings(Sequence[bytes]):
@@ -78,6 +77,10 @@ class Header:
         return self.text("general.architecture")
 
     @property
+    def tokens(self) -> Sequence[bytes]:
+        return self.array("tokenizer.ggml.tokens")
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether any of the model's layers is recurrent."""
         return any(map(self.number, ("ssm.conv_kernel", "shortconv.l_cache", "wkv.head_size")))
@@ -88,11 +91,8 @@ class Header:
 
     def per_layer(self, key: str) -> list[int]:
         """Returns one value for each layer, whether the file gives one for all or a list. Empty if absent."""
-        each = [
-            value
-            for value in self.array(f"{self.architecture}.{key}")
-            if isinstance(value, int) and value >= 0
-        ]
+        listed = self.array(f"{self.architecture}.{key}")
+        each = [value for value in listed if isinstance(value, int) and value >= 0]
         if each or not self.number(key):
             return each
         return [self.number(key)] * min(self.number("block_count"), 2**16)
@@ -127,54 +127,46 @@ def read_header(path: Path) -> Header:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file: give the path of a .gguf file.")
-        with path.open("rb") as file:
-            _check_magic(path, file.read(512))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                record = records.path_for("headers", records.file_identity(path))
-                ends = kept if isinstance(kept := records.read(record), dict) else {}
-                known = dict(ends)
-                header = parse_header(path, data, len(data), ends)
-                if ends != known:
-                    records.write(record, ends)
-                return header
+        if not path.stat().st_size:
+            raise InputError(f"{path} is empty: {_REDOWNLOAD}.")
+        record = records.path_for("headers", records.file_identity(path))
+        known = kept if isinstance(kept := records.read(record), dict) else {}
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            header = parse_header(path, data, len(data), ends := dict(known))
     except OSError as error:
         raise InputError(f"The model file {path} cannot be read ({brief(error)}): check its path.") from None
+    if ends != known:
+        records.write(record, ends)
+    return header
 
 
 class CutShortError(InputError):
     """The bytes end inside the header."""
 
 
-def parse_header(
-    path: Path, start: bytes | mmap.mmap, file_size: int | None, ends: dict[str, Any] | None = None
-) -> Header:
+def parse_header(path: Path, start: bytes | mmap.mmap, file_size: int, ends: dict[str, Any]) -> Header:
     """Parse a header from the first bytes of a file.
 
     `ends` caches where its long string arrays end, so that a later parse need not walk through them.
     """
-    _check_magic(path, start[:512])
+    if start[:4] != b"GGUF":
+        raise InputError(f"{path} {_instead_of_gguf(start[:512])}.")
     try:
-        return _Parser(path, start, {} if ends is None else ends).parse(file_size)
+        return _Parser(path, start, ends).parse(file_size)
     except struct.error:
         raise CutShortError(f"{path} is cut short or damaged inside its header: {_REDOWNLOAD}.") from None
     except (ValueError, KeyError, OverflowError):
         raise InputError(f"{path} has a damaged header: {_REDOWNLOAD}.") from None
 
 
-def _check_magic(path: Path, start: bytes) -> None:
-    if start.startswith(b"GGUF"):
-        return
-    if not start:
-        problem = f"is empty: {_REDOWNLOAD}"
-    elif start.startswith(b"version https://git-lfs"):
-        problem = "is a Git LFS pointer, not the model: run `git lfs pull` in its repo"
-    elif start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        problem = "is a web page, not the model: give draftline the page's huggingface.co link"
-    elif start[8:9] == b"{":
-        problem = "holds safetensors: give its folder, which draftline will convert"
-    else:
-        problem = "is not a GGUF file: give a .gguf model"
-    raise InputError(f"{path} {problem}.")
+def _instead_of_gguf(start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model: run `git lfs pull` in its repo"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "is a web page, not the model: give draftline the page's huggingface.co link"
+    if start[8:9] == b"{":
+        return "holds safetensors: give its folder, which draftline will convert"
+    return "is not a GGUF file: give a .gguf model"
 
 
 def _other_kind(header: Header) -> str | None:
@@ -183,12 +175,10 @@ def _other_kind(header: Header) -> str | None:
         return "a vision or audio projector"
     if declared in (b"adapter", b"imatrix"):
         return f"an {declared.decode()}"
-    if header.architecture != "dflash" and (
-        header.number("pooling_type")
-        or header.metadata.get(f"{header.architecture}.attention.causal") is False
-    ):
+    sees_ahead = header.metadata.get(f"{header.architecture}.attention.causal") is False
+    if header.architecture != "dflash" and (sees_ahead or header.number("pooling_type")):
         return "an embedding model"
-    if not header.array("tokenizer.ggml.tokens"):
+    if not header.tokens:
         return "a GGUF with no vocabulary"
     return None if header.matrices else "a GGUF with no weights"
 
@@ -197,30 +187,30 @@ class _Parser:
     def __init__(self, path: Path, data: bytes | mmap.mmap, ends: dict[str, Any]) -> None:
         self._path, self._data, self._at, self._ends = path, data, 4, ends
 
-    def parse(self, file_size: int | None) -> Header:
+    def parse(self, file_size: int) -> Header:
         version, tensor_count, key_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise InputError(f"{self._path} is GGUF version {version}, not 2 or 3: get a current copy.")
         header = Header(self._path, {})
-        for _ in range(self._bounded(key_count)):
+        for _ in range(_bounded(key_count)):
             key = self._string().decode(errors="replace")
             header.metadata[key] = self._value(*self._unpack("I"))
 
         data_end = 0
-        for _ in range(self._bounded(tensor_count)):
+        for _ in range(_bounded(tensor_count)):
             name = self._string().decode(errors="replace")
-            shape = self._unpack(f"{self._bounded(self._unpack('I')[0], limit=4)}Q")
+            shape = self._unpack(f"{_bounded(self._unpack('I')[0], limit=4)}Q")
             type_id, offset = self._unpack("IQ")
             kind, size = stored_size(type_id, math.prod(shape))
             data_end = max(data_end, offset + size)
             if len(shape) > 1:
-                header.matrices[name] = Matrix(kind, size, math.prod(shape[2:]) > 1, math.prod(shape))
+                header.matrices[name] = Matrix(kind, size, math.prod(shape[2:]) > 1)
 
         alignment = header.metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError("alignment")
         needed = self._at + -self._at % alignment + data_end
-        if data_end and file_size is not None and file_size < needed:
+        if data_end and file_size < needed:
             raise InputError(
                 f"{self._path} is cut short, at {file_size:,} of {needed:,} bytes: {_REDOWNLOAD}."
             )
@@ -233,8 +223,8 @@ class _Parser:
             return self._unpack(_SCALARS[type_id])[0]
         item_type, count = self._unpack("IQ")
         if item_type == _STRING:
-            return self._strings(self._bounded(count))
-        return list(self._unpack(f"{self._bounded(count)}{_SCALARS[item_type]}"))
+            return self._strings(_bounded(count))
+        return list(self._unpack(f"{_bounded(count)}{_SCALARS[item_type]}"))
 
     def _strings(self, count: int) -> Strings:
         start = at = self._at
@@ -243,7 +233,7 @@ class _Parser:
                 at = end
             case _:
                 for _ in range(count):
-                    at += 8 + self._bounded(_LENGTH.unpack_from(self._data, at)[0], limit=2**28)
+                    at += 8 + _bounded(_LENGTH.unpack_from(self._data, at)[0], limit=2**28)
                 if count > _MANY_STRINGS:
                     self._ends[str(start)] = [at, zlib.crc32(self._data[start:at])]
         self._at = at
@@ -251,7 +241,7 @@ class _Parser:
 
     def _string(self) -> bytes:
         (length,) = _LENGTH.unpack_from(self._data, self._at)
-        self._at += 8 + self._bounded(length, limit=2**28)
+        self._at += 8 + _bounded(length, limit=2**28)
         return self._data[self._at - length : self._at]
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
@@ -259,8 +249,8 @@ class _Parser:
         self._at += struct.calcsize("<" + layout)
         return values
 
-    @staticmethod
-    def _bounded(count: int, limit: int = _MAX_COUNT) -> int:
-        if count > limit:
-            raise ValueError("count")
-        return count
+
+def _bounded(count: int, limit: int = _MAX_COUNT) -> int:
+    if count > limit:
+        raise ValueError("count")
+    return count

@@ -1,4 +1,4 @@
-"""Trained heads: which kind a file is, and whether it fits a main model, both judged by the headers."""
+"""Tells from headers which kind of trained head a file is, and whether it fits a main model."""
 
 import re
 from dataclasses import replace
@@ -25,16 +25,16 @@ _DEFAULT_BLOCK = 16
 def kind_of(header: Header) -> Kind | None:
     if header.architecture in ("eagle3", "dflash"):
         return "EAGLE-3" if header.architecture == "eagle3" else "DFlash"
-    has_trunk = any(name.startswith("blk.0.") for name in header.matrices)
-    return "MTP" if header.architecture == "gemma4-assistant" or (has_mtp(header) and not has_trunk) else None
+    is_bare = _has_mtp(header) and not any(name.startswith("blk.0.") for name in header.matrices)
+    return "MTP" if header.architecture == "gemma4-assistant" or is_bare else None
 
 
-def has_mtp(header: Header) -> bool:
+def _has_mtp(header: Header) -> bool:
     return f"blk.{_trunk_layers(header)}.nextn.eh_proj.weight" in header.matrices
 
 
 def can_use_own(main: Header) -> bool:
-    return has_mtp(main) and main.architecture in _WITH_MTP
+    return _has_mtp(main) and main.architecture in _WITH_MTP
 
 
 def inside(main: Header) -> Header:

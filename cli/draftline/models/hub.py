@@ -1,28 +1,27 @@
-"""A Hugging Face repo, through huggingface_hub and its standard cache."""
+"""Lists a Hugging Face repo's files, and finds or puts them in Hugging Face's standard cache.
+
+The modules that make requests are slow to import, so each is imported only where a request is needed.
+"""
 
 import hashlib
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 from urllib.parse import quote
 
 from huggingface_hub import constants as hf_constants
 
-from draftline.models import hub_cache
 from draftline.models.disk import Need
-from draftline.models.header import CutShortError, Header, parse_header, read_header
+from draftline.models.header import Header, read_header
 from draftline.models.spec import HubSpec
 from draftline.reporting import Reporter
 from draftline.storage import folders, records
 
-if TYPE_CHECKING:
-    from draftline.models.hub_client import Client
-
-_FIRST_RANGE, _MAX_HEADER_BYTES = 2**18, 2**28
+_PARTS = "draftline-unfinished"
+"""The folder for unfinished downloads, inside a repo's folder. It has a subfolder for each file."""
 
 
 @dataclass(frozen=True)
@@ -37,75 +36,69 @@ class Repo:
     @classmethod
     def fetch(cls, spec: HubSpec) -> Self:
         """Ask the Hub, and remember the answer so that a later run need not."""
-        repo = cls(spec.repo, spec.revision, *_client(spec.repo, spec.revision).listing())
-        records.write(_records(spec) / f"{quote(repo.commit, safe='')}.json", asdict(repo))
+        from draftline.models.hub_client import listing
+
+        repo = cls(spec.repo, spec.revision, *listing(spec.repo, spec.revision))
+        records.write(_listings(spec) / f"{quote(repo.commit, safe='')}.json", asdict(repo))
         return repo
 
     @classmethod
     def remembered(cls, spec: HubSpec) -> list[Self]:
         """Returns the saved listing of each commit that the revision has pointed to, the latest first."""
         found = []
-        for record in _records(spec).glob("*.json"):
-            with suppress(OSError, ValueError, TypeError):
-                found.append((record.stat().st_mtime_ns, cls(**json.loads(record.read_text()))))
+        for record in _listings(spec).glob("*.json"):
+            with suppress(OSError, TypeError):
+                found.append((record.stat().st_mtime_ns, cls(**records.read(record))))
         return [repo for _, repo in sorted(found, key=lambda entry: -entry[0])]
 
     @classmethod
-    def in_cache(cls, spec: HubSpec) -> Self | None:
+    def in_cache(cls, spec: HubSpec) -> list[Self]:
         """Returns a listing of only the files in the standard cache, whichever program put them there."""
-        root = hub_cache.repo_folder(spec.repo)
-        try:
-            reference = root / "refs" / spec.revision
+        reference = _folder(spec.repo) / "refs" / spec.revision
+        with suppress(OSError, ValueError):
             commit = reference.read_text().strip() if reference.is_file() else spec.revision
-            snapshot = root / "snapshots" / commit
-            files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-        except (OSError, ValueError):
-            return None
-        return cls(spec.repo, spec.revision, commit, files) if files else None
+            return [cls(spec.repo, spec.revision, commit, files_in(_snapshot(spec.repo, commit)))]
+        return []
 
-    def cached(self, name: str) -> Path | None:
-        if os.path.isfile(path := hub_cache.repo_folder(self.name) / "snapshots" / self.commit / name):  # noqa: PTH113
-            return path
-        return _client(self.name, self.revision).cached(name, self.commit)
+    def path(self, name: str) -> Path:
+        return _snapshot(self.name, self.commit) / name
 
-    def need(self, names: Sequence[str]) -> list[Need]:
-        """Returns the disk space for the files that are not cached.
+    def has(self, *names: str) -> bool:
+        """Whether these files are all in the cache."""
+        return all(map(os.path.isfile, map(self.path, names)))
 
-        Raises if the Hub refuses access to one.
-        """
-        if not (missing := [name for name in names if not self.cached(name)]):
+    def needs(self, names: Sequence[str]) -> list[Need]:
+        """Returns the disk space for the files that are not cached. Raises if the Hub refuses one."""
+        if not (missing := [name for name in names if not self.has(name)]):
             return []
-        begun = (part for repo, name, part in hub_cache.parts() if repo == self.name and name in missing)
+        begun = (part for repo, name, part in parts() if repo == self.name and name in missing)
         left = sum(map(self.size, missing)) - sum(part.stat().st_size for part in begun)
         return [Need(Path(hf_constants.HF_HUB_CACHE), max(left, 0), "HF_HOME")]
 
     def size(self, name: str) -> int:
-        """Returns the file's size in bytes, or 0 if the Hub does not report it."""
-        if path := self.cached(name):
-            return path.stat().st_size
-        return _client(self.name, self.revision).size(name)
+        if self.has(name):
+            return self.path(name).stat().st_size
+        from draftline.models.hub_client import RemoteFile
+
+        return RemoteFile(self.name, self.revision, name).size
 
     def header(self, name: str) -> Header:
-        """Read a GGUF's header without its weights, by requesting ever longer ranges until it is complete."""
-        if path := self.cached(name):
-            return read_header(path)
-        data, size = b"", self.size(name) or None
-        while True:
-            asked = max(len(data), _FIRST_RANGE)
-            data += (more := _client(self.name, self.revision).read(name, len(data), asked))
-            try:
-                return parse_header(Path(self.name, name), data, size)
-            except CutShortError:
-                if len(more) < asked or len(data) == size or len(data) >= _MAX_HEADER_BYTES:
-                    raise
+        if self.has(name):
+            return read_header(self.path(name))
+        from draftline.models.hub_client import RemoteFile
 
-    def download(self, names: Sequence[str], reporter: Reporter) -> list[Path]:
-        return [self.cached(name) or self._download(name, reporter) for name in names]
+        return RemoteFile(self.name, self.revision, name).header()
 
-    def _download(self, name: str, reporter: Reporter) -> Path:
-        label = f"Downloading {self.name.partition('/')[2]}/{name}"
+    def download(self, name: str, reporter: Reporter) -> Path:
+        if self.has(name):
+            return self.path(name)
+        from draftline.models.download import download
+        from draftline.models.hub_client import RemoteFile
+
+        label, folder = f"Downloading {self.name.partition('/')[2]}/{name}", _folder(self.name)
         with reporter.progress(label, in_bytes=True) as advance:
-            return _client(self.name, self.revision).download(name, advance)
+            remote = RemoteFile(self.name, self.revision, name)
+            return download(remote, folder, folder / _PARTS / name, advance)
 
 
 def offline_by_environment() -> bool:
@@ -117,12 +110,32 @@ def fetched_mark(repo: str, commit: str) -> Path:
     return folders.cache("listings") / "fetched" / quote(f"{repo}@{commit}", safe="@")
 
 
-def _client(repo: str, revision: str) -> "Client":
-    from draftline.models.hub_client import Client
+def parts() -> Iterator[tuple[str, str, Path]]:
+    """Yields the repo, the file's name and the partial file's path for each unfinished download."""
+    for repo, folder in in_each_repo(_PARTS):
+        for part in files_in(folder):
+            yield repo, part.rpartition("/")[0], folder / part
 
-    return Client(repo, revision)
+
+def in_each_repo(pattern: str) -> Iterator[tuple[str, Path]]:
+    """Yields the repo's name and the path, for all that matches `pattern` in any cached repo's folder."""
+    for folder in Path(hf_constants.HF_HUB_CACHE).glob("models--*"):
+        repo = folder.name.removeprefix("models--").replace("--", "/", 1)
+        yield from ((repo, path) for path in folder.glob(pattern))
 
 
-def _records(spec: HubSpec) -> Path:
+def files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _folder(repo: str) -> Path:
+    return Path(hf_constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _snapshot(repo: str, commit: str) -> Path:
+    return _folder(repo) / "snapshots" / commit
+
+
+def _listings(spec: HubSpec) -> Path:
     identity = f"{hf_constants.ENDPOINT} {spec.repo} {spec.revision}".encode(errors="replace")
     return folders.cache("listings") / hashlib.sha256(identity).hexdigest()[:24]

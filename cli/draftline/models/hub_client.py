@@ -1,9 +1,8 @@
-"""Requests to Hugging Face, and what their failures mean. A warm run never imports this."""
+"""Makes the requests to Hugging Face, and explains their failures. A warm run never imports this."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -13,114 +12,77 @@ from huggingface_hub import errors as hf_errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from draftline.errors import DraftlineError, InputError, RunError, brief
-from draftline.models.download import InterruptionError, Remote, download
-from draftline.models.hub_cache import repo_folder
-from draftline.reporting import Advance
+from draftline.models.header import CutShortError, Header, parse_header
 
 _TIMEOUT = 30
-_LONGEST_RANGE = 2**32
-"""The Hub does not serve a file of over 50 GB in one piece."""
-_TRANSIENT_STATUSES = (500, 502, 503, 504)
+_FIRST_RANGE, _MAX_HEADER_BYTES = 2**18, 2**28
 
 
-class Client:
-    """Makes the requests for one revision of a repo."""
+def listing(repo: str, revision: str) -> tuple[str, list[str]]:
+    """Returns the revision's commit, and the names of its files."""
+    with explained(repo, revision):
+        info = hf.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT)
+    return info.sha or revision, [sibling.rfilename for sibling in info.siblings or ()]
 
-    def __init__(self, repo: str, revision: str) -> None:
-        self._repo, self._revision = repo, revision
 
-    def listing(self) -> tuple[str, list[str]]:
-        """Returns the revision's commit, and the names of its files."""
-        with _explained(self._repo, self._revision):
-            info = hf.HfApi().model_info(self._repo, revision=self._revision, timeout=_TIMEOUT)
-        return info.sha or self._revision, [sibling.rfilename for sibling in info.siblings or ()]
+class RemoteFile:
+    """A file on the Hub. Making one asks for its commit, its ETag and its size."""
 
-    def cached(self, name: str, commit: str) -> Path | None:
-        with _explained(self._repo, self._revision):
-            path = hf.try_to_load_from_cache(self._repo, name, revision=commit)
-        return Path(path) if isinstance(path, str) else None
-
-    def size(self, name: str) -> int:
-        with _explained(self._repo, self._revision):
-            return hf.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT).size or 0
-
-    def read(self, name: str, start: int, count: int) -> bytes:
-        headers = build_hf_headers() | {
-            "Range": f"bytes={start}-{start + count - 1}",
-            "Accept-Encoding": "identity",
-        }
-        request = hf.get_session().stream(
-            "GET", self._url(name), headers=headers, follow_redirects=True, timeout=_TIMEOUT
-        )
-        with _explained(self._repo, self._revision), request as response:
-            hf_raise_for_status(response)
-            # If the server ignores the range, skip to `start`, and still stop after `count` bytes.
-            skipped, data = 0 if response.status_code == 206 else start, bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) >= skipped + count:
-                    break
-            return bytes(data[skipped : skipped + count])
-
-    def download(self, name: str, advance: Advance) -> Path:
-        with _explained(self._repo, self._revision):
-            about = hf.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT)
-            commit, etag = about.commit_hash or "", about.etag or ""
-            # The commit, the ETag and the name all become parts of paths, so they must be safe there.
-            is_plain = all(re.fullmatch(r"\w[\w.+=-]*", part) for part in (commit, etag))
-            if not is_plain or about.size is None or {"", ".", ".."} & {*name.split("/")}:
-                raise RunError(
-                    f"{hf_constants.ENDPOINT} does not describe {name} as the Hub does: check HF_ENDPOINT."
-                )
-            remote = Remote(name, commit, etag, about.size)
-            return download(
-                repo_folder(self._repo), self._revision, remote, partial(self._stream, remote), advance
+    def __init__(self, repo: str, revision: str, name: str) -> None:
+        self.repo, self.revision, self.name = repo, revision, name
+        with explained(repo, revision):
+            self._url = hf.hf_hub_url(repo, name, revision=revision)
+            about = hf.get_hf_file_metadata(self._url, timeout=_TIMEOUT)
+        self.commit, self.etag, self.size = about.commit_hash or "", about.etag or "", about.size or 0
+        # The commit, the ETag and the name all become parts of paths, so they must be safe there.
+        is_plain = all(re.fullmatch(r"\w[\w.+=-]*", part) for part in (self.commit, self.etag))
+        if not is_plain or about.size is None or {"", ".", ".."} & {*name.split("/")}:
+            raise RunError(
+                f"{hf_constants.ENDPOINT} does not describe {name} as the Hub does: check HF_ENDPOINT."
             )
 
     @contextmanager
-    def _stream(self, remote: Remote, start: int) -> Iterator[tuple[int, Iterator[bytes]]]:
-        """Stream a file by plain HTTP, which can resume at any byte. The Hub offers it for Xet files too."""
+    def get(self, span: range | None) -> Iterator[httpx2.Response]:
+        """Streams a span of bytes, or the whole file, by plain HTTP. That works for Xet files too."""
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if start or remote.size > _LONGEST_RANGE:
-            headers["Range"] = f"bytes={start}-{min(start + _LONGEST_RANGE, remote.size) - 1}"
+        if span:
+            headers["Range"] = f"bytes={span[0]}-{span[-1]}"
         timeout = max(hf_constants.HF_HUB_DOWNLOAD_TIMEOUT, _TIMEOUT)
-        url = self._url(remote.name)
-        try:
-            with hf.get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=timeout
-            ) as response:
-                if response.status_code in _TRANSIENT_STATUSES:
-                    raise InterruptionError(f"HTTP {response.status_code}")
-                hf_raise_for_status(response)
-                is_part = response.status_code == 206
-                if is_part and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                    raise InterruptionError("the server sent another part than was asked for")
-                if not is_part and response.headers.get("Content-Length") not in (None, str(remote.size)):
-                    raise InterruptionError("the server sent something else than the file")
-                yield start if is_part else 0, response.iter_bytes()
-        except httpx2.TransportError as error:
-            raise InterruptionError(brief(error)) from error
+        with hf.get_session().stream(
+            "GET", self._url, headers=headers, follow_redirects=True, timeout=timeout
+        ) as response:
+            hf_raise_for_status(response)
+            yield response
 
-    def _url(self, name: str) -> str:
-        return hf.hf_hub_url(self._repo, name, revision=self._revision)
+    def header(self) -> Header:
+        """Read a GGUF's header without its weights, by requesting ever longer ranges until it is complete."""
+        data = bytearray()
+        while True:
+            end = max(2 * len(data), _FIRST_RANGE)
+            with explained(self.repo, self.revision), self.get(range(len(data), end)) as response:
+                if response.status_code != 206:  # The server ignores ranges.
+                    data.clear()
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) >= end:
+                        break
+            try:
+                return parse_header(Path(self.repo, self.name), bytes(data), self.size, {})
+            except CutShortError:
+                if not end <= len(data) < min(self.size, _MAX_HEADER_BYTES):
+                    raise
 
 
 @contextmanager
-def _explained(repo: str, revision: str) -> Iterator[None]:
+def explained(repo: str, revision: str) -> Iterator[None]:
+    """Turns a failed request, or a failure to save its answer, into one of our errors."""
     try:
         yield
-    except InterruptionError as error:
-        raise RunError(
-            f"The download of {repo} broke off ({error}): "
-            "check the network and run it again, to go on from there."
-        ) from error
     except (OSError, ValueError, httpx2.HTTPError) as error:
         raise _explain(error, repo, revision) from error
 
 
 def _explain(error: BaseException, repo: str, revision: str) -> DraftlineError:
-    if isinstance(error, hf_errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
     login = "log in with `hf auth login` or set HF_TOKEN"
     match error:
         case hf_errors.GatedRepoError():  # A kind of RepositoryNotFoundError, so it comes first.

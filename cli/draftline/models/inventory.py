@@ -1,4 +1,4 @@
-"""The models on disk, and removing them."""
+"""Lists the models on disk, and removes them."""
 
 import os
 import re
@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub as hf
-from huggingface_hub import constants as hf_constants
 
 from draftline.errors import InputError, RunError, suggestion
-from draftline.models import choose, hub, hub_cache
+from draftline.models import choose, hub
 from draftline.models.convert import store
 from draftline.models.spec import HubSpec, parse
 from draftline.storage import folders
@@ -51,7 +50,7 @@ def entries() -> list[Entry]:
 
     Unfinished downloads and conversions are listed too.
     """
-    found = [*_converted(), *_unfinished(), *_downloaded(), *_partial(), *_caches()]
+    found = [*_ours(), *_downloaded()]
     counts = Counter(entry.spec for entry in found)
     return sorted(
         (replace(one, has_namesake=counts[one.spec] > 1) for one in found), key=lambda one: one.spec
@@ -76,51 +75,36 @@ def matching(name: str) -> list[Entry]:
 
 def remove(entry: Entry) -> None:
     if entry.kind == "cache":
-        shutil.rmtree(entry.files[0])
-        return
+        return shutil.rmtree(entry.files[0])
     if entry.kind == "partial":
-        entry.files[0].unlink()
-        return
+        return entry.files[0].unlink()
     if entry.kind in ("converted", "unfinished"):
-        store.remove(entry.files[0])
-        return
+        return store.remove(entry.files[0])
     # Only huggingface_hub knows which blobs other snapshots, and other repos, share.
     cache, wanted = hf.scan_cache_dir(), {path.parent.resolve() / path.name for path in entry.files}
     files = [file for repo in cache.repos for revision in repo.revisions for file in revision.files]
     cache.delete_files(*(file for file in files if file.file_path in wanted)).execute()
     if left := [path for path in entry.files if path.exists()]:
         raise RunError(f"{left[0]} could not be deleted: see what `hf cache ls` says of its repo.")
+    return None
 
 
-def _converted() -> Iterator[Entry]:
-    for path in folders.cache("models").glob("*/*/*.gguf"):
-        quant = path.stem.rpartition("-")[2]
-        yield Entry(store.origin_of(path), f":{quant}", "converted", path.parent.name, (path,))
-
-
-def _unfinished() -> Iterator[Entry]:
-    """Yields the work folders of conversions that were killed or are running now."""
-    for path in folders.cache("models").glob("*/*/*.partial"):
-        yield Entry(
-            store.origin_of(path), f":{path.stem.rpartition('-')[2]}", "unfinished", path.parent.name, (path,)
-        )
-
-
-def _partial() -> Iterator[Entry]:
-    for repo, name, part in hub_cache.parts():
-        yield Entry(repo, f"/{name}", "partial", part.name, (part,))
-
-
-def _caches() -> Iterator[Entry]:
+def _ours() -> Iterator[Entry]:
+    # An unfinished conversion is the work folder of one that was killed, or is running now.
+    for kind, ending in (("converted", "gguf"), ("unfinished", "partial")):
+        for path in folders.cache("models").glob(f"*/*/*.{ending}"):
+            quant = path.stem.rpartition("-")[2]
+            yield Entry(store.origin_of(path), f":{quant}", kind, path.parent.name, (path,))
     for name, folder_name in _CACHES.items():
         if any((folder := folders.cache(folder_name)).glob("*")):
             yield Entry(name, "", "cache", "", (folder,))
 
 
 def _downloaded() -> Iterator[Entry]:
-    for snapshot in Path(hf_constants.HF_HUB_CACHE).glob("models--*/snapshots/*"):
-        repo = hub_cache.repo_of(snapshot.parents[1])
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+    for repo, name, part in hub.parts():
+        yield Entry(repo, f"/{name}", "partial", part.name, (part,))
+    for repo, snapshot in hub.in_each_repo("snapshots/*"):
+        names = hub.files_in(snapshot)
         for first in {choose.shards(name)[0] for name in choose.model_files(names)}:
             shards = tuple(snapshot / name for name in choose.shards(first) if name in names)
             yield Entry(repo, f"/{first}", "downloaded", snapshot.name, shards)

@@ -1,4 +1,4 @@
-"""The sampling settings that a GGUF recommends."""
+"""Reads the sampling settings that a GGUF recommends."""
 
 from contextlib import suppress
 from typing import Any

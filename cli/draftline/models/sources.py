@@ -1,14 +1,14 @@
 """Work out where a named model will come from, without fetching any weights."""
 
+import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from draftline.errors import InputError, brief, suggestion
 from draftline.models import choose, hub
-from draftline.models.convert.conversions import FolderConversion, RepoConversion, has_safetensors
+from draftline.models.convert import store
 from draftline.models.disk import Need
 from draftline.models.header import Header, read_model, whole_model
 from draftline.models.spec import HubSpec, LocalFile, LocalFolder, parse
@@ -17,76 +17,123 @@ from draftline.reporting import Reporter
 MAIN_QUANTS = ("Q4_K_M", "Q8_0")
 DRAFT_QUANTS = ("Q8_0", "Q4_K_M")
 
+_METADATA_FILES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 
-class Source(Protocol):
+
+class Source:
+    """A GGUF on disk, named by its first shard. Subclasses are for one that must be downloaded or made."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
     def is_ready(self) -> bool:
         """Whether `fetch` can do without the network."""
-        ...
-
-    def header(self, reporter: Reporter) -> Header:
-        """Returns the GGUF's header, or the one it will have once converted. No weights are fetched."""
-        ...
-
-    def needs(self, reporter: Reporter) -> list[Need]:
-        """Returns the disk space that `fetch` will take. The list is empty if it has nothing to do."""
-        ...
-
-    def fetch(self, reporter: Reporter) -> Path:
-        """Download or convert the model if need be. Returns the path of the GGUF, or of its first shard."""
-        ...
-
-
-@dataclass(frozen=True)
-class _OnDisk:
-    path: Path
-
-    def is_ready(self) -> bool:
         return True
 
     def header(self, reporter: Reporter) -> Header:
-        return read_model(self.path.absolute())
+        """Returns the GGUF's header, or the one it will have once converted. No weights are fetched."""
+        return read_model(self.path)
 
     def needs(self, reporter: Reporter) -> list[Need]:
+        """Returns the disk space that `fetch` will take. The list is empty if it has nothing to do."""
         return []
 
     def fetch(self, reporter: Reporter) -> Path:
-        return self.path.absolute()
+        """Download or convert the model if need be."""
+        return self.path
+
+    def heads_beside(self) -> Sequence["Source"]:
+        """Returns the files in the model's repo or folder that are named as trained heads, best first."""
+        # A folder may hold many models, so a head's file name must contain the model's name.
+        model = re.sub(r"[-._](?:UD-)?[^-.]+$", "", self.path.stem).lower()
+        files = [path.name for path in self.path.parent.glob("*") if model in path.name.lower()]
+        return [Source(self.path.with_name(name)) for name in choose.head_files(files)]
 
 
-@dataclass(frozen=True)
-class _Download:
-    repo: hub.Repo
-    shards: list[str]
+class _Download(Source):
+    def __init__(self, repo: hub.Repo, shards: list[str]) -> None:
+        super().__init__(repo.path(shards[0]))
+        self._repo, self._shards = repo, shards
 
     def is_ready(self) -> bool:
-        return all(map(self.repo.cached, self.shards))
+        return self._repo.has(*self._shards)
 
     def header(self, reporter: Reporter) -> Header:
-        return whole_model([self.repo.header(name) for name in self.shards])
+        return whole_model([self._repo.header(name) for name in self._shards])
 
     def needs(self, reporter: Reporter) -> list[Need]:
-        return self.repo.need(self.shards)
+        return self._repo.needs(self._shards)
 
     def fetch(self, reporter: Reporter) -> Path:
-        return self.repo.download(self.shards, reporter)[0]
+        first, *_ = (self._repo.download(name, reporter) for name in self._shards)
+        return first
+
+    def heads_beside(self) -> Sequence[Source]:
+        return [_Download(self._repo, [name]) for name in choose.head_files(self._repo.files)]
+
+
+class _FolderConversion(Source):
+    def __init__(self, target: Path, folder: Path, weights: list[str], quant: str) -> None:
+        super().__init__(target)
+        self._folder, self._weights, self._quant = folder, weights, quant
+
+    def header(self, reporter: Reporter) -> Header:
+        return store.predict_header(self._folder, str(self._folder), self._quant, self.path)
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        sizes = [path.stat().st_size for name in self._weights if (path := self._folder / name).exists()]
+        return [store.need(sum(sizes), self.header(reporter))]
+
+    def fetch(self, reporter: Reporter) -> Path:
+        store.convert(self._folder, self._weights, str(self._folder), self._quant, self.path, reporter)
+        return self.path
+
+
+class _RepoConversion(Source):
+    def __init__(self, target: Path, repo: hub.Repo, quant: str) -> None:
+        super().__init__(target)
+        self._repo, self._weights, self._quant = repo, choose.safetensors(repo.files), quant
+        self._metadata = [name for name in _METADATA_FILES if name in repo.files]
+
+    def is_ready(self) -> bool:
+        return self._repo.has(*self._metadata, *self._weights)
+
+    def header(self, reporter: Reporter) -> Header:
+        config, *_ = (self._repo.download(name, reporter) for name in self._metadata)
+        return store.predict_header(config.parent, self._repo.name, self._quant, self.path)
+
+    def needs(self, reporter: Reporter) -> list[Need]:
+        converting = store.need(sum(map(self._repo.size, self._weights)), self.header(reporter))
+        return [*self._repo.needs(self._weights), converting]
+
+    def fetch(self, reporter: Reporter) -> Path:
+        if not self._repo.has(*self._weights):
+            with suppress(OSError):
+                mark = hub.fetched_mark(self._repo.name, self._repo.commit)
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        config, *_ = (self._repo.download(name, reporter) for name in (*self._metadata, *self._weights))
+        store.convert(config.parent, self._weights, self._repo.name, self._quant, self.path, reporter)
+        return self.path
 
 
 def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
     """`preferred` lists the quants to take when the name has none."""
     spec = parse(name)
     if isinstance(spec, LocalFile):
-        return _OnDisk(spec.path.with_name(choose.shards(spec.path.name)[0]))
+        return Source(spec.path.with_name(choose.shards(spec.path.name)[0]))
     if isinstance(spec, LocalFolder):
         return _in_folder(spec, preferred)
 
     offline = offline or hub.offline_by_environment()
     # The cache holds only some of a repo's files, so it may resolve a name wrongly. It is the last resort.
-    for repo in (*hub.Repo.remembered(spec), hub.Repo.in_cache(spec) if offline else None):
-        try:
-            if repo and (source := _in_repo(repo, spec, preferred)).is_ready():
+    for repo in hub.Repo.remembered(spec) + (hub.Repo.in_cache(spec) if offline else []):
+        with suppress(InputError):
+            if (source := _in_repo(repo, spec, preferred)).is_ready():
                 return source
-        except InputError:
-            continue
     if offline:
         raise InputError(
             f"{name} is not on disk and draftline is offline: run `draftline pull` online first."
@@ -94,27 +141,21 @@ def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
     return _in_repo(hub.Repo.fetch(spec), spec, preferred)
 
 
-def heads_beside(main: Source) -> list[Source]:
-    """Returns the files in a main model's repo or folder that are named as trained heads, best first."""
-    if isinstance(main, _Download):
-        return [_Download(main.repo, [name]) for name in choose.head_files(main.repo.files)]
-    if not isinstance(main, _OnDisk):
-        return []
-    # A folder may hold many models, so a head's file name must contain the model's name.
-    model = re.sub(r"[-._](?:UD-)?[^-.]+$", "", main.path.stem).lower()
-    files = (path.name for path in main.path.absolute().parent.glob("*") if model in path.name.lower())
-    return [_OnDisk(main.path.with_name(name)) for name in choose.head_files([*files])]
-
-
 def _in_folder(spec: LocalFolder, preferred: Sequence[str]) -> Source:
     try:
         files = [path.name for path in spec.path.iterdir()]
     except OSError as error:
         raise InputError(f"The folder {spec.path} cannot be read ({brief(error)}): check it.") from None
-    if has_safetensors(files):
-        return FolderConversion(spec.path, files, spec.quant or preferred[0])
+    if weights := choose.safetensors(files):
+        folder, quant = spec.path.resolve(), spec.quant or preferred[0]
+        # Any change to a file that the conversion reads makes a new version.
+        paths = [folder / name for name in (*_METADATA_FILES, *weights)]
+        state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
+        version = hashlib.sha256(ascii((str(folder), state)).encode()).hexdigest()[:16]
+        target = store.location(f"local--{folder.name}", version, str(folder), quant)
+        return Source(target) if target.exists() else _FolderConversion(target, folder, weights, quant)
     if choose.model_files(files):
-        return _OnDisk(spec.path / choose.choose(files, spec.quant, preferred, str(spec.path))[0])
+        return Source(spec.path / choose.choose(files, spec.quant, preferred, str(spec.path))[0])
     raise InputError(f"The folder {spec.path} holds no .gguf or .safetensors file: give a model's folder.")
 
 
@@ -132,7 +173,11 @@ def _in_repo(repo: hub.Repo, spec: HubSpec, preferred: Sequence[str]) -> Source:
         raise InputError(f"{repo.name} has no {spec.path}: check the link, or name the repo alone.")
     if choose.model_files(inside or repo.files):
         return _Download(repo, choose.choose(inside or repo.files, spec.quant, preferred, repo.name))
-    if has_safetensors(repo.files) and not inside:
-        return RepoConversion(repo, spec.quant or preferred[0])
+    if choose.safetensors(repo.files) and not inside:
+        if "config.json" not in repo.files:
+            raise InputError(f"{repo.name} has no config.json, so it cannot be converted: use a GGUF repo.")
+        quant = spec.quant or preferred[0]
+        target = store.location(repo.name.replace("/", "--"), repo.commit, repo.name, quant)
+        return Source(target) if target.exists() else _RepoConversion(target, repo, quant)
     where = f"{repo.name}/{spec.path}" if inside else repo.name
     raise InputError(f"{where} has no GGUF, and no safetensors to convert: choose a GGUF repo of the model.")

@@ -11,7 +11,7 @@ _NORMAL, _UNUSED = 1, 5  # GGUF's numbers for these types of token.
 
 def compare(main: Header, draft: Header) -> str | None:
     """Raises if ordinary tokens differ. Returns a note if special tokens do, and ignores padding."""
-    ours, theirs = (header.array("tokenizer.ggml.tokens") for header in (main, draft))
+    ours, theirs = main.tokens, draft.tokens
     differing = _differing(ours, theirs)
     kinds = [(_kind(main, token), _kind(draft, token)) for token in differing]
     if (_NORMAL, _NORMAL) in kinds:

@@ -1,4 +1,4 @@
-"""Whether a draft model is better in four bits: it is right a little less often, but its steps cost less."""
+"""Decides whether a draft model is better in four bits, where it is right less often but costs less."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,10 +20,7 @@ _ACCEPTANCE_8, _ACCEPTANCE_4 = 0.71, 0.68
 
 
 def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Reporter) -> bool:
-    """Returns whether `draft`, given in Q8_0, should be faster in Q4_0.
-
-    Without timings (a GPU), it is not.
-    """
+    """Returns whether `draft`, given in Q8_0, should be faster in Q4_0. Without timings, it is not."""
     eight = kernel_choice.pass_bytes(draft)
     on_gpu = (settings.rpc or devices.local_gpus()) and settings.gpu_layers != 0
     if on_gpu or settings.kernels == "off" or not kernel_choice.is_worth_timing(eight):
@@ -35,7 +32,7 @@ def four_bits_win(main: Header, draft: Header, settings: Settings, reporter: Rep
     four = Counter({"Q4_0": eight.total() * SIZES["Q4_0"].bytes // SIZES["Q8_0"].bytes})
     threads = settings.threads or default_threads()
     passes, steps_8, steps_4 = (
-        kernel_choice.foreseen_seconds(sizes, kernels, threads, reporter)[0]
+        kernel_choice.estimated_seconds(sizes, kernels, threads, reporter)[0]
         for sizes in (kernel_choice.pass_bytes(main), eight, four)
     )
     if not (passes and steps_8 and steps_4):

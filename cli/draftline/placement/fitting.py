@@ -32,9 +32,7 @@ def fit(
         choices = [0]  # Experts on the CPU would cost a round trip for each layer, or free no memory.
     else:
         choices = list(range(with_experts + 1))
-    tries = [(total, kept) for kept in choices] + [
-        (count, choices[-1]) for count in reversed(range(1, total))
-    ]
+    tries = [(total, kept) for kept in choices] + [(count, choices[-1]) for count in range(total - 1, 0, -1)]
     if layers is not None:
         tries = [(min(layers, total), choices[0])]
 

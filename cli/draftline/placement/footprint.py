@@ -1,7 +1,4 @@
-"""The memory that a model takes, layer by layer.
-
-It is worked out from the header, so `check` needs no weights.
-"""
+"""Estimates the memory that a model takes, layer by layer, from its header alone."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +15,6 @@ from draftline.models.header import Header
 # In these architectures, every so many layers one sees the whole context, and the others a sliding window.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 _MOST_LAYERS = 2**12
-_DEFAULT_LAYOUT = Layout()
 
 
 class Layer(NamedTuple):
@@ -58,10 +54,11 @@ class Footprint:
 
 def footprint(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> Footprint:
     caches = _caches(header, context, layout, on_gpu=on_gpu)
-    weights, experts = [0] * len(caches), [0] * len(caches)
+    weights, experts, largest = [0] * len(caches), [0] * len(caches), 0
     for name, matrix in header.matrices.items():
         if (found := re.match(r"blk\.(\d{1,9})\.", name)) and (at := int(found[1])) < len(caches):
             weights[at] += matrix.size
+            largest = max(largest, matrix.size)
             if re.search(EXPERTS, name):
                 experts[at] += matrix.size
     output = header.matrices.get("output.weight") or header.matrices.get("token_embd.weight")
@@ -73,15 +70,7 @@ def footprint(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> 
     hidden = max([*header.per_layer("feed_forward_length"), 2 * header.number("ssm.inner_size")])
     hidden = max(hidden, used * ((header.number("expert_feed_forward_length") or hidden) + width))
     working = layouts.widest_pass(on_gpu=on_gpu) * (16 * (width + hidden) + 8 * max(context, layout.cells))
-    largest = max(
-        (matrix.size for name, matrix in header.matrices.items() if name.startswith("blk.")), default=0
-    )
-    return Footprint(layers, working, 4 * MAX_WIDTH * len(header.array("tokenizer.ggml.tokens")), 2 * largest)
-
-
-def cache_bytes(header: Header, context: int, layout: Layout = _DEFAULT_LAYOUT) -> int:
-    """Returns the size of the model's whole cache when it runs on a CPU."""
-    return sum(_caches(header, context, layout, on_gpu=False))
+    return Footprint(layers, working, 4 * MAX_WIDTH * len(header.tokens), 2 * largest)
 
 
 def state_bytes(header: Header) -> int:

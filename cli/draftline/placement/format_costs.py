@@ -1,4 +1,4 @@
-"""What a weight format costs on this machine, with and without the kernels. Measured once, and kept."""
+"""Times a weight format on this machine, with and without our kernels, and keeps the result."""
 
 import os
 import statistics
@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from draftline.backend.free_cpus import FreeCpus
 from draftline.backend.kernels.native import Kernels
@@ -53,22 +55,16 @@ def costs_of(name: str, kernels: Kernels, threads: int, reporter: Reporter) -> F
 
 def _measure(name: str, kernels: Kernels, threads: int) -> FormatCosts | None:
     """Times a small stand-in model, because loading the real one a second time could take minutes."""
-    from gguf import GGMLQuantizationType
-
-    from draftline.models import synthetic
-
-    # 120 million weights: more than most caches hold, and written in a moment.
-    shape = synthetic.Shape(layers=2, width=2048, hidden=8192, heads=16, kv_heads=4, vocabulary=512)
     free_cpus, needed = FreeCpus(), min(threads, os.cpu_count() or threads)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as loaded:
         path = Path(folder) / "stand-in.gguf"
-        synthetic.write(path, shape, lambda _: GGMLQuantizationType[name], synthetic.zeros)
+        _write_stand_in(path, name)
         size = path.stat().st_size
         models = []
         for used, repack in ((kernels, True), (None, True), (None, False)):
             model = Solo.load(path, context_size=256, threads=threads, kernels=used, repack=repack)
             models.append(loaded.enter_context(closing(model)))
-        # Passes run on a thread of their own, so llama.cpp's threads end with it: see `pass_thread.py`.
+        # Passes run on a thread of their own, so that the threads which llama.cpp starts end with it.
         timer = loaded.enter_context(ThreadPoolExecutor(1))
         # The models take turns at each width, so that none finds its weights still in the CPU's cache.
         seconds: dict[tuple[Solo, int], list[float]] = {(m, w): [] for w in WIDTHS for m in models}
@@ -83,6 +79,40 @@ def _measure(name: str, kernels: Kernels, threads: int) -> FormatCosts | None:
     return FormatCosts(
         *({w: statistics.median(seconds[model, w]) / size for w in WIDTHS} for model in models)
     )
+
+
+def _write_stand_in(path: Path, name: str) -> None:
+    """Writes a Llama of 120 million weights: more than most caches hold, and written in a moment.
+
+    They are zeros, which are valid in every format and take as long to multiply as other weights.
+    """
+    import gguf  # Slow to import.
+
+    width, hidden, keys, vocabulary, layers = 2048, 8192, 512, 512, 2
+    layer = {"attn_q": width, "attn_k": keys, "attn_v": keys, "attn_output": width}
+    layer |= {"ffn_gate": hidden, "ffn_up": hidden, "ffn_down": width, "attn_norm": 0, "ffn_norm": 0}
+    tensors = {"token_embd": vocabulary, "output": vocabulary, "output_norm": 0}
+    tensors |= {f"blk.{at}.{part}": rows for at in range(layers) for part, rows in layer.items()}
+    with closing(gguf.GGUFWriter(path, "llama")) as writer:
+        writer.add_block_count(layers)
+        writer.add_context_length(2**17)
+        writer.add_embedding_length(width)
+        writer.add_feed_forward_length(hidden)
+        writer.add_head_count(16)
+        writer.add_head_count_kv(4)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(vocabulary)
+        kind = gguf.GGMLQuantizationType[name]
+        for tensor, rows in tensors.items():
+            if rows:
+                shape = gguf.quant_shape_to_byte_shape((rows, hidden if "down" in tensor else width), kind)
+                writer.add_tensor(f"{tensor}.weight", np.zeros(shape, np.uint8), raw_dtype=kind)
+            else:  # A norm is a vector.
+                writer.add_tensor(f"{tensor}.weight", np.ones(width, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def time_pass(model: Solo, context: int, width: int) -> float:

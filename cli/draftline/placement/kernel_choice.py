@@ -1,13 +1,12 @@
-"""What a model's passes should cost on our kernels and on llama.cpp's, which decides `--kernels auto`."""
+"""Estimates a model's passes on our kernels and on llama.cpp's, which decides `--kernels auto`."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.native import Kernels
 from draftline.errors import DraftlineError
 from draftline.models.formats import SIZES
-from draftline.models.header import Header, Matrix
+from draftline.models.header import Header
 from draftline.placement import format_costs
 from draftline.reporting import Reporter
 
@@ -23,23 +22,13 @@ _JUDGED_WIDTHS = (1, 5)
 def pass_bytes(header: Header) -> Counter[str]:
     """Returns the bytes of weights that one token is multiplied by, for each format."""
     sizes: Counter[str] = Counter()
-    for matrix, share in _used(header):
-        sizes[matrix.format] += round(matrix.size * share)
-    return sizes
-
-
-def pass_weights(header: Header) -> int:
-    return round(sum(matrix.weights * share for matrix, share in _used(header)))
-
-
-def _used(header: Header) -> Iterator[tuple[Matrix, float]]:
-    """Yields each matrix that a token is multiplied by, and the share of it that the token reads."""
     experts_used = header.number("expert_used_count") / (header.number("expert_count") or 1) or 1
     tied = "output.weight" not in header.matrices
     for name, matrix in header.matrices.items():
         # Embeddings are only looked up, unless the output shares them.
         if "token_embd" not in name or (tied and name == "token_embd.weight"):
-            yield matrix, experts_used if matrix.stacked else 1
+            sizes[matrix.format] += round(matrix.size * (experts_used if matrix.stacked else 1))
+    return sizes
 
 
 def covered_share(header: Header) -> float:
@@ -51,7 +40,7 @@ def is_worth_timing(sizes: Counter[str]) -> bool:
     return sizes.total() >= _SMALL_MODEL and sizes.keys() <= SIZES.keys()
 
 
-def foreseen_seconds(
+def estimated_seconds(
     sizes: Counter[str], kernels: Kernels, threads: int, reporter: Reporter
 ) -> tuple[dict[int, float], dict[int, float]]:
     """Estimates a pass's seconds by width, on our kernels and on llama.cpp's.
@@ -69,12 +58,10 @@ def foreseen_seconds(
             costs = None
         if costs is None:
             return {}, {}
-        for total, cost in (
-            (ours, costs.kernels if name in FORMATS else costs.stock_unpacked),
-            (stock, costs.stock),
-        ):
-            for width in total:
-                total[width] += cost[width] * size * sizes.total() / large.total()
+        own = costs.kernels if name in FORMATS else costs.stock_unpacked
+        for width in format_costs.WIDTHS:
+            ours[width] += own[width] * size * sizes.total() / large.total()
+            stock[width] += costs.stock[width] * size * sizes.total() / large.total()
     return ours, stock
 
 
@@ -84,7 +71,7 @@ def pays(header: Header, kernels: Kernels, threads: int, reporter: Reporter) -> 
     That holds for a draft model too, as it also reads trees. The strategy has no say, or changing it could
     change the kernels, and with them the text.
     """
-    ours, stock = foreseen_seconds(pass_bytes(header), kernels, threads, reporter)
+    ours, stock = estimated_seconds(pass_bytes(header), kernels, threads, reporter)
     if not stock:
         return covered_share(header) > 0.5
     return sum(ours[width] - _TIE * stock[width] for width in _JUDGED_WIDTHS) <= 0

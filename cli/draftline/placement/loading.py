@@ -1,8 +1,7 @@
 """Load each model where it has been placed, with its kernels and its threads."""
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,35 +15,27 @@ from draftline.backend.kernels import loader as kernels
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.errors import UnavailableError
 from draftline.backend.kernels.native import Kernels
-from draftline.backend.solo import Solo
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.threads import default_threads, most_threads
 from draftline.backend.weights import Weights
 from draftline.drafting.cost_model import STEEP
 from draftline.errors import InputError, NoRoomError
-from draftline.placement import kernel_choice, memory, notes, residence
-from draftline.placement.pair import Pair, find_pair
-from draftline.placement.placing import Placement, Placer, context_for
-from draftline.placement.skipping import layers_to_skip
+from draftline.placement import kernel_choice, memory, notes, streaming
+from draftline.placement.layer_skip import layers_to_skip
+from draftline.placement.pair import Pair, find_main
+from draftline.placement.placer import Placement, Placer, context_for
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
 _HEADS: dict[str, type[HeadContext]] = {"MTP": MtpContext, "EAGLE-3": EagleContext, "DFlash": DFlashContext}
-_SURVEY_WIDTH = 70  # Some recurrent layers change their method beyond 64 tokens.
-
-
-def _fits_in(placements: Iterable[Placement], room: int) -> bool:
-    """Returns whether the models fit in `room`.
-
-    Only then may llama.cpp repack: a copy cannot be paged out.
-    """
-    return sum(one.host_weights + one.host_cache for one in placements) + memory.RESERVE < room
 
 
 class Loader:
     def __init__(self, settings: Settings, reporter: Reporter, batch_size: int = 1) -> None:
         """`batch_size` is how many requests to have room for, unless `--parallel` says."""
         self.threads = settings.threads or default_threads()
+        self.abort = library.AbortFlag()
+        """Ends the passes of every model that is loaded here."""
         self._free_cpus = FreeCpus()
         self._available = memory.available()
         """The free memory before either model loads. Later readings miss copies that the first pass makes."""
@@ -53,7 +44,7 @@ class Loader:
         self._reporter = reporter
         library.echo_log(settings.verbose)
 
-    def main(self, pair: Pair, abort: library.AbortFlag | None = None) -> Context:
+    def main(self, pair: Pair) -> Context:
         """Loads the main model. Memory is set aside for the draft too, though it is not loaded yet."""
         placements = self.placer.placements(pair)
         on_devices = notes.on_devices(placements, self._settings, self.placer.devices)
@@ -61,12 +52,12 @@ class Loader:
             self._reporter.note(note)
         if pair.draft and pair.draft.part == "self":
             self.check_self_drafting(placements[0])
-        self.placer.loaded_main, context = self._load_fitted(pair, None, abort)
+        self.placer.loaded_main, context = self._load_fitted(pair, None)
         return context
 
-    def draft(self, pair: Pair, main: Context, abort: library.AbortFlag | None = None) -> Context:
+    def draft(self, pair: Pair, main: Context) -> Context:
         notes.on_memory(self.placer.placements(pair))  # It raises if there is no room.
-        return self._load_fitted(pair, main, abort)[1]
+        return self._load_fitted(pair, main)[1]
 
     def check_self_drafting(self, main: Placement) -> None:
         chosen, cause = self.choose_kernels(main)
@@ -96,79 +87,48 @@ class Loader:
         elif required or kernel_choice.pays(header, ours, self.threads, self._reporter):
             return ours, ""
         else:
-            cause, fix = (
-                "draftline's would not make it faster here",
-                "use --kernels on to have them all the same",
-            )
+            cause = "draftline's would not make it faster here"
+            fix = "use --kernels on to have them all the same"
         if required:
             asked = f"--instruction-set {self._settings.instruction_set}" if forced else "--kernels on"
             raise InputError(f"{asked} cannot be met, as {cause}: {fix}.")
         return None, f"{cause}: {fix}" if placement.computes_on_cpu else cause
 
     def streaming(self, placement: Placement, pair: Pair) -> Streaming | None:
-        return residence.streaming(placement, self.placer.placements(pair), self._available)
+        return streaming.plan(placement, self.placer.placements(pair), self._available)
 
-    def foreseen_seconds(self, placement: Placement, pair: Pair) -> dict[int, float]:
-        """Estimates a pass's seconds by width from this machine's timings.
-
-        It is empty if they do not apply.
-        """
+    def estimated_seconds(self, placement: Placement, pair: Pair) -> dict[int, float]:
+        """Estimates a pass's seconds by width from this machine's timings, where those apply."""
         on_cpu = not (placement.offload or placement.header.part) and self._settings.kernels != "off"
         if not on_cpu or isinstance(self._kernels, UnavailableError):
             return {}
         sizes = kernel_choice.pass_bytes(placement.header)
-        ours, stock = kernel_choice.foreseen_seconds(sizes, self._kernels, self.threads, self._reporter)
+        ours, stock = kernel_choice.estimated_seconds(sizes, self._kernels, self.threads, self._reporter)
         curve = ours if self.choose_kernels(placement)[0] else stock
         if streamed := self.streaming(placement, pair):
-            return residence.pass_seconds(curve, placement, streamed) if curve is ours else {}
+            return streaming.pass_seconds(curve, placement, streamed) if curve is ours else {}
         # If it started from a very steep curve, `auto` would never try a draft, and so never learn better.
         return {width: min(seconds, curve[1] * (1 + STEEP * (width - 1))) for width, seconds in curve.items()}
 
-    def node_left(self, placement: Placement, chosen: Kernels) -> str | None:
-        """Returns `Context.node_left` for the model's real graph. The model's file must be on disk."""
-        weights = Weights(placement.header.path, kernels=chosen, repack=False, adapters=self._settings.lora)
-        with closing(weights):
-            layout = placement.layout._replace(cells=0)
-            model = Solo(Context(weights, context_size=256, threads=1, layout=layout))
-            model.context.survey()
-            for width in (1, _SURVEY_WIDTH):
-                model.truncate(0)
-                model.extend([0] * width, 0, 1)
-            return model.context.node_left
-
-    def _load_fitted(
-        self, pair: Pair, main: Context | None, abort: library.AbortFlag | None
-    ) -> tuple[Placement, Context]:
+    def _load_fitted(self, pair: Pair, main: Context | None) -> tuple[Placement, Context]:
         """Loads the main model or, given `main`, the draft.
 
         The fit is an estimate, and other programs take memory too. So when a device runs out of room, the
         model is placed again with less on the devices.
         """
-        failed = None
         while True:
             placement = self.placer.placements(pair)[bool(main)]
-            if placement.offload != failed:
-                try:
-                    context = self._load(pair, placement, main, self.streaming(placement, pair), abort)
-                    break
-                except NoRoomError:
-                    if not self.placer.squeeze(placement):
-                        raise
-                    failed = placement.offload
-            else:
-                self.placer.squeeze(placement)
+            try:
+                context = self._load(pair, placement, main)
+                break
+            except NoRoomError:
+                if not self.placer.squeeze(pair, placement):
+                    raise
         for note in notes.fitted(placement, self._settings, self.placer.devices):
             self._reporter.note(note)
         return placement, context
 
-    def _load(
-        self,
-        pair: Pair,
-        placement: Placement,
-        main: Context | None,
-        streaming: Streaming | None,
-        abort: library.AbortFlag | None,
-    ) -> Context:
+    def _load(self, pair: Pair, placement: Placement, main: Context | None) -> Context:
         header, settings = placement.header, self._settings
         whole = self.placer.loaded_main if header.part and self.placer.loaded_main else placement
         chosen, cause = self.choose_kernels(whole)
@@ -185,17 +145,17 @@ class Loader:
             explores = chosen is not None and not placement.offload
             threads = most_threads() if explores else threads
             tuner = ThreadTuner(threads, self._free_cpus.count, first=self.threads, explores=explores)
-        # Repacking changes the results of llama.cpp's kernels, so it must not depend on free memory.
+        # llama.cpp may repack only a model that fits, as the copy cannot be paged out. Repacking changes its
+        # results, so this goes by the total memory, and not by what is free.
         alone = replace(placement, layout=placement.layout._replace(cells=0, windows=0))
-        repack = chosen is not None or _fits_in([alone], memory.total())
-        adapters = settings.lora if placement.is_main else ()
+        repack = chosen is not None or alone.host_weights + alone.host_cache + memory.RESERVE < memory.total()
         with_head = pair.head is not None if main else pair.draft is not None and pair.draft.part == "MTP"
         options: dict[str, Any] = {"context_size": placement.context, "layout": placement.layout}
-        options |= {"threads": threads, "tuner": tuner, "abort": abort}
+        options |= {"threads": threads, "tuner": tuner, "abort": self.abort}
         if main and header.part == "self":
             self.check_self_drafting(whole)
             skipped = layers_to_skip(main.weights, whole.footprint, self.threads, self._reporter)
-            context = Context(main.weights, **options)
+            context: Context = Context(main.weights, **options)
             context.skip_layers(skipped)
             context.arithmetic += ("without", *skipped)
             return context
@@ -207,16 +167,15 @@ class Loader:
                 kernels=chosen,
                 repack=repack and not header.part,
                 offload=placement.offload,
-                adapters=adapters,
+                adapters=() if main else settings.lora,
                 with_head=with_head,
-                streaming=streaming if chosen else None,
+                streaming=self.streaming(placement, pair) if chosen else None,
             )
             undo.callback(weights.close)
-            context = (
-                _HEADS[pair.head](weights, main, **options)
-                if main and pair.head
-                else Context(weights, **options)
-            )
+            if main and pair.head:
+                context = _HEADS[pair.head](weights, main, **options)
+            else:
+                context = Context(weights, **options)
             undo.pop_all()
         return context
 
@@ -230,4 +189,4 @@ class Loader:
 
 def main_context(settings: Settings, reporter: Reporter) -> int:
     """The context that the main model would get, without loading it."""
-    return context_for(find_pair(settings, reporter, with_draft=False).pair(reporter).main, settings.ctx_size)
+    return context_for(find_main(settings, reporter).main, settings.ctx_size)

@@ -1,11 +1,8 @@
-"""This machine's main memory."""
+"""Measures this machine's main memory, within any container's limit."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
-
-from draftline.errors import InputError
-from draftline.text.sizes import size
 
 RESERVE = 300 * 10**6
 """The bytes set aside for Python, llama.cpp's working buffers and the logits."""
@@ -49,22 +46,3 @@ def _number(file: Path, name: str) -> int:
             if line.startswith(f"{name} "):
                 return int(line.split()[1])
     return 0
-
-
-def judge(weights: int, caches: int, context: int) -> str | None:
-    """Returns a warning if the weights do not fit.
-
-    Raises if the caches do not: llama.cpp touches them all.
-    """
-    there = total()
-    if caches + RESERVE > there:
-        raise InputError(
-            f"A context of {context:,} tokens needs {size(caches + RESERVE)}, and this machine has "
-            f"{size(there)}: lower --ctx-size."
-        )
-    if weights + caches + RESERVE <= there:
-        return None
-    return (
-        f"Weights of {size(weights)} and caches of {size(caches)} do not fit in this machine's "
-        f"{size(there)}, so each pass will read from disk, which is slow: a smaller quant would help."
-    )

@@ -1,11 +1,11 @@
-"""Put a placement into words."""
+"""Tells the user where each model's layers are, and warns of what does not fit or has no effect."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from draftline.backend.devices import Device
+from draftline.errors import InputError
 from draftline.placement import memory
-from draftline.placement.placing import Placement
+from draftline.placement.placer import Placement, device_needs
 from draftline.settings.schema import Settings
 from draftline.text.sizes import size
 
@@ -66,18 +66,26 @@ def on_devices(placements: Sequence[Placement], settings: Settings, devices: Seq
     return notes
 
 
-def device_needs(placements: Sequence[Placement]) -> Counter[Device]:
-    return sum((Counter(one.on_devices) for one in placements), Counter())
-
-
 def on_memory(placements: Sequence[Placement]) -> list[str]:
-    """Returns warnings about main memory and the context's length. Raises if the caches do not fit."""
-    main = placements[0]
+    """Returns warnings about main memory and the context's length.
+
+    Raises if the caches do not fit: llama.cpp touches them all.
+    """
+    main, there, notes = placements[0], memory.total(), []
     weights, caches = sum(one.host_weights for one in placements), sum(one.host_cache for one in placements)
-    notes = [memory.judge(weights, caches, main.context)]
+    if caches + memory.RESERVE > there:
+        raise InputError(
+            f"A context of {main.context:,} tokens needs {size(caches + memory.RESERVE)}, and this machine "
+            f"has {size(there)}: lower --ctx-size."
+        )
+    if weights + caches + memory.RESERVE > there:
+        notes.append(
+            f"Weights of {size(weights)} and caches of {size(caches)} do not fit in this machine's "
+            f"{size(there)}, so each pass will read from disk, which is slow: a smaller quant would help."
+        )
     if main.context > (trained := main.header.number("context_length") or main.context):
         notes.append(
             f"--ctx-size {main.context} is more than the {trained} tokens that {main.header.path.name} was "
             "trained for, so its text gets worse beyond that."
         )
-    return [note for note in notes if note]
+    return notes

@@ -1,8 +1,9 @@
 """Get a main model and its draft onto the disk. Whatever can be checked is checked before any download."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from draftline.errors import DraftlineError, InputError
 from draftline.models import disk, heads, hub, sources, vocabularies
@@ -18,6 +19,8 @@ from draftline.text.sizes import size
 class Pair:
     main: Header
     draft: Header | None = None
+    files: tuple[sources.Source, ...] = ()
+    """Until they are fetched: the main model's source, and then the draft's if it has a file of its own."""
 
     @property
     def head(self) -> heads.Kind | None:
@@ -26,61 +29,73 @@ class Pair:
         return "MTP" if self.draft.part else heads.kind_of(self.draft)
 
 
-class Found(NamedTuple):
-    """Where a pair will come from."""
-
-    sources: list[sources.Source]
-    """The main model's source, and then the draft's if it has a file of its own."""
-    part: Literal["MTP", "self"] | None = None
-
-    def pair(self, reporter: Reporter) -> Pair:
-        return self.pair_of([source.header(reporter) for source in self.sources])
-
-    def pair_of(self, headers: list[Header]) -> Pair:
-        main = headers[0]
-        if kind := heads.kind_of(main):
-            raise InputError(
-                f"{main.path} is a {kind} head, not a model: give it with --draft, beside its model."
-            )
-        if self.part:
-            return Pair(
-                main, heads.inside(main) if self.part == "MTP" else replace(main, matrices={}, part="self")
-            )
-        return Pair(*headers)
+def find_main(settings: Settings, reporter: Reporter) -> Pair:
+    """Resolves the main model's name and reads its header, without fetching any weights."""
+    source = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline)
+    if kind := heads.kind_of(main := source.header(reporter)):
+        raise InputError(
+            f"{main.path} is a {kind} head, not a model: give it with --draft, beside its model."
+        )
+    return Pair(main, None, (source,))
 
 
-def find_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Found:
-    """Resolves the names of the main model and the draft, without fetching any weights."""
-    main = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline)
-    if not with_draft or settings.draft is None:
-        return Found([main])
-    if (word := settings.draft.strip().lower()) == "self":
-        return Found([main], "self")
+def add_draft(alone: Pair, settings: Settings, reporter: Reporter) -> Pair:
+    """Does for the draft what `find_main` has done for the main model."""
+    if settings.draft is None:
+        return alone
+    main, word = alone.main, settings.draft.strip().lower()
+    draft: sources.Source | None
+    if word == "self":
+        return replace(alone, draft=_part_of(main, "self"))
     if word != "auto":
         draft = sources.find(settings.draft, sources.DRAFT_QUANTS, offline=settings.offline)
-        is_own_head = draft == main and heads.can_use_own(main.header(reporter))
-        return Found([main], "MTP") if is_own_head else Found([main, draft])
-    if heads.can_use_own(header := main.header(reporter)):
-        reporter.note(f"--draft auto chose the MTP head inside {header.path.name}.")
-        return Found([main], "MTP")
-    chosen = _head_beside(main, settings, reporter) or siblings.choose_draft(header, settings, reporter)
-    return Found([main, chosen] if chosen else [main])
+    elif heads.can_use_own(main):
+        reporter.note(f"--draft auto chose the MTP head inside {main.path.name}.")
+        draft = alone.files[0]
+    else:
+        draft = _head_beside(alone, settings, reporter) or siblings.choose_draft(main, settings, reporter)
+    if draft and draft.path == alone.files[0].path and heads.can_use_own(main):
+        return replace(alone, draft=_part_of(main, "MTP"))
+    return Pair(main, draft.header(reporter), (*alone.files, draft)) if draft else alone
 
 
-def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Pair:
-    found = find_pair(settings, reporter, with_draft=with_draft)
-    pair = found.pair(reporter)
+def fetch_pair(
+    settings: Settings,
+    reporter: Reporter,
+    *,
+    with_draft: bool,
+    draft_guard: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> Pair:
+    """`draft_guard` surrounds the work on the draft. If it swallows an error, the pair has no draft."""
+    pair = find_main(settings, reporter)
     for adapter in settings.lora:
         check_adapter(adapter, pair.main)
-    for note in pair_notes(pair):
-        reporter.note(note)
-    if not (needs := [need for source in found.sources for need in source.needs(reporter)]):
+    needs = pair.files[0].needs(reporter)
+    with draft_guard():
+        found = add_draft(pair, settings, reporter) if with_draft else pair
+        for note in pair_notes(found):
+            reporter.note(note)
+        needs += [need for source in found.files[1:] for need in source.needs(reporter)]
+        pair = found
+    if not needs:
         return pair
     disk.check_room(needs)
     weights = sum(header.weight_bytes for header in (pair.main, pair.draft) if header)
     if weights > memory.total() and not settings.rpc:
         reporter.note(f"These are {size(weights)} of weights, for {size(memory.total())} of memory.")
-    return found.pair_of([read_model(source.fetch(reporter)) for source in found.sources])
+    main, draft = read_model(pair.files[0].fetch(reporter)), None
+    if pair.draft and pair.draft.part:
+        draft = _part_of(main, pair.draft.part)
+    elif pair.draft:
+        with draft_guard():
+            draft = read_model(pair.files[1].fetch(reporter))
+    return Pair(main, draft)
+
+
+def may_drop_draft(settings: Settings) -> bool:
+    """Whether draftline chose the draft. One that the user named must work, or be an error."""
+    name = (settings.draft or "").strip()
+    return not settings.is_draft_required and (name.lower() == "auto" or siblings.is_known(name))
 
 
 def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
@@ -90,8 +105,7 @@ def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
     """
     if not (settings.is_draft_open and settings.drafts_with("model") and settings.accept == "exact"):
         return settings
-    main = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline).header(reporter)
-    if heads.can_use_own(main):
+    if heads.can_use_own(main := find_main(settings, reporter).main):
         return replace(settings, draft="auto", is_draft_open=False)
     if not (name := siblings.on_disk(main, reporter)):
         return settings
@@ -125,14 +139,23 @@ def pair_notes(pair: Pair) -> list[str]:
     return [note for note in notes if note]
 
 
-def _head_beside(main: sources.Source, settings: Settings, reporter: Reporter) -> sources.Source | None:
+def _part_of(main: Header, part: Literal["MTP", "self"]) -> Header:
+    return heads.inside(main) if part == "MTP" else replace(main, matrices={}, part="self")
+
+
+def _head_beside(alone: Pair, settings: Settings, reporter: Reporter) -> sources.Source | None:
     """Finds a trained head beside the model. One on disk is tried first, so a second run stays offline."""
     is_offline = settings.offline or hub.offline_by_environment()
-    for source in sorted(sources.heads_beside(main), key=lambda source: not source.is_ready()):
-        with suppress(DraftlineError):
-            if source.is_ready() or not is_offline:
-                pair = Pair(main.header(reporter), head := source.header(reporter))
-                if pair.head and not pair_notes(pair):
-                    reporter.note(f"--draft auto chose the {pair.head} head {head.path.name}.")
-                    return source
+    for source in sorted(alone.files[0].heads_beside(), key=lambda source: not source.is_ready()):
+        if is_offline and not source.is_ready():
+            break
+        try:
+            pair = Pair(alone.main, source.header(reporter))
+        except DraftlineError as error:
+            reporter.note(f"Going on without the head {source.path.name}. {error}")
+            continue
+        with suppress(InputError):  # It was made for another model.
+            if pair.head and not pair_notes(pair):
+                reporter.note(f"--draft auto chose the {pair.head} head {source.path.name}.")
+                return source
     return None

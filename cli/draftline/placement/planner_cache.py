@@ -1,4 +1,4 @@
-"""What `auto` knows of a pair before its first round: from the last command, or from timings."""
+"""Saves the planner's state between commands. For a new pair, it estimates the costs of passes instead."""
 
 import math
 from dataclasses import asdict, replace
@@ -11,7 +11,7 @@ from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.planner_state import SavedState
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair
-from draftline.placement.placing import Placement
+from draftline.placement.placer import Placement
 from draftline.storage import records
 
 _LARGEST_WEIGHT = 50
@@ -35,52 +35,35 @@ class PlannerCache:
         main, *draft = self._loader.placer.placements(self._pair)
         name = DraftModel.name
         of_draft = {name: self._curve(known.draft_seconds.get(name), draft[0])} if draft else {}
-        return replace(
-            known,
-            main_seconds=self._curve(known.main_seconds, main),
-            draft_seconds=of_draft,
-        )
+        return replace(known, main_seconds=self._curve(known.main_seconds, main), draft_seconds=of_draft)
 
     def keep(self, known: SavedState) -> None:
         records.write(self._path, asdict(known))
 
     def _curve(self, kept: dict[int, float] | None, placement: Placement) -> dict[int, float]:
-        """Returns the saved costs by width.
-
-        Only if there are none does it estimate, which may run timings.
-        """
-        curve = kept or self._loader.foreseen_seconds(placement, self._pair)
+        """Returns the saved costs by width. Only without any does it estimate, which may run timings."""
+        curve = kept or self._loader.estimated_seconds(placement, self._pair)
         return roofline(curve) if self._on_kernels else curve
 
 
 def _identity(one: Placement) -> tuple[object, ...]:
     """Returns a placement's key. It omits the layer split, which follows free memory: costs soon adapt."""
     places = [device.label for device, _ in one.offload.layers], one.computes_on_cpu
-    return (
-        records.file_identity(one.header.path),
-        one.header.part,
-        places,
-        one.layout.key_type,
-        one.layout.value_type,
-    )
+    cache_types = one.layout.key_type, one.layout.value_type
+    return records.file_identity(one.header.path), one.header.part, places, *cache_types
 
 
 def _checked(main_seconds: Any, draft_seconds: Any, acceptance: Any, unread: Any, read: Any) -> SavedState:
-    curves = [
-        {int(width): float(seconds) for width, seconds in one.items()}
-        for one in (main_seconds, *draft_seconds.values())
-    ]
-    sound = (
-        all(
-            1 in curve and 1 <= width <= MAX_WIDTH and 0 < curve[width] < math.inf
-            for curve in curves
-            for width in curve
-        )
-        and all(0 <= share <= 1 for shares in acceptance.values() for share in shares)
-        and all(abs(weight) < _LARGEST_WEIGHT for weight in (*unread, *read))
-    )
-    if not sound:
-        raise ValueError("out of range")
-    return SavedState(
-        curves[0], dict(zip(draft_seconds, curves[1:], strict=True)), acceptance, list(unread), list(read)
-    )
+    """Raises if a saved value is out of range."""
+    are_shares = all(0 <= share <= 1 for shares in acceptance.values() for share in shares)
+    if not (are_shares and all(abs(weight) < _LARGEST_WEIGHT for weight in (*unread, *read))):
+        raise ValueError
+    drafts = {name: _checked_curve(curve) for name, curve in draft_seconds.items()}
+    return SavedState(_checked_curve(main_seconds), drafts, acceptance, list(unread), list(read))
+
+
+def _checked_curve(saved: Any) -> dict[int, float]:
+    curve = {int(width): float(seconds) for width, seconds in saved.items()}
+    if not all(1 in curve and 1 <= width <= MAX_WIDTH and 0 < curve[width] < math.inf for width in curve):
+        raise ValueError
+    return curve

@@ -1,4 +1,4 @@
-"""`--draft auto`: a known small model of the main model's family."""
+"""Chooses a known small model of the main model's family, for `--draft auto`."""
 
 import re
 import tomllib
@@ -16,6 +16,7 @@ from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 from draftline.storage import records
 
+WITHOUT_DRAFT = "Going on without the draft model."
 _FALLBACK = "Drafts will come from repeated text alone"
 
 
@@ -30,24 +31,26 @@ def known_draft(main: Header) -> Sibling | None:
         "tokenizer": main.text("tokenizer.ggml.pre"),
         "name": f"{main.text('general.name')} {main.path.name}",
     }
-    for family in tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["family"]:
+    for family in _families():
         if all(re.search(family.get(fact, ""), value) for fact, value in facts.items()):
             return Sibling(family["draft"], family["four-bits"])
     return None
 
 
-def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> sources.Source | None:
-    """Returns a known sibling's source, or None.
+def is_known(name: str) -> bool:
+    """Whether this is the name of a sibling, as the draft of every bundled profile is."""
+    return any(name in (family["draft"], family["four-bits"]) for family in _families())
 
-    Its header is checked, so a bad match is never downloaded.
-    """
+
+def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> sources.Source | None:
+    """Returns a known sibling's source, or None. Its header is checked, so a bad match is not downloaded."""
     if (sibling := known_draft(main)) is None:
         reporter.note(
             f"{_FALLBACK}, as no small sibling of {main.path.name} is known: name one with --draft."
         )
         return None
     # The verdict is cached, so that a second run needs no network.
-    model = main.path.name, main.weight_bytes, len(main.array("tokenizer.ggml.tokens"))
+    model = main.path.name, main.weight_bytes, len(main.tokens)
     machine = cpu(), settings.threads, settings.instruction_set, settings.kernels, settings.gpu_layers
     record = records.path_for("siblings", sibling, model, machine, bool(settings.rpc))
     match records.read(record):
@@ -67,7 +70,7 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
             source = sources.find(sibling.four_bits, sources.DRAFT_QUANTS, offline=True)
             if not _objection(main, source.header(reporter)):
                 return _chosen(sibling.four_bits, source, reporter)
-        reporter.note(f"{_FALLBACK}, as {name} cannot be had. {error}")
+        reporter.note(f"{WITHOUT_DRAFT} {error}")
         return None
     if objection := _objection(main, draft):
         reporter.note(note := f"{_FALLBACK}, as {name} does not suit. {objection}")
@@ -87,11 +90,21 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
 
 
 def on_disk(main: Header, reporter: Reporter) -> str | None:
+    """Returns the name of a sibling that suits and needs no download."""
     for name in known_draft(main) or ():
-        with suppress(DraftlineError):
-            if not _objection(main, sources.find(name, sources.DRAFT_QUANTS, offline=True).header(reporter)):
+        source = None
+        try:
+            source = sources.find(name, sources.DRAFT_QUANTS, offline=True)
+            if not _objection(main, source.header(reporter)):
                 return name
+        except DraftlineError as error:
+            if source:  # It is there, but damaged.
+                reporter.note(f"{WITHOUT_DRAFT} {error}")
     return None
+
+
+def _families() -> list[dict[str, str]]:
+    return [*tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["family"]]
 
 
 def _find(name: str, settings: Settings) -> sources.Source:

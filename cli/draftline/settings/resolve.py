@@ -11,6 +11,7 @@ from draftline.errors import InputError
 from draftline.settings import profiles
 from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, Scope, Settings, key
 from draftline.settings.values import Layer, check_layer
+from draftline.storage import folders
 
 DEFAULT_PROFILE = "smollm2"
 
@@ -34,17 +35,20 @@ def resolve(
     """The final settings for a profile and its flags. No profile means `stored`, or else the default one."""
     flags = check_flags(overrides)
     if profile is None and stored and "model" in stored:
-        layers = [stored]
+        layers, own = [stored], []
     else:
         name = default_profile() if profile is None else os.fspath(profile)
-        layers = [one.layer for one in profiles.load(name, flags.get("encoding"))]
+        loaded = profiles.load(name, flags.get("encoding"))
+        layers = [one.layer for one in loaded]
+        own = [one.layer for one in loaded if one.path.parent != folders.bundled_profiles()]
     settings = reduce(_apply, layers, defaults or Settings())
     if profile is None and "model" in flags:
         settings = replace(settings, draft=None)
     settings = _checked(_apply(settings, flags))
     if not settings.model:
         raise InputError("No main model is set: give one with --model, or as model in the profile.")
-    return settings
+    is_named = any(layer.get("draft", "") == settings.draft for layer in (*own, flags))
+    return replace(settings, is_draft_required=is_named and str(settings.draft).strip().lower() != "auto")
 
 
 def origins(profile: str) -> tuple[Settings, dict[str, Path]]:

@@ -243,6 +243,9 @@ class Settings:
     is_draft_open: bool = field(default=False, compare=False)
     """Not an option. Whether a command was given a main model, and no word about a draft."""
 
+    is_draft_required: bool = field(default=False, compare=False)
+    """Not an option. Whether the draft must load, as when a flag or the user's own profile names it."""
+
     def is_left_to_model(self, name: str) -> bool:
         return name in MODEL_DEFAULTS.keys() - self.chosen and getattr(self, name) == getattr(Settings, name)
 

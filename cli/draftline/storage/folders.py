@@ -1,4 +1,4 @@
-"""Where draftline keeps its files. The `XDG_*_HOME` variables are honoured."""
+"""Says where draftline keeps its files. The `XDG_*_HOME` variables are honoured."""
 
 from pathlib import Path
 

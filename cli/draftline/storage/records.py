@@ -1,4 +1,4 @@
-"""Small JSON files in the cache folder. Any of them may be absent or damaged, and is then made again."""
+"""Reads and writes small JSON files in the cache folder. One that is absent or damaged is made again."""
 
 import hashlib
 import json

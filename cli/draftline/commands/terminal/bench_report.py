@@ -1,4 +1,4 @@
-"""A benchmark's report, as tables and small charts on standard output."""
+"""Prints a benchmark's report as tables and small charts on standard output."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -16,51 +16,34 @@ _POSITIONS = 8
 def show(report: Report) -> None:
     ours = [row for row in report.systems if not row.peer]
     auto = next(row for row in ours if row.name == AUTO)
+    cells = [_cells(row, report) for row in ours]
     print(f"Answers for each: {report.answers}, of up to {report.max_tokens} tokens, interleaved.")
     print("A speed-up is over plain decoding as measured here: in all (worst answer to best).\n")
-    print_table(
-        ["", "tokens/s", "speed-up", "tokens a pass", "same text"], [_cells(row, report) for row in ours]
-    )
+    print_table(["", "tokens/s", "speed-up", "tokens a pass", "same text"], cells)
     if len(ours) < len(report.systems):
         print()
         _show_peers([auto, *report.systems[len(ours) :]], report.answers)
     if len(auto.speed_up_by_kind) > 1:
         print()
-        print_table(
-            ["speed-up", *(row.name for row in ours[1:])],
-            [
-                [kind, *(_number(row.speed_up_by_kind[kind], 2) for row in ours[1:])]
-                for kind in auto.speed_up_by_kind
-            ],
-        )
-    shares = auto.acceptance_by_position[:_POSITIONS]
-    print_chart(
-        "Drafts kept up to each position, under auto",
-        [(str(at), share, f"{share:.0%}") for at, share in enumerate(shares, 1)],
-        1,
-    )
+        drafting, kinds = ours[1:], auto.speed_up_by_kind
+        cells = [[kind, *(_number(row.speed_up_by_kind[kind], 2) for row in drafting)] for kind in kinds]
+        print_table(["speed-up", *(row.name for row in drafting)], cells)
+    shares = enumerate(auto.acceptance_by_position[:_POSITIONS], 1)
+    bars = [(str(at), share, f"{share:.0%}") for at, share in shares]
+    print_chart("Drafts kept up to each position, under auto", bars, 1)
     print_chart("A pass of the main model, by width", _cost_bars(report.seconds_by_width))
-    print_chart(
-        "Tokens kept from each drafter, under auto",
-        [
-            (label(name), own["accepted"], f"{own['accepted']} of {own['drafted']}")
-            for name, own in auto.drafters.items()
-        ],
-    )
+    counts = ((name, own["accepted"], own["drafted"]) for name, own in auto.drafters.items())
+    bars = [(label(name), kept, f"{kept} of {drafted}") for name, kept, drafted in counts]
+    print_chart("Tokens kept from each drafter, under auto", bars)
     print(f"\n{inert(report.verdict)}", flush=True)
 
 
 def _cells(row: Row, report: Report) -> list[str]:
+    speed, per_pass = _number(row.tokens_per_second), _number(row.tokens_per_pass, 2)
     if row is report.systems[0]:
-        return [row.name, _number(row.tokens_per_second), "", _number(row.tokens_per_pass, 2), ""]
+        return [row.name, speed, "", per_pass, ""]
     same = f"{row.same_text} of {report.answers}" + (" (changed)" if report.changed else "")
-    return [
-        row.name,
-        _number(row.tokens_per_second),
-        spread(row.speed_up),
-        _number(row.tokens_per_pass, 2),
-        same,
-    ]
+    return [row.name, speed, spread(row.speed_up), per_pass, same]
 
 
 def _show_peers(rows: Sequence[Row], answers: int) -> None:

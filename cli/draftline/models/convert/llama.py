@@ -5,10 +5,8 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -17,72 +15,49 @@ from numpy.typing import NDArray
 from draftline.errors import InputError
 from draftline.models.convert.config import LlamaConfig
 from draftline.models.convert.safetensors import Tensor, read_index
-from draftline.models.convert.tokenizer import Tokenizer, read_tokenizer
+from draftline.models.convert.tokenizer import write_tokenizer
+from draftline.models.formats import SIZES
 from draftline.models.header import Header, Matrix, parse_header
 from draftline.reporting import Advance
 
-_MOST_TENSORS = 100_000
 
-
-@dataclass(frozen=True)
-class _Slot:
+class _Slot(NamedTuple):
     """A tensor that Llama has, with its name in the safetensors (`source`) and in the GGUF (`target`)."""
 
     source: str
     target: str
     shape: tuple[int, ...]
     rope_heads: int = 0
-    optional: bool = False
 
 
-def describe(folder: Path, name: str) -> tuple[LlamaConfig, Tokenizer]:
-    """Read everything but the weights. Raises if the model cannot be converted."""
-    config = LlamaConfig.read(folder, name)
-    return config, read_tokenizer(folder, config.vocab_size, name)
-
-
-def foresee(folder: Path, name: str, quant: str, target: Path) -> Header:
+def predict_header(folder: Path, name: str, quant: str, target: Path) -> Header:
     """Predict the converted model's header. Its sizes are a little low for a mix such as Q4_K_M."""
-    config, tokenizer = describe(folder, name)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        closing(gguf.GGUFWriter(path := Path(scratch, "h"), "llama")) as writer,
-    ):
-        writer.add_name(Path(name).name)
-        config.write(writer)
-        tokenizer.write(writer)
-        writer.write_header_to_file()
+    config, writer = _described(folder, name)
+    with tempfile.TemporaryDirectory() as scratch, closing(writer):
+        writer.write_header_to_file(path := Path(scratch, "header"))
         writer.write_kv_data_to_file()
-        header = parse_header(target, path.read_bytes(), None)
-    kind = gguf.GGMLQuantizationType[re.sub(r"(?<=_K)_[SML]$", "", quant)]
-    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    for slot in islice(_slots(config), _MOST_TENSORS):
+        header = parse_header(target, path.read_bytes(), path.stat().st_size, {})
+    kind = re.sub(r"(?<=_K)_[SML]$", "", quant)
+    for slot in _slots(config):
         if len(slot.shape) > 1:
-            header.matrices[slot.target] = Matrix(
-                kind.name, math.prod(slot.shape) * block_bytes // block, False
-            )
+            size = math.prod(slot.shape) * SIZES[kind].bytes // SIZES[kind].weights
+            header.matrices[slot.target] = Matrix(kind, size, False)
     return header
 
 
 def write_gguf(folder: Path, weights: Sequence[str], name: str, target: Path, advance: Advance) -> None:
     """Matrices keep the format they are stored in, so nothing is rounded before the quantizer."""
-    config, tokenizer = describe(folder, name)
+    config, writer = _described(folder, name)
     tensors = {key: tensor for file in weights for key, tensor in read_index(folder / file).items()}
     plan = _match(config, tensors, name)
-
-    writer = gguf.GGUFWriter(target, "llama")
-    try:
-        writer.add_name(Path(name).name)
-        config.write(writer)
-        tokenizer.write(writer)
-        divisors = config.rope_divisors()
-        if divisors is not None:
-            writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
-        for slot, tensor in plan:
-            dtype, kind = (tensor.dtype, tensor.format) if len(slot.shape) > 1 else (np.dtype("<f4"), "F32")
-            size = int(np.prod(slot.shape)) * dtype.itemsize
-            writer.add_tensor_info(slot.target, slot.shape, dtype, size, gguf.GGMLQuantizationType[kind])
-        writer.write_header_to_file()
+    if (divisors := config.rope_divisors()) is not None:
+        writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
+    for slot, tensor in plan:
+        dtype, kind = (tensor.dtype, tensor.format) if len(slot.shape) > 1 else (np.dtype("<f4"), "F32")
+        size = math.prod(slot.shape) * dtype.itemsize
+        writer.add_tensor_info(slot.target, slot.shape, dtype, size, gguf.GGMLQuantizationType[kind])
+    with closing(writer):
+        writer.write_header_to_file(target)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         if divisors is not None:
@@ -91,8 +66,15 @@ def write_gguf(folder: Path, weights: Sequence[str], name: str, target: Path, ad
             data = tensor.read() if len(slot.shape) > 1 else tensor.read_float32()
             writer.write_tensor_data(_pair_rope_rows(data, slot.rope_heads) if slot.rope_heads else data)
             advance(done, len(plan))
-    finally:
-        writer.close()
+
+
+def _described(folder: Path, name: str) -> tuple[LlamaConfig, gguf.GGUFWriter]:
+    """Returns a writer that has everything but the weights. Raises if the model cannot be converted."""
+    config, writer = LlamaConfig.read(folder, name), gguf.GGUFWriter(None, "llama")
+    writer.add_name(Path(name).name)
+    config.write(writer)
+    write_tokenizer(writer, folder, config.vocab_size, name)
+    return config, writer
 
 
 def _pair_rope_rows(data: NDArray[Any], heads: int) -> NDArray[Any]:
@@ -110,7 +92,7 @@ def _match(config: LlamaConfig, tensors: dict[str, Tensor], name: str) -> list[t
     plan = []
     for slot in _slots(config):
         tensor = tensors.pop(slot.source, None)
-        if tensor is None and slot.optional:
+        if tensor is None and slot.source.endswith(".bias"):
             continue
         if tensor is None or tensor.shape != slot.shape:
             raise InputError(
@@ -148,6 +130,4 @@ def _slots(config: LlamaConfig) -> Iterator[_Slot]:
             source, target = f"model.layers.{layer}.{part.source}", f"blk.{layer}.{part.target}"
             yield _Slot(f"{source}.weight", f"{target}.weight", part.shape, part.rope_heads)
             if len(part.shape) > 1:
-                yield _Slot(
-                    f"{source}.bias", f"{target}.bias", part.shape[:1], part.rope_heads, optional=True
-                )
+                yield _Slot(f"{source}.bias", f"{target}.bias", part.shape[:1], part.rope_heads)

@@ -29,9 +29,8 @@ class Tensor:
 
     def read(self) -> NDArray[Any]:
         """Returns the values in their stored type."""
-        return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset).reshape(
-            self.shape
-        )
+        values = np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset)
+        return values.reshape(self.shape)
 
     def read_float32(self) -> NDArray[np.float32]:
         stored = self.read()

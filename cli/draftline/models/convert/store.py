@@ -1,4 +1,4 @@
-"""Converted models on disk. A file is there whole or not at all, however a conversion ends."""
+"""Makes, finds and deletes converted models. One is there whole or not at all, however its making ends."""
 
 import os
 import shutil
@@ -46,6 +46,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path.parent, ignore_errors=True)
         with suppress(OSError):
             path.parent.parent.rmdir()
+
+
+def predict_header(folder: Path, name: str, quant: str, target: Path) -> Header:
+    from draftline.models.convert import llama  # Slow to import, and of no use once a model is converted.
+
+    return llama.predict_header(folder, name, quant, target)
 
 
 def need(source_bytes: int, result: Header) -> Need:

@@ -1,7 +1,6 @@
-"""A Llama model's tokenizer, as GGUF stores it: byte-level BPE, or SentencePiece."""
+"""Writes a Llama model's tokenizer as GGUF metadata: byte-level BPE, or SentencePiece."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,29 +22,8 @@ _PRE_TOKENIZERS = {
 }
 
 
-@dataclass
-class Tokenizer:
-    pre_tokenizer: str | None
-    """None for SentencePiece."""
-    entries: list[tuple[str, TokenType, float]]
-    special: gguf.SpecialVocab
-    space_prefix: bool | None
-
-    def write(self, writer: gguf.GGUFWriter) -> None:
-        texts, kinds, scores = zip(*self.entries, strict=True)
-        writer.add_tokenizer_model("gpt2" if self.pre_tokenizer else "llama")
-        writer.add_tokenizer_pre(self.pre_tokenizer or "default")
-        writer.add_token_list(texts)
-        writer.add_token_types(kinds)
-        if not self.pre_tokenizer:
-            writer.add_token_scores(scores)
-        if self.space_prefix is not None:
-            writer.add_add_space_prefix(self.space_prefix)
-        self.special.add_to_gguf(writer, quiet=True)
-
-
-def read_tokenizer(folder: Path, size: int, name: str) -> Tokenizer:
-    """Read a vocabulary, padded to exactly `size` entries. `name` is what errors call the model."""
+def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int, name: str) -> None:
+    """Write a vocabulary, padded to exactly `size` entries. `name` is what errors call the model."""
     full, options = (
         read_json(path) if path.exists() else {}
         for path in (folder / "tokenizer.json", folder / "tokenizer_config.json")
@@ -55,7 +33,8 @@ def read_tokenizer(folder: Path, size: int, name: str) -> Tokenizer:
         if pre_tokenizer and full["model"]["type"] == "BPE":
             known = {token: (text, TokenType.NORMAL, 0.0) for text, token in full["model"]["vocab"].items()}
         elif (folder / "tokenizer.model").exists():
-            pre_tokenizer, known = None, _sentence_pieces(folder / "tokenizer.model")
+            pre_tokenizer, pieces = None, enumerate(gguf.SentencePieceVocab(folder).sentencepiece_tokens())
+            known = {token: (text.decode(), kind, score) for token, (text, score, kind) in pieces}
         else:
             raise InputError(
                 f"{name} has no tokenizer that draftline can convert (a tokenizer.model, or a tokenizer.json "
@@ -72,8 +51,16 @@ def read_tokenizer(folder: Path, size: int, name: str) -> Tokenizer:
             f"The tokenizer of {name} does not fit its {size:,} embeddings: download both again."
         )
     entries = [known.get(token, (f"[PAD{token}]", TokenType.UNUSED, -10000.0)) for token in range(size)]
-    prefix = options.get("add_prefix_space")
-    return Tokenizer(pre_tokenizer, entries, special, prefix if isinstance(prefix, bool) else None)
+    texts, kinds, scores = zip(*entries, strict=True)
+    writer.add_tokenizer_model("gpt2" if pre_tokenizer else "llama")
+    writer.add_tokenizer_pre(pre_tokenizer or "default")
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if not pre_tokenizer:
+        writer.add_token_scores(scores)
+    if isinstance(prefix := options.get("add_prefix_space"), bool):
+        writer.add_add_space_prefix(prefix)
+    special.add_to_gguf(writer, quiet=True)
 
 
 def _steps(rule: dict[str, Any] | None) -> tuple[str, ...]:
@@ -96,23 +83,3 @@ def _added(entry: dict[str, Any]) -> tuple[str, TokenType, float]:
     # Some tokenizers forget to flag their <|role|> markers as special.
     is_control = entry.get("special") or re.fullmatch(r"<\|.*\|>", text)
     return text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED, -1000.0
-
-
-def _sentence_pieces(path: Path) -> dict[int, tuple[str, TokenType, float]]:
-    from sentencepiece import SentencePieceProcessor
-
-    model = SentencePieceProcessor(model_proto=path.read_bytes())
-    tests = {
-        TokenType.UNKNOWN: model.is_unknown,
-        TokenType.CONTROL: model.is_control,
-        TokenType.UNUSED: model.is_unused,
-        TokenType.BYTE: model.is_byte,
-    }
-    return {
-        token: (
-            model.id_to_piece(token),
-            next((kind for kind, test in tests.items() if test(token)), TokenType.NORMAL),
-            model.get_score(token),
-        )
-        for token in range(model.vocab_size())
-    }

@@ -31,11 +31,6 @@ class Shape:
     """In a mixture-of-experts model, `hidden` is the size of each expert."""
 
 
-def zeros(kind: GGMLQuantizationType, rows: int, columns: int) -> NDArray[np.uint8]:
-    """A `Fill` of zeros, which are valid in every format and take as long to multiply as other weights."""
-    return np.zeros(gguf.quant_shape_to_byte_shape((rows, columns), kind), np.uint8)
-
-
 def write(path: Path, shape: Shape, format_of: Callable[[str], GGMLQuantizationType], fill: Fill) -> None:
     """Write the GGUF. `format_of` maps a matrix's name to its weight format."""
     writer = gguf.GGUFWriter(path, "llama")

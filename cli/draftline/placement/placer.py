@@ -46,6 +46,10 @@ class Placement:
         return footprint(self.header, self.context, self.layout, on_gpu=bool(self.offload))
 
     @property
+    def role(self) -> str:
+        return "main" if self.is_main else "draft"
+
+    @property
     def cpu_layers(self) -> range:
         return range(len(self.footprint.layers) - self.offload.count)
 
@@ -61,18 +65,16 @@ class Placement:
     @property
     def host_weights(self) -> int:
         """The bytes of its weights that are in this machine's main memory."""
-        away = (
-            self.footprint.weights_in(layers, self.offload.cpu_experts) for layers in self._layers_off_host
-        )
+        away = (self.footprint.weights_in(layers, self.offload.cpu_experts) for layers in self._off_host)
         return max(self.header.weight_bytes - sum(away), 0)
 
     @property
     def host_cache(self) -> int:
         whole = self.footprint.cache_in(range(len(self.footprint.layers)))
-        return whole - sum(map(self.footprint.cache_in, self._layers_off_host))
+        return whole - sum(map(self.footprint.cache_in, self._off_host))
 
     @property
-    def _layers_off_host(self) -> list[range]:
+    def _off_host(self) -> list[range]:
         stretches = fitting.stretches(self.footprint, self.offload)
         return [layers for device, layers in stretches.items() if not device.is_integrated]
 
@@ -119,17 +121,18 @@ class Placer:
                 return found
         return alone
 
-    def squeeze(self, failed: Placement) -> bool:
-        """Lowers a model's share of the devices after one ran out of memory. Returns whether to try again."""
+    def squeeze(self, pair: Pair, failed: Placement) -> bool:
+        """Puts less of a model on the devices after one ran out of memory. Returns whether it could."""
         if not failed.offload or self._asked_layers(is_main=failed.is_main) is not None:
             return False
-        self._shares[failed.is_main] *= _SQUEEZE
+        while self.placements(pair)[0 if failed.is_main else 1].offload == failed.offload:
+            self._shares[failed.is_main] *= _SQUEEZE
         return True
 
     def _for_one_request(self, pair: Pair) -> list[Placement]:
         settings, main = self._settings, self.loaded_main
         context = context_for(pair.main, settings.ctx_size)
-        rooms = Counter({device: room_of(device) for device in self.devices})
+        rooms = Counter({device: _room_of(device) for device in self.devices})
         rooms.subtract(main.on_devices if main else {})
         drafts = []
         if pair.draft:
@@ -142,37 +145,28 @@ class Placer:
     def _fitted(self, header: Header, context: int, rooms: fitting.Rooms, *, is_main: bool) -> Placement:
         settings, layout = self._settings, Layout()
         if is_main:
+            layout = Layout(key_type=settings.cache_type_k, value_type=settings.cache_type_v)
+        if is_main and header.is_recurrent:
             snapshots = min(_SNAPSHOT_BYTES // max(state_bytes(header), 1), _MOST_SNAPSHOTS)
-            layout = Layout(
-                key_type=settings.cache_type_k,
-                value_type=settings.cache_type_v,
-                snapshots=snapshots if header.is_recurrent else 0,
-            )
+            layout = layout._replace(snapshots=snapshots)
         one = self._widened(Placement(header, is_main, context, layout, Offload()), 1)
         if not rooms:
             return one
         model = footprint(header, context, one.layout, on_gpu=True)
         layers = self._asked_layers(is_main=is_main)
         rooms = {device: int(room * self._shares[is_main]) for device, room in rooms.items()}
-        if is_main:
-            split, cpu_experts = settings.tensor_split, settings.n_cpu_moe
-            return replace(
-                one, offload=fitting.fit(model, rooms, layers=layers, split=split, cpu_experts=cpu_experts)
-            )
-        # A draft's many small passes must not wait for a network, nor for a second GPU.
-        local = sorted((device for device in rooms if not device.remote), key=rooms.__getitem__)[-1:]
-        return replace(
-            one, offload=fitting.fit(model, {device: rooms[device] for device in local}, layers=layers)
-        )
+        split, experts = (settings.tensor_split, settings.n_cpu_moe) if is_main else ((), None)
+        if not is_main:  # A draft's many small passes must not wait for a network, nor for a second GPU.
+            local = sorted((device for device in rooms if not device.remote), key=rooms.__getitem__)
+            rooms = {device: rooms[device] for device in local[-1:]}
+        offload = fitting.fit(model, rooms, layers=layers, split=split, cpu_experts=experts)
+        return replace(one, offload=offload)
 
     def _asked_layers(self, *, is_main: bool) -> int | None:
         return self._settings.gpu_layers if is_main else self._settings.gpu_layers_draft
 
     def _widened(self, one: Placement, requests: int) -> Placement:
-        """Returns `one` with room in its cache for `requests`.
-
-        A recurrent model serves only one at a time.
-        """
+        """Returns `one` with room in its cache for `requests`. A recurrent model serves one at a time."""
         if one.header.is_recurrent:
             return one
         cells, windows = requests * min(_CELLS_EACH, one.context), 0
@@ -187,11 +181,15 @@ class Placer:
         left = self._available - memory.RESERVE - sum(one.host_weights for one in alone)
         before, after = (sum(one.host_cache for one in each) for each in (alone, wide))
         fits_here = after <= max(before, _CACHE_SHARE * left)
-        old, new = (sum((Counter(one.on_devices) for one in each), Counter()) for each in (alone, wide))
-        return fits_here and all(need <= max(old[device], room_of(device)) for device, need in new.items())
+        old, new = device_needs(alone), device_needs(wide)
+        return fits_here and all(need <= max(old[device], _room_of(device)) for device, need in new.items())
 
 
-def room_of(device: Device) -> int:
+def device_needs(placements: Sequence[Placement]) -> Counter[Device]:
+    return sum((Counter(one.on_devices) for one in placements), Counter())
+
+
+def _room_of(device: Device) -> int:
     return max(device.free - int(min(_MARGIN * device.total, _MOST_MARGIN)), 0)
 
 

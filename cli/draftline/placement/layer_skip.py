@@ -1,4 +1,4 @@
-"""`-md self`: which of the main model's layers a draft leaves out. It is measured once for each file.
+"""Chooses the layers that the main model skips when it drafts for itself (`-md self`), once for each file.
 
 Each layer is skipped alone, to rank the layers by how little the logits change. Then two kinds of set are
 tried at several sizes: the least needed layers, and the last layers (an early exit). The set that promises

@@ -1,13 +1,10 @@
-"""How much of each model's weights stays in memory, when not all can.
-
-The rest is read from disk in every pass.
-"""
+"""Plans how much of a model stays in memory when not all can. The rest is read from disk in every pass."""
 
 from collections.abc import Mapping, Sequence
 
 from draftline.backend.hook import Streaming
 from draftline.placement import memory
-from draftline.placement.placing import Placement
+from draftline.placement.placer import Placement
 
 _USED = 0.9
 """The share of the free memory to use. The system cannot reclaim packed weights, so a margin is left."""
@@ -19,7 +16,7 @@ _UNPACKED = 1.5
 _WIDTHS = (1, 4, 8, 16, 32, 64, 128)
 
 
-def streaming(one: Placement, everyone: Sequence[Placement], available: int) -> Streaming | None:
+def plan(one: Placement, everyone: Sequence[Placement], available: int) -> Streaming | None:
     """Returns how to stream `one`, or None if it fits. The draft gets memory first: it makes more passes."""
     left = available - memory.RESERVE - sum(each.host_cache for each in everyone)
     left -= sum(each.host_weights for each in everyone if one.is_main and not each.is_main)
