@@ -1,6 +1,7 @@
 import json
 import shlex
 import sys
+from contextlib import chdir
 from dataclasses import dataclass, field
 
 import pytest
@@ -13,8 +14,9 @@ from draftline.bench.run import affordable_tokens, interleave
 from draftline.bench.systems import Ours, Sample
 from draftline.decoding.job import Pass
 from draftline.settings.resolve import resolve
+from tests.rigs.in_process import draftline, json_of
 from tests.rigs.peer import PEER
-from tests.rigs.process import assert_refused, draftline, json_of, on_terminal
+from tests.rigs.process import assert_refused, on_terminal
 
 
 @dataclass
@@ -103,11 +105,11 @@ def test_a_slow_model_gets_shorter_answers(seconds, tokens):
 @pytest.fixture
 def bench(tmp_path, main_gguf, draft_gguf, kernels):
     (tmp_path / "prompts.txt").write_text("One\nTwo\n")
-    return ("bench", tmp_path / "prompts.txt", "-m", main_gguf, "-md", draft_gguf)
+    return ("bench", tmp_path / "prompts.txt", "-m", main_gguf, "-md", draft_gguf, "-t", 1)
 
 
 def test_a_default_run_on_a_terminal(main_gguf, draft_gguf, kernels):
-    status, shown = on_terminal("bench", "-m", main_gguf, "-md", draft_gguf, "-n", 24)
+    status, shown = on_terminal("bench", "-m", main_gguf, "-md", draft_gguf, "-n", 24, "-t", 1)
     assert (status, [case.kind for case in built_in()]) == (
         0,
         ["prose", "code", "editing", "summary", "maths"],
@@ -144,7 +146,9 @@ def test_the_winner_is_saved_as_a_profile_that_works_from_anywhere(bench, main_g
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     system = 'Say "é"\n\\ \x7f 😀'
     arguments = (*bench, "-m", main_gguf.name, "-n", 8, "-s", system, "--stop", "zz", "--save", "Mine")
-    report, saved = json_of(*arguments, cwd=main_gguf.parent), resolve("mine", {})
+    with chdir(main_gguf.parent):
+        report = json_of(*arguments)
+    saved = resolve("mine", {})
     assert (saved.model, saved.system, saved.stop) == (str(main_gguf), system, ("zz",))
     assert (saved.max_tokens, saved.seed) == (None, None)
     strategies = {"plain": "off", "auto": "auto"}

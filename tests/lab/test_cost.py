@@ -9,22 +9,29 @@ from draftline.drafting.calibration import Option
 from draftline.models.header import read_model
 from draftline.settings.values import choices
 from lab import synthetic
+from lab.__main__ import app as lab
 from lab.fit import maximum_likelihood
 from lab.random_model import SHAPES, write_random
-from tests.rigs.process import BENCH, assert_refused, draftline, json_of
+from tests.rigs.in_process import draftline, json_of
+from tests.rigs.process import assert_refused
+
+
+@pytest.fixture(autouse=True)
+def _short_measurements(monkeypatch):
+    monkeypatch.setattr("lab.limits._ROUNDS", 10**5)
 
 
 def test_every_width_and_context_is_timed_on_both_sides(kernels, main_gguf):
-    arguments = ("cost", "-m", main_gguf, "--widths", "8,3", "--contexts", "300,10", "--repeats", 2)
-    result = json_of(*arguments, program=BENCH)
+    arguments = ("cost", "-m", main_gguf, "--widths", "8,3", "--contexts", "300,10", "--repeats", 2, "-t", 1)
+    result = json_of(*arguments, app=lab)
     assert result["weight_bytes"] == (2 * 9 * 256 + 260) * 256 * 34 // 32
     assert [costs["context"] for costs in result["contexts"]] == [10, 300]
     for costs in result["contexts"]:
         assert {side: list(times) for side, times in costs["milliseconds"].items()} == {
             side: ["1", "3", "8"] for side in ("kernels", "stock")
         }
-    assert "stock, context 300" in draftline(*arguments, program=BENCH).stdout
-    assert_refused(draftline(*arguments, "--widths", "0", program=BENCH), "--widths")
+    assert "stock, context 300" in draftline(*arguments, app=lab).stdout
+    assert_refused(draftline(*arguments, "--widths", "0", app=lab), "--widths")
 
 
 @pytest.mark.parametrize(("quant", "formats"), [("Q8_0", {"Q8_0"}), ("Q4_K_M", {"Q4_K", "Q6_K"})])
@@ -46,8 +53,8 @@ def test_a_shape_has_its_published_number_of_weights(name, count):
 
 def test_each_width_is_a_share_of_the_limit_on_the_instruction_set_that_was_asked_for(kernels, main_gguf):
     lowest, *_ = here = available()
-    arguments = ("cost", "-m", main_gguf, "--widths", "200", "--contexts", "10", "--repeats", 1)
-    result = json_of(*arguments, "--instruction-set", lowest, program=BENCH)
+    arguments = ("cost", "-m", main_gguf, "--widths", "200", "--contexts", "10", "--repeats", 1, "-t", 1)
+    result = json_of(*arguments, "--instruction-set", lowest, app=lab)
     (costs,) = result["contexts"]
     limit = max(
         result["weight_bytes"] / costs["read_bytes_per_second"],
@@ -68,12 +75,12 @@ def test_every_instruction_set_can_be_named():
 def test_one_shot_commands_their_start_and_a_draft_step_are_timed(kernels, main_gguf, draft_gguf, tmp_path):
     (tmp_path / "p.txt").write_text("Hi\n")
     pair = ("-m", main_gguf, "-md", draft_gguf)
-    report = json_of("fresh", tmp_path / "p.txt", *pair, "-n", 8, "--by-hand", 1, "--busy", 1, program=BENCH)
+    report = json_of("fresh", tmp_path / "p.txt", *pair, "-n", 8, "--by-hand", 1, "--busy", 1, app=lab)
     assert [(row["name"], row["same_text"]) for row in report["systems"]] == [
         (name, 1) for name in ("plain", "auto", "auto, -t 1")
     ]
-    assert json.loads(draftline("start", *pair, "--repeats", 1, program=BENCH).stdout)["draftline"] > 0
-    steps = json.loads(draftline("draft-step", draft_gguf, "--repeats", 1, program=BENCH).stdout)
+    assert json.loads(draftline("start", *pair, "--repeats", 1, app=lab).stdout)["draftline"] > 0
+    steps = json.loads(draftline("draft-step", draft_gguf, "--repeats", 1, "-t", 1, app=lab).stdout)
     assert list(steps) == ["draft.gguf, whole", "draft.gguf, short list"]
 
 

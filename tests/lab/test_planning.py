@@ -1,8 +1,9 @@
-from tests.rigs.process import BENCH, json_of
+from lab.__main__ import app as lab
+from tests.rigs.in_process import json_of
 
 
 def test_overhead_is_timed_at_the_widths_that_each_machine_gets():
-    result = json_of("overhead", "--vocabulary", 2000, "-n", 60, program=BENCH)
+    result = json_of("overhead", "--vocabulary", 2000, "-n", 60, app=lab)
     widths = [result[machine]["rows_per_pass"] for machine in ("plain", "CPU", "GPU", "disk")]
     assert 1 == widths[0] < widths[1] < widths[2] < widths[3]
     assert all(own["milliseconds_per_row"] > 0 for own in result.values())
@@ -10,8 +11,8 @@ def test_overhead_is_timed_at_the_widths_that_each_machine_gets():
 
 def test_a_flat_cost_is_planned_for_without_being_waited_for(kernels, main_gguf, draft_gguf, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("Hello\n")
-    pair = ("-m", main_gguf, "-md", draft_gguf)
-    result = json_of("flat", prompts, *pair, "-n", 150, "--seed", 1, "--seconds", 3600, program=BENCH)
+    pair = ("-m", main_gguf, "-md", draft_gguf, "-t", 1)
+    result = json_of("flat", prompts, *pair, "-n", 150, "--seed", 1, "--seconds", 3600, app=lab)
     assert 3600 < result["seconds"] < 3700
     assert result["width"] > 50
     assert result["tokens_per_pass"] > 2

@@ -12,9 +12,11 @@ import sentencepiece
 
 from draftline import Engine, InputError, pull
 from draftline.backend.solo import Solo
+from draftline.models.convert.llama import write_gguf
 from draftline.models.header import read_model
 from tests.rigs import tiny
-from tests.rigs.process import DRAFTLINE, draftline, json_of
+from tests.rigs.in_process import draftline, json_of
+from tests.rigs.process import DRAFTLINE
 
 TOKENS = list(b"The order of a head's rows matters, and nothing but the logits shows it.")
 LLAMA3 = {
@@ -67,8 +69,14 @@ def forward(tensors, theta=10000.0, scaling=None):
     return linear(norm(x, "model.norm"), "lm_head" if "lm_head.weight" in tensors else "model.embed_tokens")
 
 
-def assert_converts(folder, expected):
-    path, _ = pull(model=f"{folder}:F32")
+def assert_converts(folder, tensors, expected, **config):
+    """The quantizer is a process of its own, and would only copy the floats, so it is left out here."""
+    tiny.write_folder(folder, tensors, dtype="F32", **config)
+    write_gguf(folder, ["model.safetensors"], "m", folder / "m.gguf", lambda *_: None)
+    assert_logits(folder / "m.gguf", expected)
+
+
+def assert_logits(path, expected):
     model = Solo.load(path, context_size=256, threads=1, kernels=None)
     logits = model.extend(TOKENS, 0, len(TOKENS)).copy()
     model.close()
@@ -83,24 +91,23 @@ def tensors():
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
 def test_logits_in_each_stored_format(tmp_path, tensors, dtype):
-    assert_converts(tiny.write_folder(tmp_path, tensors, dtype=dtype, shards=3), forward(tensors))
+    path, _ = pull(model=f"{tiny.write_folder(tmp_path, tensors, dtype=dtype, shards=3)}:F32")
+    assert_logits(path, forward(tensors))
 
 
 @pytest.mark.parametrize("scaling", [LLAMA3, {"type": "linear", "factor": 4.0}])
 def test_logits_with_scaled_rope(tmp_path, tensors, scaling):
     expected = forward(tensors, 500.0, scaling)
-    assert_converts(
-        tiny.write_folder(tmp_path / "old", tensors, rope_theta=500, rope_scaling=scaling), expected
-    )
+    assert_converts(tmp_path / "old", tensors, expected, rope_theta=500, rope_scaling=scaling)
     parameters = scaling | {"rope_theta": 500}
-    assert_converts(tiny.write_folder(tmp_path / "new", tensors, rope_parameters=parameters), expected)
+    assert_converts(tmp_path / "new", tensors, expected, rope_parameters=parameters)
 
 
 def test_logits_with_tied_embeddings_and_biases(tmp_path, tensors):
     del tensors["lm_head.weight"]
     for name in [name for name in tensors if "_proj" in name]:
         tensors[name.replace("weight", "bias")] = 4 * tensors[name][:, 0]
-    assert_converts(tiny.write_folder(tmp_path, tensors, tie_word_embeddings=True), forward(tensors))
+    assert_converts(tmp_path, tensors, forward(tensors), tie_word_embeddings=True)
 
 
 def test_the_tokenizer_and_template_come_along(tmp_path):

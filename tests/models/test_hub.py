@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs import heads, tiny
-from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of, on_terminal
+from tests.rigs import heads, process, tiny
+from tests.rigs.in_process import draftline, json_of
+from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, on_terminal
 
-ASK = ("Hi", "-n", 8, "--temp", 0)
+ASK = ("Hi", "-n", 8, "--temp", 0, "-t", 1)
 
 
 def test_a_pair_is_downloaded_once_into_the_standard_cache(hub, tmp_path, main_gguf, draft_gguf):
@@ -136,7 +137,7 @@ def test_a_disk_that_fills_keeps_what_was_finished(hub, tmp_path, main_gguf):
     hub.add("o/m", {"m.gguf": main_gguf})
     hub.add("o/d", {"d.gguf": tiny.write_gguf(tmp_path / "d.gguf", kind="F16")})
     pull = ("pull", "-m", "o/m", "-md", "o/d")
-    done = draftline(*pull, preexec_fn=fill_up)
+    done = process.draftline(*pull, preexec_fn=fill_up)
     assert (done.returncode, "o/d cannot be saved" in done.stderr) == (1, True)
     assert Path(json_of(*pull)["draft"]).read_bytes() == (tmp_path / "d.gguf").read_bytes()
     assert hub.downloads() == ["d.gguf", "m.gguf"]  # The rerun asks only for the rest.
@@ -156,7 +157,7 @@ def test_a_killed_download_is_never_used_and_two_at_once_make_one(hub, tmp_path,
     assert_refused(draftline("pull", "-m", "o/m", "--offline"), "not on disk")
     hub.seconds_per_file = 0.5
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(lambda _: json_of("pull", "-m", "o/m"), range(2))
+        first, second = pool.map(lambda _: process.json_of("pull", "-m", "o/m"), range(2))
     assert (first, Path(first["model"]).read_bytes()) == (second, main_gguf.read_bytes())
     assert (len(hub.resumed), parts()) == (1, [])
 
@@ -165,7 +166,7 @@ def test_no_network(hub, monkeypatch):
     with socket.socket() as never_listens:
         never_listens.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{never_listens.getsockname()[1]}")
-        assert_refused(draftline("pull", "-m", "o/m"), "check the network", status=1)
+        assert_refused(process.draftline("pull", "-m", "o/m"), "check the network", status=1)
 
 
 def test_offline_uses_only_the_standard_cache(hub, monkeypatch, tmp_path, main_gguf):
@@ -181,7 +182,7 @@ def test_offline_uses_only_the_standard_cache(hub, monkeypatch, tmp_path, main_g
 
 def test_a_terminal_shows_a_progress_bar(hub, main_gguf):
     hub.add("o/m", {"[bold]m.gguf": main_gguf})
-    hub.seconds_per_file = 0.5
+    hub.seconds_per_file = 0.3
     status, shown = on_terminal("pull", "-m", "o/m")
     assert status == 0
     assert "Downloading m/[bold]m.gguf" in shown

@@ -5,21 +5,27 @@ from pathlib import Path
 import pytest
 
 from draftline import Engine, InputError
+from draftline.backend.layout import Layout
 from draftline.models.header import Header, read_model
 from draftline.placement import loading as loader
 from draftline.placement import memory, siblings
-from draftline.placement.footprint import cache_bytes
+from draftline.placement.footprint import footprint
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
 from draftline.text.sizes import size
-from tests.rigs import architectures, tiny
-from tests.rigs.process import assert_refused, draftline, json_of
+from tests.rigs import architectures, process, tiny
+from tests.rigs.in_process import draftline, json_of
+from tests.rigs.process import assert_refused
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def findings(*arguments):
     return {one["name"]: (one["status"], one["reason"]) for one in json_of("check", *arguments)["checks"]}
+
+
+def cache_bytes(header, context):
+    return sum(layer.cache for layer in footprint(header, context, Layout(), on_gpu=False).layers)
 
 
 @pytest.fixture
@@ -39,6 +45,8 @@ def test_a_remote_pair_is_judged_without_its_weights(hub, tmp_path, kernels):
     weights = size(read_model(tmp_path / "m-00001-of-00003.gguf").weight_bytes)
     assert f"main: {weights} of weights and 1.0 MB of cache; draft: 1.4 MB" in found["memory"][1]
     assert all(name.endswith(".json") for name in hub.downloads())
+    hub.ignores_ranges = True
+    assert findings("-m", "o/m", "-md", "o/st", "-c", 1000)["memory"] == found["memory"]
 
 
 def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
@@ -63,7 +71,7 @@ def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
 
 def test_the_estimate_of_a_cache_is_what_llama_cpp_allocates(tmp_path, kernels):
     path = architectures.write(tmp_path / "h.gguf", "lfm2")
-    log = draftline("run", "Hi", "-m", path, "-n", 1, "-c", 2048, "-v").stderr
+    log = process.draftline("run", "Hi", "-m", path, "-n", 1, "-c", 2048, "-v").stderr
     assert f"KV buffer size = {cache_bytes(read_model(path), 2048) / 2**20:8.2f} MiB" in log
 
 

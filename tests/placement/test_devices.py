@@ -1,7 +1,8 @@
 """Models on devices. A worker on loopback stands in for a GPU, and can be put into ggml's registry as one."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import cache
 
 import numpy as np
 import pytest
@@ -16,9 +17,11 @@ from draftline.placement import fitting
 from draftline.placement.pair import Pair
 from draftline.placement.placer import Placer
 from draftline.settings.resolve import resolve
-from tests.rigs import architectures, metal, tiny
+from lab.loopback_workers import LoopbackWorker
+from tests.rigs import architectures, metal, process, tiny
 from tests.rigs.clocks import flat_clock
-from tests.rigs.process import assert_refused, draftline, json_of
+from tests.rigs.in_process import draftline, json_of
+from tests.rigs.process import assert_refused
 from tests.rigs.slots import Text, cache_of
 
 ASKED = {"temperature": 0, "max_tokens": 40}
@@ -31,6 +34,18 @@ LARGE = 2**16
 def exact_gguf(tmp_path_factory):
     """In floats, our kernels and llama.cpp's agree closely enough to compare their tokens."""
     return tiny.write_gguf(tmp_path_factory.mktemp("exact") / "m.gguf", kind="F32")
+
+
+@pytest.fixture(scope="module")
+def worker_of():
+    """Returns a worker that lends so many gigabytes. Tests that ask for the same size share it."""
+    with ExitStack() as running:
+
+        def start(gigabytes):
+            started = LoopbackWorker("-t", 1, "--kernels", "off", "--memory", gigabytes)
+            return running.enter_context(closing(started))
+
+        yield cache(start)
 
 
 @pytest.fixture
@@ -67,12 +82,12 @@ def test_a_build_with_rpc_and_no_gpu_is_a_cpu_build(engine):
 
 @pytest.mark.parametrize(("layers", "workers"), [(None, 1), (None, 2), (1, 1), (2, 1), (2, 2)])
 def test_whole_and_partial_offload_give_the_cpus_text(
-    kernels, exact_gguf, draft_gguf, worker, new_worker, layers, workers
+    kernels, exact_gguf, draft_gguf, worker, worker_of, layers, workers
 ):
-    with Engine(model=exact_gguf) as on_cpu:
+    with Engine(model=exact_gguf, threads=1) as on_cpu:
         expected = on_cpu.generate(PROMPT, **ASKED).tokens
-    rpc = [worker.address, *(new_worker().address for _ in range(workers - 1))]
-    with Engine(model=exact_gguf, draft=draft_gguf, rpc=rpc, gpu_layers=layers) as engine:
+    rpc = [worker.address] if workers == 1 else [worker_of(size).address for size in (0.9, 0.73)]
+    with Engine(model=exact_gguf, draft=draft_gguf, rpc=rpc, gpu_layers=layers, threads=1) as engine:
         assert (offloads(engine), len(engine._pair.main.weights.offload.layers)) == (
             [(layers or 3, 0), (0, 0)],
             workers,
@@ -84,20 +99,29 @@ def test_whole_and_partial_offload_give_the_cpus_text(
         assert reply.drafted > reply.accepted > 10
 
 
-@pytest.mark.parametrize("counts", [(3,), (2,), (1, 1), (1, 2)])
-def test_trees_and_going_back_across_devices(kernels, exact_gguf, worker, counts):
-    lent = [devices.lent_by("127.0.0.1", worker.port, 30)[0] for _ in counts]
-    model = Text(cache_of(exact_gguf, kernels, offload=Offload(tuple(zip(lent, counts, strict=True)))))
-    linear, rng = Text(cache_of(exact_gguf, kernels)), np.random.default_rng(0)
-    history = rng.integers(0, 256, 300).tolist()
+@pytest.fixture(scope="module")
+def trees(kernels, exact_gguf):
+    """For each round: the history, a tree's tokens and parents, and the logits of each path read alone."""
+    linear, rng = Text(cache_of(exact_gguf, kernels, threads=1)), np.random.default_rng(0)
+    history, rounds = rng.integers(0, 256, 300).tolist(), []
     for size in (5, 40, 0, 200, 9, 9):
         parents = [int(rng.integers(row + 1)) for row in range(size)]
         tokens, paths = rng.permutation(256)[:size].tolist(), [[]]
         for parent, token in zip(parents, tokens, strict=True):
             paths.append([*paths[parent], token])
-        for row, below in zip(model.score(history, 1, tokens, parents), paths, strict=True):
-            assert np.allclose(row, linear.score(history + below, 1)[0], atol=0.1)
+        rounds.append((history, tokens, parents, [linear.score(history + below, 1)[0] for below in paths]))
         history = [*(history + paths[-1])[: -int(rng.choice([1, 1, 20]))], 7]
+    return rounds
+
+
+@pytest.mark.parametrize("counts", [(3,), (2,), (1, 1), (1, 2)])
+def test_trees_and_going_back_across_devices(kernels, exact_gguf, worker, trees, counts):
+    lent = [devices.lent_by("127.0.0.1", worker.port, 30)[0] for _ in counts]
+    offload = Offload(tuple(zip(lent, counts, strict=True)))
+    model = Text(cache_of(exact_gguf, kernels, threads=1, offload=offload))
+    for history, tokens, parents, expected in trees:
+        for row, alone in zip(model.score(history, 1, tokens, parents), expected, strict=True):
+            assert np.allclose(row, alone, atol=0.1)
     assert (model.cache.model._workspace.nodes_taken > 0) == (sum(counts) < 3)
 
 
@@ -115,12 +139,12 @@ def test_other_architectures_go_back_on_a_device(kernels, tmp_path, worker, draf
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "expected"), [(0.9, [3, 3]), (0.73, [2, 3]), (0.5, [0, 3]), (0.36, [0, 2]), (0.1, [0, 0])]
+    ("gigabytes", "expected"), [(0.9, [3, 3]), (0.73, [2, 3]), (0.5, [0, 3]), (0.36, [0, 2]), (0.02, [0, 0])]
 )
 def test_both_models_are_fitted_to_a_gpu_the_draft_first(
-    kernels, main_gguf, draft_gguf, new_worker, as_gpu, notes, gigabytes, expected
+    kernels, main_gguf, draft_gguf, worker_of, as_gpu, notes, gigabytes, expected
 ):
-    as_gpu(new_worker("--memory", gigabytes))
+    as_gpu(worker_of(gigabytes))
     with Engine(
         model=main_gguf, draft=draft_gguf, ctx_size=LARGE, ctx_size_draft=LARGE, reporter=notes
     ) as engine:
@@ -134,9 +158,9 @@ def test_both_models_are_fitted_to_a_gpu_the_draft_first(
 
 
 def test_a_draft_that_is_loaded_later_takes_what_the_main_model_has_left(
-    kernels, main_gguf, draft_gguf, new_worker, as_gpu
+    kernels, main_gguf, draft_gguf, worker_of, as_gpu
 ):
-    as_gpu(new_worker("--memory", 0.5))
+    as_gpu(worker_of(0.5))
     with Engine(
         model=main_gguf, draft=draft_gguf, ctx_size=LARGE, ctx_size_draft=LARGE, strategy="off"
     ) as engine:
@@ -144,8 +168,8 @@ def test_a_draft_that_is_loaded_later_takes_what_the_main_model_has_left(
         assert offloads(engine) == [(3, 0), (0, 0)]
 
 
-def test_a_device_that_has_less_than_it_said_is_fitted_again(kernels, main_gguf, new_worker, monkeypatch):
-    small = new_worker("--memory", 0.02)
+def test_a_device_that_has_less_than_it_said_is_fitted_again(kernels, main_gguf, worker_of, monkeypatch):
+    small = worker_of(0.02)
     with pytest.raises(RunError, match=rf"on the worker {small.address}|cannot fit.*lower"):
         Engine(model=main_gguf, rpc=small.address, ctx_size=LARGE, gpu_layers=3)
     needs = fitting.needs
@@ -177,7 +201,7 @@ def test_the_estimate_covers_what_is_allocated_on_a_device(kernels, tmp_path, wo
         "ctx_size": 8192,
     }
     (placement,) = Placer(resolve(None, options), 1, 2**40).placements(Pair(read_model(options["model"])))
-    log = draftline(
+    log = process.draftline(
         "run", "Hi", "-n", 1, "-v", *(f"--{k.replace('_', '-')}={v}" for k, v in options.items())
     ).stderr
     allocated = sum(map(float, re.findall(r"RPC0\[.*\] +\w+ buffer size = +([\d.]+)", log))) * 2**20
@@ -199,8 +223,8 @@ def test_a_context_on_metal_would_not_reserve_a_cache_for_each_sequence(
     assert (now < 16, reserved() > 256 * of_each_sequence) == (True, True)
 
 
-def test_check_shows_each_devices_memory(kernels, main_gguf, worker, new_worker):
-    small = new_worker("--memory", 0.3)
+def test_check_shows_each_devices_memory(kernels, main_gguf, worker, worker_of):
+    small = worker_of(0.36)
     found = json_of(
         "check", "-m", main_gguf, "--rpc", f"{worker.address},{small.address}", "-ts", "1,1", "-ngl", 2
     )
@@ -210,7 +234,7 @@ def test_check_shows_each_devices_memory(kernels, main_gguf, worker, new_worker)
         in reasons["device"]
     )
     assert re.search(
-        rf"{small.address}, [\d.]+ MB will be used; 300.0 MB of 300.0 MB is free", reasons["device"]
+        rf"{small.address}, [\d.]+ MB will be used; 360.0 MB of 360.0 MB is free", reasons["device"]
     )
     assert "on the CPU runs on draftline's" in reasons["kernels"]
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from tests.rigs import fork_server
 
 DRAFTLINE = str(Path(sys.executable).with_name("draftline"))
-BENCH = ("env", f"PYTHONPATH={Path(__file__).parents[2] / 'scripts'}", sys.executable, "-P", "-m", "lab")
+_SOURCES = os.pathsep.join(str(Path(__file__).parents[2] / folder) for folder in ("cli", "scripts"))
+BENCH = ("env", f"PYTHONPATH={_SOURCES}", sys.executable, "-P", "-m", "lab")
 SECONDS = 300
 
 

@@ -74,19 +74,25 @@ def matching(name: str) -> list[Entry]:
 
 
 def remove(entry: Entry) -> None:
-    if entry.kind == "cache":
-        return shutil.rmtree(entry.files[0])
-    if entry.kind == "partial":
-        return entry.files[0].unlink()
-    if entry.kind in ("converted", "unfinished"):
-        return store.remove(entry.files[0])
+    match entry.kind:
+        case "cache":
+            shutil.rmtree(entry.files[0])
+        case "partial":
+            entry.files[0].unlink()
+        case "converted" | "unfinished":
+            store.remove(entry.files[0])
+        case _:
+            _remove_download(entry)
+
+
+def _remove_download(entry: Entry) -> None:
     # Only huggingface_hub knows which blobs other snapshots, and other repos, share.
-    cache, wanted = hf.scan_cache_dir(), {path.parent.resolve() / path.name for path in entry.files}
+    cache = hf.scan_cache_dir(hf.constants.HF_HUB_CACHE)
+    wanted = {path.parent.resolve() / path.name for path in entry.files}
     files = [file for repo in cache.repos for revision in repo.revisions for file in revision.files]
     cache.delete_files(*(file for file in files if file.file_path in wanted)).execute()
     if left := [path for path in entry.files if path.exists()]:
         raise RunError(f"{left[0]} could not be deleted: see what `hf cache ls` says of its repo.")
-    return None
 
 
 def _ours() -> Iterator[Entry]:
