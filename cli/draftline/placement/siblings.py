@@ -91,15 +91,17 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
 
 def on_disk(main: Header, reporter: Reporter) -> str | None:
     """Returns the name of a sibling that suits and needs no download."""
+    damage = None
     for name in known_draft(main) or ():
-        source = None
-        try:
+        with suppress(DraftlineError):  # It is not on disk.
             source = sources.find(name, sources.DRAFT_QUANTS, offline=True)
-            if not _objection(main, source.header(reporter)):
-                return name
-        except DraftlineError as error:
-            if source:  # It is there, but damaged.
-                reporter.note(f"{WITHOUT_DRAFT} {error}")
+            try:
+                if not _objection(main, source.header(reporter)):
+                    return name
+            except DraftlineError as error:
+                damage = error
+    if damage:
+        reporter.note(f"{WITHOUT_DRAFT} {damage}")
     return None
 
 
