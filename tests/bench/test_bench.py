@@ -114,8 +114,10 @@ def test_a_default_run_on_a_terminal(main_gguf, draft_gguf, kernels):
         0,
         ["prose", "code", "editing", "summary", "maths"],
     )
-    for words in ("Measuring 30 answers", "article", "fixed 8", "5 of 5", "editing", "by width", "█"):
+    for words in ("Measuring 30 answers", "article", "fixed 8", "editing", "by width", "█"):
         assert words in shown
+    answers = 10 if "more answers" in shown else 5  # An unclear result gets a second round.
+    assert f"{answers} of {answers}" in shown
     assert "plain decoding" in shown.splitlines()[-1]
 
 
