@@ -89,7 +89,7 @@ def ctrl_c():
 
     def press(engine):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        while engine._pair.scheduler.running and not engine._pair._abort._text.value:
+        while engine._pair.scheduler.running and not engine._pair._loader.abort._text.value:
             time.sleep(0.001)
 
     outer = signal.signal(signal.SIGINT, signal.default_int_handler)
