@@ -244,6 +244,9 @@ class Settings:
     is_draft_open: bool = field(default=False, compare=False)
     """Not an option. Whether a main model was given with no word about a draft, so a command may find one."""
 
+    is_draft_required: bool = field(default=False, compare=False)
+    """Not an option. Whether the draft must load, as when a flag or the user's own profile names it."""
+
     def is_left_to_model(self, name: str) -> bool:
         return name in MODEL_DEFAULTS.keys() - self.chosen and getattr(self, name) == getattr(Settings, name)
 
