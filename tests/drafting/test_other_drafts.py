@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from draftline import Engine, InputError
 from draftline.backend.kernels.native import Streaming
 from draftline.backend.weights import Weights
+from draftline.decoding.job import PredictedText
 from draftline.drafting.drafters.drafter import Node
 from draftline.drafting.drafters.prediction import Prediction
-from draftline.placement import residence, skipping
+from draftline.placement import layer_skip, streaming
 from draftline.text.translation import Translation
 from tests.rigs import architectures, puppet, tiny
 from tests.rigs.clocks import counted_clock, flat_clock
@@ -23,7 +24,7 @@ SAMPLING = pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 3}]
 
 def missed(prediction, answer):
     """The places in the answer where the first guess is wrong."""
-    drafter, history, wrong = Prediction(prediction, 1), [0], []
+    drafter, history, wrong = Prediction(PredictedText(prediction), 1), [0], []
     for at, token in enumerate(answer):
         drafter.follow(history)
         guesses = drafter.guess(Node(history, len(history)))
@@ -51,7 +52,7 @@ def test_of_two_like_passages_a_prediction_takes_the_next():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.lists(st.integers(0, 4), max_size=30))
 def test_a_predictions_guesses_below_the_root_are_those_that_it_would_make_there(text, path):
-    ahead, behind, node = Prediction(text, 1), Prediction(text, 1), Node([9], 1)
+    ahead, behind, node = Prediction(PredictedText(text), 1), Prediction(PredictedText(text), 1), Node([9], 1)
     for depth, token in enumerate([*path, 0]):
         behind.follow(history := [9, *path[:depth]])
         assert ahead.guess(node) == behind.guess(Node(history, len(history)))
@@ -109,7 +110,7 @@ def test_the_layer_that_matters_least_is_skipped_and_remembered(kernels, tmp_pat
             assert engine._pair._contexts[1].arithmetic[-2:] == ("without", idle)
             reply = engine.generate("Hi", seed=1, max_tokens=60, draft_max=3)
         assert reply.accepted > 0.7 * reply.drafted
-        monkeypatch.delattr(skipping, "_Probe", raising=False)
+        monkeypatch.delattr(layer_skip, "_Probe", raising=False)
 
 
 def test_self_needs_our_kernels(main_gguf, kernels):
@@ -195,5 +196,5 @@ def test_a_streamed_model_has_the_bits_of_one_in_memory(
 
     path = architectures.write(tmp_path / "m.gguf", name)
     expected = scores()
-    monkeypatch.setattr(residence, "streaming", lambda *_: Streaming(resident, 2**18))
+    monkeypatch.setattr(streaming, "plan", lambda *_: Streaming(resident, 2**18))
     assert scores() == expected

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -241,7 +242,10 @@ class Settings:
     """Not an option. Those of `MODEL_DEFAULTS` that were given, if only as the usual default."""
 
     is_draft_open: bool = field(default=False, compare=False)
-    """Not an option. Whether a command was given a main model, and no word about a draft."""
+    """Not an option. Whether a main model was given with no word about a draft, so a command may find one."""
+
+    is_draft_required: bool = field(default=False, compare=False)
+    """Not an option. Whether the draft must load, as when a flag or the user's own profile names it."""
 
     def is_left_to_model(self, name: str) -> bool:
         return name in MODEL_DEFAULTS.keys() - self.chosen and getattr(self, name) == getattr(Settings, name)
@@ -258,7 +262,7 @@ class Settings:
     def constrained(self) -> bool:
         return bool(self.grammar or self.json_schema or self.tools)
 
-    @property
+    @cached_property
     def biases(self) -> dict[int, float]:
         return dict(map(parse_bias, self.logit_bias))
 
