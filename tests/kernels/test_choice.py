@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from draftline import Engine, Reporter
-from draftline.models import synthetic
 from draftline.models.header import Header, Matrix
 from draftline.placement import draft_quant, format_costs, kernel_choice
 from draftline.placement.format_costs import WIDTHS, FormatCosts
@@ -86,16 +85,8 @@ def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
     assert "would not make it faster" in note
 
 
-@pytest.fixture
-def small_stand_in(monkeypatch):
-    shape = synthetic.Shape(layers=1, width=256, hidden=256, heads=4, kv_heads=4, vocabulary=512)
-    monkeypatch.setattr(synthetic, "Shape", lambda **_: shape)
-
-
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
-def test_a_format_is_measured_once(kernels, monkeypatch, request, name):
-    if name != "Q4_K":  # One format is enough to show that the full-sized model runs.
-        request.getfixturevalue("small_stand_in")
+def test_a_format_is_measured_once(kernels, monkeypatch, name):
     monkeypatch.setattr(format_costs, "_REPEATS", 1)
     monkeypatch.setattr(format_costs.FreeCpus, "count", lambda _: 2)
     monkeypatch.setattr(format_costs, "_ERRATIC", math.inf)
@@ -111,7 +102,7 @@ def test_a_format_is_measured_once(kernels, monkeypatch, request, name):
     ids=["a core is taken", "passes stall"],
 )
 def test_timings_from_a_busy_machine_are_not_used_and_are_taken_again(
-    kernels, small_stand_in, monkeypatch, name, free, seconds
+    kernels, main_gguf, monkeypatch, name, free, seconds
 ):
     def costs(free, seconds):
         turns = itertools.cycle(seconds)
@@ -119,6 +110,7 @@ def test_timings_from_a_busy_machine_are_not_used_and_are_taken_again(
         monkeypatch.setattr(format_costs, "time_pass", lambda *_: next(turns))
         return format_costs.costs_of(name, kernels, 2, Reporter())
 
+    monkeypatch.setattr(format_costs, "_write_stand_in", lambda path, _: path.symlink_to(main_gguf))
     monkeypatch.setattr(format_costs.os, "cpu_count", lambda: 2)
     assert costs(free, seconds) is None
     assert costs(2, [1]) is None
