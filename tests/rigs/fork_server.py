@@ -23,10 +23,21 @@ IMPORTED = (
     *(
         "draftline.__main__",
         "draftline.commands.app",
+        "draftline.batch.run",
+        "draftline.batch.table",
         "draftline.commands.chat.session",
         "draftline.commands.terminal.answer",
     ),
-    *("gguf", "httpx2", "importlib.metadata", "pydantic.main", "pydantic.type_adapter", "pydantic.types"),
+    *(
+        "gguf",
+        "httpx2",
+        "importlib.metadata",
+        "numpy.ma",
+        "pydantic.fields",
+        "pydantic.main",
+        "pydantic.type_adapter",
+        "pydantic.types",
+    ),
 )
 HUB_SETTINGS = "huggingface_hub.constants"
 READ_AFTER_IMPORTS = ("XDG_", "HF_", "DRAFTLINE_", "PYTEST_", "NO_PROXY")
