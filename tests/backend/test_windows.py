@@ -1,6 +1,7 @@
 """A sliding window's small cache must give the bits of a whole one."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,8 @@ from draftline.backend.layout import Layout
 from draftline.backend.windows import WindowedSequences
 from draftline.decoding import scheduler
 from draftline.models.header import Header, read_model
-from draftline.placement.footprint import cache_bytes
 from draftline.placement.pair import Pair
-from draftline.placement.placing import Placer
+from draftline.placement.placer import Placer
 from draftline.settings.schema import Settings
 from tests.rigs import architectures
 from tests.rigs.clocks import flat_clock
@@ -41,7 +41,7 @@ def test_texts_that_grow_branch_and_go_back_have_the_bits_of_a_whole_cache(
     path = architectures.write(tmp_path / "m.gguf", name, 0, {"attention.sliding_window": window})
     small, whole = (
         cache_of(path, kernels, 4096, layout=Layout(8192, windows=windows)),
-        cache_of(path, kernels, 8192),
+        cache_of(path, kernels, 8192, threads=1),
     )
     assert isinstance(small.model._slots, WindowedSequences)
     rng, rereads = np.random.default_rng(window), []
@@ -82,7 +82,7 @@ def two_turns(engine, **options):
 
 
 def test_a_chat_gets_the_tokens_of_a_whole_cache_and_does_not_read_its_first_turn_again(kernels, files):
-    with Engine(model=files[0], ctx_size=2048, parallel=16) as whole:
+    with Engine(model=files[0], ctx_size=2048, parallel=16, threads=1) as whole:
         assert not whole._pair.main.arithmetic[-1]
         expected = [reply.tokens for reply in two_turns(whole, strategy="off")]
     with Engine(model=files[0], draft=files[1], ctx_size=2048) as engine:
@@ -96,7 +96,7 @@ def test_a_chat_gets_the_tokens_of_a_whole_cache_and_does_not_read_its_first_tur
 
 def test_the_prompt_cache_serves_where_the_window_was_saved_whole(kernels, files, monkeypatch):
     def asked(prompt, **options):
-        with Engine(model=files[0], ctx_size=2048, **options) as engine:
+        with Engine(model=files[0], ctx_size=2048, threads=1, **options) as engine:
             return engine.generate(prompt, seed=1, max_tokens=20)
 
     monkeypatch.setattr(scheduler, "_SLOW_SECONDS", 0)
@@ -133,4 +133,5 @@ def test_gemma_4_at_32k_needs_little_more_than_in_llama_cpp():
     metadata = {f"gemma4.attention.{key}": value for key, value in attention.items()}
     header = Header(None, metadata | {"general.architecture": b"gemma4", "gemma4.block_count": 30})
     (placement,) = Placer(Settings(ctx_size=32768), 1, 2**40).placements(Pair(header))
-    assert (round(cache_bytes(header, 32768) / 1e9, 1), round(placement.host_cache / 1e9, 1)) == (7.4, 1.1)
+    whole = replace(placement, layout=Layout())
+    assert (round(whole.host_cache / 1e9, 1), round(placement.host_cache / 1e9, 1)) == (7.4, 1.1)

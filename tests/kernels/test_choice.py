@@ -87,6 +87,7 @@ def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
 
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
 def test_a_format_is_measured_once(kernels, monkeypatch, name):
+    monkeypatch.setattr(format_costs, "_REPEATS", 1)
     monkeypatch.setattr(format_costs.FreeCpus, "count", lambda _: 2)
     monkeypatch.setattr(format_costs, "_ERRATIC", math.inf)
     first = format_costs.costs_of(name, kernels, 2, Reporter())
@@ -101,7 +102,7 @@ def test_a_format_is_measured_once(kernels, monkeypatch, name):
     ids=["a core is taken", "passes stall"],
 )
 def test_timings_from_a_busy_machine_are_not_used_and_are_taken_again(
-    kernels, monkeypatch, name, free, seconds
+    kernels, main_gguf, monkeypatch, name, free, seconds
 ):
     def costs(free, seconds):
         turns = itertools.cycle(seconds)
@@ -109,6 +110,7 @@ def test_timings_from_a_busy_machine_are_not_used_and_are_taken_again(
         monkeypatch.setattr(format_costs, "time_pass", lambda *_: next(turns))
         return format_costs.costs_of(name, kernels, 2, Reporter())
 
+    monkeypatch.setattr(format_costs, "_write_stand_in", lambda path, _: path.symlink_to(main_gguf))
     monkeypatch.setattr(format_costs.os, "cpu_count", lambda: 2)
     assert costs(free, seconds) is None
     assert costs(2, [1]) is None
