@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from draftline.errors import CUT_SHORT
 from tests.rigs.peer import PEER
 from tests.rigs.process import SECONDS
 
@@ -111,5 +112,6 @@ def test_every_example_runs(page, home):
             )
             typed = b"y\n" if re.match(r"draftline (chat|\w+ rm)", text) else b""
             done = subprocess.run(command, cwd=home, input=typed, capture_output=True, timeout=SECONDS)
-            assert done.returncode == 0, f"{example}\n{done.stderr.decode()}"
+            is_cut = done.returncode == CUT_SHORT and b"cut short" in done.stderr  # Answers have 12 tokens.
+            assert done.returncode == 0 or is_cut, f"{example}\n{done.stderr.decode()}"
             assert b'"error"' not in done.stdout, example

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
-import draftline
+from draftline import __version__
+from draftline.errors import CUT_SHORT
 from lab.loopback_server import LoopbackServer
 from lab.reference import page
-from tests.rigs.process import json_of
+from tests.rigs.process import draftline, json_of
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,7 +53,8 @@ def test_it_runs_outside_the_checkout_with_its_profiles_and_kernels(tmp_path, ma
         packages / "draftline/profiles" / path.name for path in ROOT.glob("profiles/*")
     }
     asked = ("run", "+a", "-P", "commit-message", "-m", main_gguf, "-md", "auto", "-n", 9, "--kernels", "on")
-    assert json_of(*asked, **installed)["tokens"] == json_of(*asked)["tokens"]
+    there, here = draftline(*asked, **installed), draftline(*asked)
+    assert (there.returncode, there.stdout) == (CUT_SHORT, here.stdout), there.stderr
     (tmp_path / "in.txt").write_text("Hi\n")
     tiny = ("-m", main_gguf, "-n", 9, "--seed", 1)
     assert json_of("batch", "in.txt", "-o", "out.jsonl", *tiny, **installed)["answered"] == 1
@@ -62,7 +64,7 @@ def test_it_runs_outside_the_checkout_with_its_profiles_and_kernels(tmp_path, ma
         ).json()
     assert served["content"][0]["text"] == json.loads((tmp_path / "out.jsonl").read_text())["text"]
     assert not [*packages.glob("**/lab")]
-    assert (packages / f"draftline-{draftline.__version__}.dist-info/licenses/LICENSE").exists()
+    assert (packages / f"draftline-{__version__}.dist-info/licenses/LICENSE").exists()
     sources = {
         path.relative_to(ROOT / "cli")
         for path in ROOT.glob("cli/**/*")
