@@ -5,6 +5,7 @@ Every profile and model that they name is a tiny one here.
 
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 from draftline.errors import CUT_SHORT
 from tests.rigs.peer import PEER
-from tests.rigs.process import SECONDS
+from tests.rigs.process import draftline
 
 ROOT = Path(__file__).parents[1]
 
@@ -77,13 +78,8 @@ def home(tmp_path, hub, main_gguf, draft_gguf, kernels, monkeypatch):
     subprocess.run(
         "git init -q . && git add a.py && echo '# More.' >> a.py", shell=True, cwd=tmp_path, check=True
     )
-    monkeypatch.setenv("PATH", f"{tools}:{Path(sys.executable).parent}:{os.environ['PATH']}")
-    for name, value in {
-        "XDG_CONFIG_HOME": tmp_path / "config",
-        "XDG_DATA_HOME": tmp_path / "data",
-        "KEY": "sesame",
-    }.items():
-        monkeypatch.setenv(name, str(value))
+    for kind in ("config", "data"):
+        monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / kind))
     return tmp_path
 
 
@@ -92,6 +88,8 @@ def home(tmp_path, hub, main_gguf, draft_gguf, kernels, monkeypatch):
 )
 def test_every_example_runs(page, home):
     ports = {"8080": free_port(), "50052": free_port()}
+    path = f"{home / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    shell = {"cwd": home, "env": os.environ | {"PATH": path, "KEY": "sesame"}}
     with ExitStack() as running:
         for language, example in examples(page):
             text = re.sub("|".join(ports), lambda usual: ports[usual[0]], example)
@@ -100,18 +98,19 @@ def test_every_example_runs(page, home):
                 ports[usual] = free_port()
                 words = f"exec {listener[0]} --host 127.0.0.1 --port {ports[usual]}"
                 process = running.enter_context(
-                    subprocess.Popen(["bash", "-c", words], cwd=home, stdout=subprocess.PIPE)
+                    subprocess.Popen(["bash", "-c", words], **shell, stdout=subprocess.PIPE)
                 )
                 running.callback(process.terminate)
                 assert ports[usual].encode() in process.stdout.readline(), example
                 continue
-            command = (
-                [sys.executable, "-c", text]
-                if language == "python"
-                else ["bash", "-o", "pipefail", "-c", text]
-            )
             typed = b"y\n" if re.match(r"draftline (chat|\w+ rm)", text) else b""
-            done = subprocess.run(command, cwd=home, input=typed, capture_output=True, timeout=SECONDS)
-            is_cut = done.returncode == CUT_SHORT and b"cut short" in done.stderr  # Answers have 12 tokens.
-            assert done.returncode == 0 or is_cut, f"{example}\n{done.stderr.decode()}"
-            assert b'"error"' not in done.stdout, example
+            if text.startswith("draftline ") and not re.search(r"[|<>$&*~\\]|llama-server", text):
+                done = draftline(
+                    *shlex.split(text, comments=True)[1:], stdin=typed, cwd=home
+                )  # It is faster.
+            else:
+                program = [sys.executable] if language == "python" else ["bash", "-o", "pipefail"]
+                done = draftline("-c", text, program=program, stdin=typed, **shell)
+            is_cut = done.returncode == CUT_SHORT and "cut short" in done.stderr  # Answers have 12 tokens.
+            assert done.returncode == 0 or is_cut, f"{example}\n{done.stderr}"
+            assert '"error"' not in done.stdout, example

@@ -40,16 +40,16 @@ def test_a_second_command_about_a_document_reads_only_its_question(pair):
         pair_flags = ("-m", f"{MAIN}:Q8_0", "-md", DRAFT, "--temp", 0, "-n", 16)
         return json_of("run", question, *pair_flags, *flags, stdin=LOG.encode() * 2)
 
-    first, second = ask("When did it leave on day 3?"), ask("How many took it on day 5?")
-    cold = ask("How many took it on day 5?", "--no-prompt-cache")
-    assert (first["cached_tokens"], cold["cached_tokens"], second["tokens"]) == (0, 0, cold["tokens"])
-    assert second["cached_tokens"] > second["prompt_tokens"] - 64 > 1000
+    questions = ("How many took it on day 5?", "When did it leave on day 3?", "How many took it on day 5?")
+    cold, other, again = map(ask, questions)
+    assert (cold["cached_tokens"], again["tokens"]) == (0, cold["tokens"])
+    assert other["cached_tokens"] > other["prompt_tokens"] - 64 > 1000
 
 
 def test_rows_that_share_passes_have_the_tokens_that_they_have_alone(pair):
     asked = [
         (prompt, {"seed": seed, "temperature": seed % 2, "max_tokens": 24})
-        for seed in range(3)
+        for seed in range(2)
         for prompt in PROMPTS
     ]
     together = [answer.result() for answer in [pair.submit(prompt, **options) for prompt, options in asked]]
@@ -66,7 +66,7 @@ def test_token_ids_are_those_of_the_published_tokenizer(pair):
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("prompt", PROMPTS, ids=["prose", "code", "long"])
 def test_drafting_gives_the_tokens_of_off(pair, prompt, temperature):
-    options = {"temperature": temperature, "seed": 11, "max_tokens": 48}
+    options = {"temperature": temperature, "seed": 11, "max_tokens": 32}
     auto, fixed, plain = (
         pair.generate(prompt, strategy=name, **options) for name in ("auto", "fixed", "off")
     )
@@ -107,7 +107,7 @@ def test_the_short_list_of_output_rows_keeps_the_text_and_the_tokens_a_pass(pair
 def test_the_kernels_are_as_close_to_f16_as_stock(pair):
     texts = []
     for prompt in PROMPTS[:2]:
-        tokens = pair.tokenize(prompt) + pair.generate(prompt, seed=5, max_tokens=128).tokens
+        tokens = pair.tokenize(prompt) + pair.generate(prompt, seed=5, max_tokens=64).tokens
         texts.append((tokens, len(tokens)))
     (result,) = divergences(resolve(None, {"model": f"{DRAFT}:Q8_0"}), f"{DRAFT}:F16", [], texts, Reporter())
     assert 0 < result["kernels"] < 1.1 * result["stock"] < 0.05

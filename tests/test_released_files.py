@@ -47,18 +47,7 @@ def test_a_batch_keeps_its_answers_and_goes_on(flags):
     assert Path("results.jsonl").read_text().splitlines()[::2] == before[::2]
 
 
-TABLE = (
-    "batch",
-    "orders.csv",
-    "--column",
-    "text",
-    "--table",
-    "answered.csv",
-    "-P",
-    "mine",
-    "--kernels",
-    "auto",
-)
+TABLE = ("batch", "orders.csv", "--column", "text", "--table", "answered.csv", "-P", "mine")
 
 
 def test_a_batch_with_a_table_follows_its_sorted_input():
@@ -71,7 +60,7 @@ def test_a_batch_with_a_table_follows_its_sorted_input():
     assert b"\nD4;four;4;" in Path("answered.csv").read_bytes()
 
 
-@pytest.mark.parametrize("edit", [(b"C@~~", b"Mine"), (b"B2", b"B7"), (b"error", b"error;note")])
+@pytest.mark.parametrize("edit", [(b"C@", b"Mine"), (b"B2", b"B7"), (b"error", b"error;note")])
 def test_a_table_that_was_edited_is_left_alone(edit):
     Path("answered.csv").write_bytes(edited := Path("answered.csv").read_bytes().replace(*edit))
     assert_refused(draftline(*TABLE), "edited")

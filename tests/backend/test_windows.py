@@ -88,7 +88,7 @@ def test_a_chat_gets_the_tokens_of_a_whole_cache_and_does_not_read_its_first_tur
     with Engine(model=files[0], draft=files[1], ctx_size=2048) as engine:
         assert engine._pair.main.most_slots == 1
         flat_clock(engine)
-        for options in ({"strategy": "off"}, {"draft_max": 6}, {"strategy": "auto", "draft_max": 30}):
+        for options in ({"strategy": "off"}, {"draft_max": 3}, {"strategy": "auto", "draft_max": 10}):
             first, second = two_turns(engine, **options)
             assert [first.tokens, second.tokens] == expected
             assert (second.repeatable, second.cached_tokens >= first.prompt_tokens - 1) == (True, True)

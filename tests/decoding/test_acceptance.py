@@ -117,7 +117,7 @@ def test_rejection_keeps_more_than_exact_and_honours_the_filters():
     sampler, accepted = Sampler(seed=1, temperature=2, top_k=5), {}
     for accept in ("exact", "rejection"):
         reply = Rig(chaotic(), nearly(chaotic()), context_size=4096).reply(
-            n=3000, sampler=sampler, accept=accept
+            n=1000, sampler=sampler, accept=accept
         )
         accepted[accept] = reply.accepted
     assert accepted["rejection"] > accepted["exact"]

@@ -58,7 +58,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(requests, parallel, cell
 
 def test_a_full_cache_makes_requests_wait_and_each_still_gets_its_whole_context():
     rig = rig_of(4, cells=600)
-    answers = [rig.queue([at], n=None, strategy="auto") for at in range(4)]
+    answers = [rig.queue([at], n=None, strategy="auto", draft_max=3) for at in range(4)]
     rig.run()
     assert [answer.result().tokens for answer in answers] == [
         by_hand(MAIN, 511, prompt=[at]) for at in range(4)

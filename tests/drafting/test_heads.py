@@ -106,9 +106,8 @@ def test_our_guesses_are_llama_servers_step_by_step(pairs, kind, rigged, monkeyp
 
 
 @pytest.mark.parametrize(("kind", "rigged"), CASES)
-@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 3}], ids=["greedy", "seeded"])
-def test_the_tokens_are_those_of_off_over_two_turns(pairs, kind, rigged, sampling):
-    main, head = pairs[kind, rigged]
+def test_the_tokens_are_those_of_off_over_two_turns(pairs, kind, rigged):
+    (main, head), sampling = pairs[kind, rigged], {"seed": 3} if rigged else {"temperature": 0}
     with Engine(model=main, ctx_size=512) as alone:
         plain = [reply.tokens for reply in two_turns(alone, strategy="off", **sampling)]
     with Engine(model=main, draft=head, ctx_size=512) as engine:

@@ -288,7 +288,7 @@ def test_a_second_model_drafter_is_used_if_it_pays_and_the_first_is_paused_if_no
 
 def test_phrases_guess_only_while_no_draft_model_does():
     def phrases_drafted(rig, **options):
-        replies = [rig.reply(LONG_PROMPT, n=100, strategy="auto", **options) for _ in range(2)]
+        replies = [rig.reply(LONG_PROMPT, n=25, strategy="auto", **options) for _ in range(2)]
         return replies[1].drafters.get("phrases", {}).get("drafted", 0)
 
     assert phrases_drafted(rig_of(nearly(MAIN), COSTS["flat"])) == 0

@@ -43,7 +43,10 @@ def test_drafting_gives_the_tokens_of_off_over_two_turns(files, kernels, main, d
         # On this clock the main model's pass costs the same at any width, so `auto` drafts all it can.
         flat_clock(engine)
         plain = two_turns(engine, strategy="off")
-        for options in ({"draft_max": 5}, {"draft_max": 20}, {"strategy": "auto", "draft_max": 30}):
+        # A recurrent model has snapshots for drafts of up to 8 tokens, and copies its state for longer ones.
+        chains = (5, 20) if main == draft else (2, 9) if {main, draft} & {*RECURRENT} else (2,)
+        tree = {"strategy": "auto", "draft_max": 30 if main == draft else 10}
+        for options in (*({"draft_max": length} for length in chains), tree):
             replies = two_turns(engine, **options)
             assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
             assert all(

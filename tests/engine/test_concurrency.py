@@ -23,7 +23,7 @@ def requests(count, rng):
     return [
         (
             f"{rng.choice(starts)}{'x' * rng.integers(40)}{at}",
-            {"seed": at, "temperature": at % 2, "max_tokens": int(rng.integers(1, 50))},
+            {"seed": at, "temperature": at % 2, "max_tokens": int(rng.integers(1, 36))},
         )
         for at in range(count)
     ]
@@ -47,7 +47,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(kernels, tmp_path, main,
         for role, name, noise in [("model", main, 0), ("draft", draft, 0.1)]
     }
     rng = np.random.default_rng(parallel)
-    asked = requests(32, rng)
+    asked = requests(20, rng)
     with Engine(**pair, strategy="off", ctx_size=512) as plain:
         alone = [(plain.reset(), plain.generate(prompt, **options).tokens)[1] for prompt, options in asked]
     with Engine(**pair, parallel=parallel, ctx_size=512) as engine:

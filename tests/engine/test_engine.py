@@ -17,7 +17,7 @@ from draftline import Engine, InputError, Reporter, RunError
 from draftline.backend.context import Context
 from draftline.backend.solo import Solo
 from tests.rigs import tiny
-from tests.rigs.clocks import flat_clock
+from tests.rigs.clocks import counted_clock, flat_clock
 
 SAMPLED = {"seed": 3, "max_tokens": 40}
 
@@ -79,9 +79,10 @@ def test_ctrl_c_at_any_native_call_leaves_the_next_request_right(engine, monkeyp
 
     flat_clock(engine)
     monkeypatch.setattr(llama_cpp, call, interrupted)
+    trees = {"strategy": "auto", "draft_max": 12}
     with pytest.raises(KeyboardInterrupt):
-        engine.generate("Hi", **SAMPLED)
-    assert engine.generate("Hi", **SAMPLED).tokens == expected
+        engine.generate("Hi", **SAMPLED, **trees)
+    assert engine.generate("Hi", **SAMPLED, **trees).tokens == expected
 
 
 @pytest.fixture
@@ -316,7 +317,7 @@ def test_a_draft_model_that_gives_nan_is_dropped_with_a_note(main_gguf, kernels,
 
     draft = tiny.write_gguf(tmp_path / "nan.gguf", edit=poison, without=["output_norm"])
     with Engine(model=main_gguf, draft=draft, reporter=notes, temperature=0, max_tokens=200) as engine:
-        flat_clock(engine)
+        counted_clock(engine, lambda width: 1 + width / 10)
         handles = [engine.submit("Hi", **options) for _ in range(2)]
         tokens = [handle.result().tokens for handle in handles]
         assert tokens == [engine.generate("Hi", strategy="off").tokens] * 2

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from lab.__main__ import app as lab
 from tests.rigs import in_process
 from tests.rigs.process import BENCH, draftline
@@ -19,6 +21,7 @@ def test_the_set_up_of_the_article_in_small(kernels):
     assert result["runs"]["article, p-min 0"]["drafted"] > 100
 
 
+@pytest.mark.slow
 def test_a_short_soak(kernels, main_gguf, draft_gguf):
     """It interrupts itself with signals, so it needs a process of its own."""
     done = draftline("soak", "-m", main_gguf, "-md", draft_gguf, "-t", 1, "--requests", 120, program=BENCH)

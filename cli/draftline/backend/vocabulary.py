@@ -3,6 +3,7 @@
 import ctypes
 import re
 import string
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -74,13 +75,16 @@ class Vocabulary:
         """A token's bytes. A control token has none, unless it is one of gpt-oss's."""
         if not 0 <= token < self.size:  # llama.cpp would abort.
             raise IndexError(f"token {token} is outside a vocabulary of {self.size}")
-        buffer = ctypes.create_string_buffer(4 * self.longest_piece + 16)
-        length = llama_cpp.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, False)
-        return buffer.raw[:length]
+        return self._pieces([token])[0]
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        return [self.piece(token) for token in range(self.size)]
+        return self._pieces(range(self.size))
+
+    def _pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        text = ctypes.create_string_buffer(room := 4 * self.longest_piece + 16)
+        write = llama_cpp.llama_token_to_piece
+        return [ctypes.string_at(text, write(self.handle, token, text, room, 0, False)) for token in tokens]
 
     @property
     def gap_tokens(self) -> tuple[int, ...]:
