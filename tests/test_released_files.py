@@ -65,3 +65,9 @@ def test_a_table_that_was_edited_is_left_alone(edit):
     Path("answered.csv").write_bytes(edited := Path("answered.csv").read_bytes().replace(*edit))
     assert_refused(draftline(*TABLE), "edited")
     assert Path("answered.csv").read_bytes() == edited
+
+
+def test_a_table_is_copied_if_an_edit_could_hide_in_a_row_that_has_changed():
+    Path("answered.csv").write_bytes(edited := Path("answered.csv").read_bytes().replace(b"B2", b"B7"))
+    Path("orders.csv").write_text(Path("orders.csv").read_text().replace("two", "2"))
+    assert (json_of(*TABLE)["answered"], Path("answered.csv.replaced").read_bytes()) == (1, edited)

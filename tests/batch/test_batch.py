@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import signal
 import subprocess
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from draftline.batch import fingerprint
+from draftline.batch.results import Results
 from draftline.batch.rows import Row
 from draftline.settings.schema import Settings
 from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, draftline, json_of
@@ -171,6 +173,8 @@ def test_answers_follow_their_rows_as_the_input_is_edited(batch, shape):
     replaced = map(json.loads, Path("out.jsonl.replaced").read_text().splitlines())
     assert sorted(row["tokens"] for row in replaced) == sorted([b[0], c[0]])
     assert after("a", "b", "c", "d", "B") == (0, [a, b, c, d, corrected])
+    after("a")
+    json_of(*batch, "--overwrite")
     assert sorted(path.name for path in Path().iterdir()) == [INPUT.name, OUTPUT.name]
 
 
@@ -222,3 +226,11 @@ def test_prompts_may_come_through_a_pipe_but_there_must_be_some(batch):
 def test_the_fingerprint_of_version_1_never_changes():
     settings = fingerprint.of_settings(Settings(model="a/b:Q8_0", temperature=0.5, stop=("x",)))
     assert str(fingerprint.of_row(Row("x", 7, "Hi é", "S"), settings)) == "1:b85a7b863a8c:935bd30411bf"
+
+
+def test_results_may_be_the_only_file_of_their_folder_that_can_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with Results(tmp_path / "out.jsonl") as files:
+        files.early.append(result := {"id": 2, "fingerprint": "1:a:b"})
+    with Results(tmp_path / "out.jsonl") as files:
+        assert ([*files.early], [path.name for path in tmp_path.iterdir()]) == ([result], ["out.jsonl"])

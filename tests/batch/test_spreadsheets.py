@@ -261,3 +261,8 @@ def test_a_number_of_any_country_is_no_formula(number):
 def test_a_column_named_system_never_replaces_s_in_silence(batch, tmp_path):
     (tmp_path / "r.csv").write_text("prompt,System\nHi,Linux\n")
     assert_refused(draftline(*batch, "r.csv", "-o", "o.jsonl", "-s", "Be brief."), "System", "-s")
+
+
+def test_a_call_that_is_cut_short_before_its_name_gives_status_3(batch):
+    tools = ("--tools", '[{"name": "clock"}]', "--tool-choice", "required")
+    assert draftline(*batch, "-", "-o", "o.jsonl", "-n", 4, *tools, stdin=b"Hi").returncode == 3

@@ -9,6 +9,7 @@ import pytest
 import xlsxwriter
 
 from draftline import InputError
+from draftline.batch.reader import TypedCell
 from draftline.batch.rows import open_rows
 from draftline.batch.table_formats import write_workbook
 from tests.rigs.process import assert_refused, draftline, json_of
@@ -104,3 +105,11 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
         return most
 
     assert peak(300) * 1.5 > peak(3000)
+
+
+def test_a_number_keeps_the_zeros_of_its_format_and_only_a_true_percentage_is_scaled(tmp_path):
+    shown = {'0"%"': "5", r"0\%": "5", "0.0%": "500%", "#,##0.00": "5", "General": "5", "0#####": "000005"}
+    shown |= dict.fromkeys(["00000_)", "[$-409]00000", "00000;-00000"], "00005")
+    shown |= {r"000\.000\-00": "000.000-05", '"ID-"0000': "ID-0005"}
+    write_workbook(path := tmp_path / "t.xlsx", [["prompt"], *([TypedCell.of("5", 5, one)] for one in shown)])
+    assert prompts(path) == [*shown.values()]

@@ -320,3 +320,11 @@ def test_flags_that_name_a_file_or_hold_json_become_ours(tmp_path):
     theirs = """-sysf s.txt --api-key-file keys --chat-template-kwargs '{"enable_thinking": false}'"""
     ours = "-s Café --api-key a --api-key b --no-think"
     assert parsed("serve", f"{theirs} --encoding cp1252") == parsed("serve", f"{ours} --encoding cp1252")
+
+
+@pytest.mark.parametrize(
+    "line", ["Q -f a.py nope.py", "Q -f a.py *.rs", "Q -f a.py .", "-f a.py *.rs 'So what?'"]
+)
+def test_a_name_after_f_never_becomes_a_word_of_the_prompt(model, tmp_path, line):
+    (tmp_path / "a.py").write_text("one")
+    assert_refused(draftline("run", *shlex.split(line), *model), "cannot be read")

@@ -5,7 +5,6 @@ import os
 import re
 from typing import Literal
 
-import llama_cpp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -164,6 +163,19 @@ def test_a_grammar_gives_only_its_text_and_never_broken_characters(engine, saved
         assert re.fullmatch("(yes|天) [^a\ufffd]{8}", text)
 
 
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(engine):
+    chain = "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(9900))
+    assert engine.generate("Hi", grammar=f'root ::= r0\n{chain}r9900 ::= "a"', max_tokens=3).text == "aaa"
+
+
+def test_a_grammar_that_gets_too_slow_fails_its_own_request_alone(engine, monkeypatch):
+    monkeypatch.setattr("draftline.structured.matcher._USUAL_SECONDS", -0.1)  # Every check counts as slow.
+    slow, other = engine.submit("Hi", grammar='root ::= "abc"'), engine.submit("Hi", max_tokens=9)
+    with pytest.raises(RunError, match="too ambiguous"):
+        slow.result()
+    assert other.result().generated_tokens == 9
+
+
 def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
     with pytest.raises(RunError, match="no token for"):
         engine.generate("Hi", grammar=saved(r'root ::= "abc\x00"'))
@@ -187,6 +199,7 @@ def test_a_dead_end_is_an_error_and_the_engine_goes_on(engine, saved):
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"),
         ({"$ref": "#/x", "x": {"properties": 3}}, "at #/x.properties, it must be an object"),
         ({"properties": {f"p{at}": {} for at in range(25_000)}}, "more than 20,000 parts"),
+        ({"patternProperties": {f"^k{at}_": {} for at in range(101)}}, "more than 100 patternProperties"),
         ({"pattern": "(?=a)((a{999}){999}){999}"}, "repeats to more than"),
     ],
     ids=lambda value: str(value)[:60],
@@ -211,13 +224,14 @@ def test_what_cannot_be_enforced_is_refused_by_name(engine, saved, schema, words
         ('root ::= "a"{0}+', "line 1: + follows nothing"),
         ('root ::= "a"{,2}', "line 1: a repetition must look like"),
         ('root ::= "a"{3,2}', "line 1: a repetition's bounds"),
-        ('root ::= ("a"{0,49}){41}', "at most 2,000 rules"),
+        ('root ::= "a"{2000000}', "from at most 1,000,000"),
         (f'root ::= "a"\nb ::= <[{IM_END}]>', f"line 2: <[{IM_END}]> ends a reply"),
         ("root ::= <[999]>", "no token of this model"),
         ("root ::= !<[9-3]>", "no token of this model"),
         ("root ::= <two tokens>", "line 1: '<two tokens>' is no token"),
         ('start ::= "a"', "no rule is named root"),
-        ('root ::= "a"+ b\n\nb ::= b "a"', "line 3: it leads to left recursion"),
+        ("root ::= [z-a]", "llguidance refuses it"),
+        ("root ::= " + '("a")' * 10_000, "more than 10,000 rules"),
         ("root ::= " + "(" * 100_000, "depth"),
         ('{"type": "string"}', "--json-schema"),
         (" ", "empty"),
@@ -231,16 +245,30 @@ def test_a_malformed_grammar_gets_one_sentence_and_nothing_is_printed(engine, sa
 
 
 def test_a_command_reports_a_malformed_grammar(main_gguf):
-    assert_refused(draftline("run", "Hi", "-m", main_gguf, "--grammar", 'root ::= root "a"'), "line 1")
+    assert_refused(draftline("run", "Hi", "-m", main_gguf, "--grammar", 'root ::= rot "a"'), "line 1")
 
 
-def test_parsing_a_grammar_leaves_standard_error_alone(engine, capfd, monkeypatch):
-    parse = llama_cpp.llama_sampler_init_grammar
-    monkeypatch.setattr(
-        llama_cpp, "llama_sampler_init_grammar", lambda *given: os.write(2, b"Meanwhile") and parse(*given)
-    )
-    assert engine.generate("Hi", grammar='root ::= "a"').text == "a"
-    assert capfd.readouterr().err == "Meanwhile"
+def test_parsing_a_grammar_leaves_standard_error_alone(engine, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "dup2", lambda *_: pytest.fail("a stream was redirected"))
+        assert engine.generate("Hi", grammar='root ::= "a" | "a"').text == "a"
+
+
+@pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        ('root ::= ("a"?){0,999}', "a*"),
+        ('root ::= e\ne ::= "(" e ")" | "(" e "]" | "(" e "}"', r"\(+"),
+        ('root ::= (word " "?){1,100}\nword ::= [a-z]{0,10}', "[a-z ]*"),
+        ("root ::= (([a-z]?){0,20}){0,20}", "[a-z]*"),
+        ('root ::= root "a" | "b"', "ba*"),
+        ('root ::= "a" root | "b" "c" root?', "(a|bc)*b?"),
+        ('root ::= (<[97]> | "a" | !<[98]>)*', "(?s)[^b]*"),
+    ],
+)
+def test_an_ambiguous_grammar_is_followed_to_the_limit(engine, grammar, pattern):
+    reply = engine.generate("Hi", grammar=grammar, seed=1, max_tokens=60, logit_bias={IM_END: -100})
+    assert (bool(re.fullmatch(pattern, reply.text)), reply.generated_tokens) == (True, 60)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +278,9 @@ def test_parsing_a_grammar_leaves_standard_error_alone(engine, capfd, monkeypatc
         ('root ::= "a" b\r\nb ::= "b" |', {"a", "ab"}),
         ('root ::= ("a" # One.\n  | [\\x62-b] ){ 1 } "#"', {"a#", "b#"}),
         ("root ::= <[97,98-98]>", {"a", "b"}),
+        ('root ::= "a"? "ab"', {"ab", "aab"}),
+        ('root ::= "x" !<[0-96,99-999]> "y"', {"xay", "xby"}),
+        (r'root ::= [\]-] "\t\u00e9/"', {"]\té/", "-\té/"}),
     ],
 )
 def test_a_grammar_means_what_it_does_to_llama_cpp(engine, grammar, texts):

@@ -74,3 +74,12 @@ def test_a_compressed_file_is_unpacked_within_the_limit(tmp_path, packing, name)
     path.write_bytes(data[:-9])
     with pytest.raises(InputError, match="damaged"):
         read_text(path, "file", 2**21)
+
+
+def test_a_named_encoding_is_never_passed_over_in_silence(tmp_path, caplog):
+    for text, encoding in [("こんにちは", "iso2022_jp"), ("Привет", "utf-16-le")]:
+        (path := tmp_path / "f").write_bytes(text.encode(encoding))
+        assert read_text(path, "file", 2**20, encoding) == text
+    path.write_bytes("学习".encode("gbk"))  # This happens to be valid UTF-8 too.
+    read_text(path, "file", 2**20, "gbk")
+    assert ["not as gbk" in line for line in caplog.messages] == [True]

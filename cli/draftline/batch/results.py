@@ -6,6 +6,7 @@ has the answers of rows that have since been changed or deleted.
 """
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from draftline.errors import InputError, brief
+from draftline.storage import folders
 
 Result = dict[str, Any]
 
@@ -159,7 +161,11 @@ class Results:
             file.close()
 
     def hidden_file(self, ending: str) -> Path:
-        return self.path.resolve().with_name(f".{self.path.name}.{ending}")
+        beside = self.path.resolve().with_name(f".{self.path.name}.{ending}")
+        if os.access(beside.parent, os.W_OK):
+            return beside
+        (folder := folders.cache("batches")).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder / hashlib.sha256(bytes(beside)).hexdigest()[:32]
 
 
 def _line(result: Result) -> bytes:

@@ -183,7 +183,7 @@ def open_rows(
             raise InputError(f"{subject} is an old .xls file, or has a password: save it as a plain .xlsx.")
         if sheet is not None:
             raise InputError(f"{subject} is not an .xlsx workbook, so it has no sheets: leave out --sheet.")
-        encoding = unless_unicode(copy.reader(), encoding)
+        encoding = unless_unicode(copy.reader(), subject, encoding)
         yield Rows(partial(read_records, copy.reader, suffix, subject, encoding), column, template or "")
 
 

@@ -71,7 +71,8 @@ class Batch:
             if result.get("finish_reason", "stop") != "stop":
                 asked = vars(self._rerun.settings) | dict(row.options)
                 self.outcome.cut += 1
-                self.unusable += bool(asked["json_schema"] or asked["grammar"] or result.get("tool_calls"))
+                calls = result.get("tool_calls") or asked["tool_choice"] not in ("auto", "none")
+                self.unusable += bool(asked["json_schema"] or asked["grammar"] or calls)
         return self.outcome
 
     def _with_results(self) -> Iterator[tuple[int, Row, Result | None]]:
@@ -103,6 +104,7 @@ class Batch:
 
             if self._overwrite:
                 self._results.early.delete()
+                self._results.replaced.delete()
                 self._results.ordered.rewrite(())
             advance(0, left)
             due = ((n, row) for n, row, result in self._with_results() if self._rerun.is_due(row, result))

@@ -54,6 +54,7 @@ class Table:
         self._is_workbook = path.suffix.lower() == ".xlsx"
         self._record = results.hidden_file("tables")
         self._replaceable: str | None = None
+        self._may_be_edited = False
 
     def claim(self, matching: Matching, rows: int, *, overwrite: bool) -> None:
         """Refuses a table that must not be written, before any prompt is answered."""
@@ -67,6 +68,9 @@ class Table:
                 f"{self._path} is not from this batch, or has been edited since: move it away, or choose "
                 "another --table. --overwrite replaces it too, but answers every row again."
             )
+        if self._may_be_edited:
+            shutil.copy(self._path, copy := self._path.with_name(f"{self._path.name}.replaced"))
+            Reporter().note(f"{self._path} has rows that the input no longer has, so a copy is in {copy}.")
         self._remember(digest)
 
     def write(self, reporter: Reporter) -> None:
@@ -152,10 +156,10 @@ class Table:
                 offset, result = entry
                 cells = _added_cells(result, has_schema=True) | {"error": _problem(result)}
                 has_row = matching.row_at(self._results.ordered, offset)
-                if key(line[start:]) != key(map(cells.get, names)) or (
-                    has_row and key(line[:start]) not in inputs
-                ):
+                is_known = key(line[:start]) in inputs
+                if key(line[start:]) != key(map(cells.get, names)) or (has_row and not is_known):
                     return False
+                self._may_be_edited |= not is_known  # Its row has changed, so there is nothing to compare.
                 filled |= cells.keys()
             return lines.line_num > 1 and filled >= {*names}
         return False

@@ -7,7 +7,7 @@ import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from typing import IO, Any
 from xml.etree.ElementTree import iterparse
 
@@ -32,6 +32,8 @@ from draftline.reporting import Reporter
 
 _Cell = tuple[str, object, str]
 """A cell's text, its value, and its number format."""
+_FORMAT_PART = re.compile(r'\[[^]]*\]|[_*].|("[^"]*"|\\.|.)')
+"""Finds a number format's signs and literal texts, and passes over its colours, locale and padding."""
 
 
 @contextmanager
@@ -148,11 +150,13 @@ def _as_text(value: object, number_format: str) -> str:
         return str(value).upper()
     if not isinstance(value, int | float):
         return "" if value is None else str(value).replace("\r\n", "\n")
-    pattern = re.sub(r'[\\"]', "", number_format)
-    if re.fullmatch(r"0[-0 ]*0", pattern) and value >= 0 and value % 1 == 0:
-        digits = f"{int(value):0{pattern.count('0')}}"
-        extra = len(digits) - pattern.count("0")
-        return digits[:extra] + pattern.replace("0", "{}").format(*digits[extra:])
-    if pattern.endswith("%"):
+    parts = [*takewhile(lambda part: part != ";", filter(None, _FORMAT_PART.findall(number_format)))]
+    signs = "".join(part for part in parts if len(part) == 1)
+    if re.fullmatch(r"[-() +]*0[-() 0#]*[0#][-() ]*", signs) and value >= 0 and value % 1 == 0:
+        places = sum(part in "0#" for part in parts)
+        digits = f"{int(value):0{places}}"
+        shown = iter([digits[: len(digits) - places + 1], *digits[len(digits) - places + 1 :]])
+        return "".join(next(shown) if part in "0#" else part.strip('\\"') for part in parts)
+    if "%" in signs:
         return f"{value * 100:.15g}%"
     return str(value) if isinstance(value, int) else f"{value:.15g}"

@@ -46,6 +46,7 @@ class CarefulCommand(TyperCommand):
         words: list[str] = []
         given: Counter[str | None] = Counter()
         pasted: dict[str, str] = {}
+        has_prompt = False
         while rest and rest[0] != "--":
             flag, equals, value = (word := rest.popleft()).partition("=")
             flag = key(flag) if flag.startswith("--") else flag  # llama.cpp also takes underscores.
@@ -56,9 +57,10 @@ class CarefulCommand(TyperCommand):
                 else:
                     words += [flag, value if equals else rest.popleft()]
                 if option.name == "files":
-                    words += (f"--file={name}" for name in _more_files(rest))
+                    words += (f"--file={name}" for name in _more_files(rest, has_prompt=has_prompt))
             elif not word.startswith("-") or len(word) == 1 or (word[:2] in options and word[2:].isdecimal()):
                 words.append(word)
+                has_prompt |= not word.startswith("-")
             elif len(flag.split()) > 1:
                 raise InputError("Text that starts with a dash is read as an option: put -- before it.")
             else:
@@ -124,11 +126,15 @@ def _unescaped(text: str | list[str]) -> str | list[object]:
     return [*map(_unescaped, text)]
 
 
-def _more_files(rest: deque[str]) -> list[str]:
+def _more_files(rest: deque[str], *, has_prompt: bool) -> list[str]:
     """Takes the names that follow `-f FILE`, as the shell leaves them after expanding `-f *.py`."""
     bare = [*takewhile(lambda word: not word.startswith("-"), rest)]
+    # If the prompt is elsewhere, even a name that leads to no file is meant as one, and gives an error.
+    before = [*takewhile(lambda word: " " not in word or os.path.lexists(word), bare)]
+    if has_prompt or len(before) < len(bare):
+        return [rest.popleft() for _ in before]
     names = [*takewhile(os.path.lexists, bare)]
-    if not any(map(os.path.isfile, names)):
+    if all(map(os.path.isdir, names)):
         return []
     if len(bare) > len(names) + 1:
         raise InputError(

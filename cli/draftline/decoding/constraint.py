@@ -51,7 +51,7 @@ class Constraint:
         if (state := self._after((token,))) is None:
             raise DeadEndError(
                 "The grammar or schema asks for text that this model has no token for, or that cannot follow "
-                "what it has written: loosen it, or try another seed."
+                "what it has written, or is too ambiguous to follow: simplify it, or try another seed."
             )
         self._states = {(): state}
         self._committed += 1

@@ -142,7 +142,7 @@ class Handle:
         woken: SimpleQueue[None] = SimpleQueue()
         with self._waiting(partial(woken.put, None), for_piece=for_piece), suppress(Empty):
             self._loop.check_process(self.output.job)
-            woken.get(timeout=seconds and max(seconds, 0))
+            woken.get(timeout=seconds and min(max(seconds, 0), 10**9))
         return self._is_ready(for_piece=for_piece)
 
     def _block_showing_progress(self, *, for_piece: bool) -> None:

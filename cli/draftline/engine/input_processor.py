@@ -43,7 +43,7 @@ class InputProcessor:
             read_template(settings.chat_template, settings.encoding) if settings.chat_template else None
         )
         if settings.grammar and isinstance(grammar := read_grammar(settings), Grammar):
-            self._parsers.grammars.start(grammar)
+            self._parsers.start_of(grammar)
 
     def prepare(self, request: Request) -> Output:
         """Checks a request, and returns its empty output, whose job is not submitted yet."""

@@ -1,9 +1,8 @@
 """Sets up how a reply is parsed and constrained: its reasoning, stop strings, grammar and tool calls."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from draftline.backend.grammar import Grammars
 from draftline.backend.vocabulary import Vocabulary
 from draftline.decoding.constraint import Constraint, Either, GrammarState
 from draftline.engine.request import Request
@@ -54,9 +53,10 @@ class OutputParsers:
         vocabulary = self._vocabulary
         return Alphabet(vocabulary.pieces, vocabulary.control_tokens.values(), vocabulary.end_tokens)
 
-    @cached_property
-    def grammars(self) -> Grammars:
-        return Grammars(self._vocabulary, self.alphabet)
+    def start_of(self, grammar: Grammar) -> GrammarState:
+        from draftline.structured.grammar_state import start_of  # Slow to import.
+
+        return start_of(grammar, self.alphabet, partial(self._vocabulary.tokenize, parse_control=True))
 
     def start(self, request: Request, prompt: Prompted) -> Readers:
         """Returns the readers for one request.
@@ -112,7 +112,7 @@ class OutputParsers:
 
         must_call = bool(request.offer and request.offer.is_required)
         if isinstance(grammar := None if must_call else request.grammar, Grammar):
-            ways.append(after_reasoning(self.grammars.start(grammar), markers))
+            ways.append(after_reasoning(self.start_of(grammar), markers))
         elif grammar:
             prefill = "" if is_open else prefill_of(request.messages) or ""
             begun = prefill.rpartition(reasoning.closes)[2] if reasoning else prefill

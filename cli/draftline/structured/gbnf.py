@@ -1,16 +1,25 @@
-"""Checks a GBNF grammar, and rewrites it in the stricter form that llama.cpp reads.
+"""Reads a grammar in llama.cpp's GBNF, and compiles it with llguidance.
 
-llama.cpp prints a syntax error to standard error, without its line. So each one has to be found here first.
+llama.cpp's own matcher takes exponential time on an ambiguous grammar, and prints its syntax errors. Here a
+grammar without recursion becomes one regular expression. In any other, each character is a terminal of its
+own, or llguidance's greedy lexer would change the meaning.
 """
 
 import re
+from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from draftline.errors import InputError
 
-_MOST_REPEATS, _MOST_LEVELS = 2000, 256
-"""llama.cpp's limits. It counts the rules that a repetition expands to."""
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_MOST_REPEATS, _MOST_LEVELS = 10**6, 256
+_MOST_RULES, _MOST_IN_A_TERMINAL = 10_000, 500
+"""Groups count as rules. The limits keep llguidance within its stack."""
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+"""Forced text may be endless, so llguidance must not read ahead through it."""
 
 _CHARACTER = r"""(?:\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|[-trn\\"\[\]])|[^\\\0])"""
 _LEXEME = re.compile(
@@ -21,6 +30,7 @@ _LEXEME = re.compile(
     | (?P<sign> ::= | [()|] ) | (?P<other> . )""",
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
+_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
 _MALFORMED = {
     '"': "a string has no end, or an unknown escape",
     "[": "a character class has no end, or an unknown escape",
@@ -36,13 +46,11 @@ class Lexeme(NamedTuple):
 
 
 class Grammar(NamedTuple):
-    gbnf: str
+    matcher: "LLMatcher"
     subject: str
     """What an error calls it."""
     tokens: list[Lexeme]
-    """Its references to tokens, which can be checked only with a vocabulary."""
-    lines: dict[int, int]
-    """The line of each rule, by the number that llama.cpp gives the rule."""
+    """Its references to tokens. The matcher knows each as a special symbol, in this order."""
 
 
 def unusable(subject: str, line: int | None, cause: str) -> InputError:
@@ -52,20 +60,29 @@ def unusable(subject: str, line: int | None, cause: str) -> InputError:
 
 @lru_cache(maxsize=4)
 def read_gbnf(text: str, subject: str) -> Grammar:
-    """Unlike llama.cpp, this allows underscores in names, and a `|` at the start of a line."""
-    rules, checker = _rules(text, subject), _Checker(subject)
+    """Unlike llama.cpp, this allows underscores in names, a `|` that starts a line, and left recursion."""
+    from draftline.structured.matcher import FIRST_SPECIAL, UnsupportedError, fresh_matcher  # Slow to import.
+
+    rules, lark = _rules(text, subject), _Lark(subject, FIRST_SPECIAL)
     for rule in rules:
-        checker.check(rule)
+        lark.add(rule)
     defined, lexemes = {rule[0].text for rule in rules}, [one for rule in rules for one in rule]
     if missing := next((one for one in lexemes if one.kind == "name" and one.text not in defined), None):
         raise unusable(subject, missing.line, f"no rule is named {missing.text[:100]}")
     if "root" not in defined:
         raise unusable(subject, None, "no rule is named root")
-    gbnf = "\n".join(  # Without the empty string, llama.cpp would read past a last `|` into the next rule.
-        " ".join(one.text.replace("_", "--") if one.kind == "name" else one.text for one in rule) + ' ""'
-        for rule in rules
-    )
-    return Grammar(gbnf, subject, [one for one in lexemes if one.kind == "token"], checker.lines)
+    if len(lark.rules) > _MOST_RULES:
+        raise unusable(subject, None, f"it has more than {_MOST_RULES:,} rules and groups")
+    tokens = [one for _, one in lark.tokens.values()]
+    source = "".join(f"{name}: {body}\n" for name, body in lark.rules.items())
+    if len(lark.rules) <= _MOST_IN_A_TERMINAL:
+        with suppress(UnsupportedError):  # It has recursion, or names a token.
+            as_terminals = re.sub(r"\b(rule|part)(?=\d)", lambda name: name[0].upper(), source)
+            return Grammar(fresh_matcher(f"{_OPTIONS}start: RULE0\n{as_terminals}"), subject, tokens)
+    try:
+        return Grammar(fresh_matcher(f"{_OPTIONS}start: rule0\n{source}", len(tokens)), subject, tokens)
+    except UnsupportedError as error:
+        raise unusable(subject, None, str(error)) from None
 
 
 def _rules(text: str, subject: str) -> list[list[Lexeme]]:
@@ -95,62 +112,87 @@ def _rules(text: str, subject: str) -> list[list[Lexeme]]:
     return rules
 
 
-class _Checker:
-    """Checks the syntax of rules. It numbers them as llama.cpp does, where groups and repeats count too."""
+class _Lark:
+    """Checks the syntax of rules, and translates them into llguidance's dialect of Lark."""
 
-    def __init__(self, subject: str) -> None:
-        self.lines: dict[int, int] = {}
-        self._subject, self._count = subject, 0
-        self._numbers: dict[str, int] = {}
+    def __init__(self, subject: str, first_special: int) -> None:
+        self.rules: dict[str, str] = {}
+        self.tokens: dict[str, tuple[int, Lexeme]] = {}
+        self._subject, self._first_special, self._names = subject, first_special, {"root": "rule0"}
 
-    def check(self, rule: list[Lexeme]) -> None:
+    def add(self, rule: list[Lexeme]) -> None:
         if rule[0].kind != "name" or [one.text for one in rule[1:2]] != ["::="]:
             raise unusable(self._subject, rule[0].line, "expecting a rule's name and ::=")
-        self.lines[self._number(rule[0].text)] = rule[0].line
-        groups: list[int] = []
-        """The numbers of the groups that are open."""
-        size = 0
-        """How many rules the last item stands for, or 0 if there is nothing to repeat."""
+        groups: list[tuple[int, list[list[str]]]] = [(rule[0].line, [[]])]
+        """The rule and each open group in it: its line, and the items of its alternatives so far."""
         for one in rule[2:]:
-            if one.kind == "name":
-                self._number(one.text)
+            items = groups[-1][1][-1]
             if one.kind in ("name", "text", "token"):
-                size = one.text not in ('""', "[]", "[^]")
+                items.append(self._item(one))
             elif one.kind == "repeat":
-                size = self._repeated(size, one)
+                items[-1:] = [self._repeated("".join(items[-1:]), one)]
             elif one.text == "|":
-                size = 0
+                groups[-1][1].append([])
             elif one.text == "(":
-                groups.append(self._added(1, one.line))
-                size = 0
-            elif one.text == ")" and groups:
-                size = self._count - groups.pop()
+                groups.append((one.line, [[]]))
+            elif one.text == ")" and groups[1:]:
+                group = self._helper(_choice(groups.pop()[1]))
+                groups[-1][1][-1].append(group)
             else:
                 raise unusable(self._subject, one.line, _MALFORMED.get(one.text, f"unexpected {one.text!r}"))
-        if groups:
-            raise unusable(self._subject, self.lines[groups[-1]], "a ( is not closed")
+        if groups[1:]:
+            raise unusable(self._subject, groups[-1][0], "a ( is not closed")
+        self.rules[self._item(rule[0])] = self._as_loop(self._item(rule[0]), groups[0][1])
 
-    def _repeated(self, size: int, repeat: Lexeme) -> int:
+    def _as_loop(self, name: str, alternatives: list[list[str]]) -> str:
+        """Turns `a ::= x a | y` into `a ::= x* y`. An Earley parser slows down as the first recurs."""
+        optional = f"{name}{{0,1}}"
+        again = [items[:-1] for items in alternatives if items[-1:] in ([name], [optional])]
+        last = [one[:-1] if one[-1:] == [optional] else one for one in alternatives if one[-1:] != [name]]
+        if not (again and last):
+            return _choice(alternatives)
+        return f"{self._helper(_choice(again))}* {self._helper(_choice(last))}"
+
+    def _item(self, one: Lexeme) -> str:
+        if one.kind == "name":
+            return self._names.setdefault(one.text, f"rule{len(self._names)}")
+        if one.kind == "token":
+            number, _ = self.tokens.setdefault(one.text, (self._first_special + len(self.tokens), one))
+            return f"<[{number}]>"
+        if one.text.startswith('"'):
+            return " ".join(f"/{_code(letter)}/" for letter in re.findall(_CHARACTER, one.text[1:-1]))
+        if one.text == ".":
+            return "/(?s:.)/"
+        negation = "^" * one.text.startswith("[^")
+        spans = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", one.text[1 + len(negation) : -1])
+        inside = "".join(f"{_code(first)}-{_code(last or first, is_last=True)}" for first, last in spans)
+        return inside and f"/[{negation}{inside}]/"
+
+    def _repeated(self, item: str, repeat: Lexeme) -> str:
         bounds = {"*": "0,", "+": "1,", "?": "0,1"}.get(repeat.text, repeat.text[1:-1]).split(",")
-        fewest, most = int(bounds[0]), int(bounds[-1] or _MOST_REPEATS + 1)
-        is_endless = most > _MOST_REPEATS
-        times = max(fewest if is_endless else most, 1)
-        if not size:
+        fewest, most = int(bounds[0]), int(bounds[-1] or _MOST_REPEATS)
+        if not item:
             raise unusable(
                 self._subject, repeat.line, f"{repeat.text[0]} follows nothing that it could repeat"
             )
-        if size * times > _MOST_REPEATS or most < fewest:
-            cause = f"a repetition's bounds must rise, and expand to at most {_MOST_REPEATS:,} rules"
+        if fewest > min(most, _MOST_REPEATS):
+            cause = f"a repetition's bounds must rise, from at most {_MOST_REPEATS:,}"
             raise unusable(self._subject, repeat.line, cause)
-        self._added(1 if is_endless else most - fewest, repeat.line)
-        return size * times if most else 0
+        item = item if re.fullmatch(r"\w+|/[^/]*/", item) else self._helper(item)
+        return f"{item}{{{fewest},{most if most < _MOST_REPEATS else ''}}}" if most else ""
 
-    def _number(self, name: str) -> int:
-        if name not in self._numbers:
-            self._numbers[name] = self._added(1, 0)
-        return self._numbers[name]
+    def _helper(self, body: str) -> str:
+        self.rules[name := f"part{len(self.rules)}"] = body
+        return name
 
-    def _added(self, count: int, line: int) -> int:
-        self.lines[self._count] = line
-        self._count += count
-        return self._count - count
+
+def _choice(alternatives: list[list[str]]) -> str:
+    return " | ".join(" ".join(items).strip() or '""' for items in alternatives)
+
+
+def _code(letter: str, *, is_last: bool = False) -> str:
+    """Spells one character for a regular expression. Those know no surrogates, so a range steps over them."""
+    code = int(letter[2:], 16) if letter[2:] else ord(_ESCAPES.get(letter[1:], letter[-1]))
+    if 0xD800 <= code < 0xE000:
+        code = 0xD7FF if is_last else 0xE000
+    return f"\\x{{{min(code, 0x10FFFF):x}}}"

@@ -65,6 +65,11 @@ class Alphabet:
             for length in (1, 2)
         ]
 
+    @cached_property
+    def is_text(self) -> NDArray[np.bool_]:
+        """Whether each token is plain text, and neither empty nor a control token."""
+        return np.array([bool(text) and max(text) <= "\xff" for text in self.symbols])
+
     def having(self, some: str) -> NDArray[np.bool_]:
         """Whether each token has one of these symbols."""
         if some not in self._having:

@@ -3,8 +3,8 @@
 import codecs
 import io
 import json
+import re
 import stat
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import IO
 
 from draftline.errors import InputError, brief
+from draftline.reporting import Reporter
 
 MAX_PROMPT_BYTES, MAX_SETTING_BYTES = 16 * 2**20, 2**20
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 
 _CHUNK = 2**16
+_ODD_CONTROLS = re.compile(r"[\x01-\x07\x0e-\x1a]|\x1b[$(]")
+"""Text in ISO 2022, or in UTF-16 with no byte-order mark, may be valid UTF-8. Then it has these."""
 
 
 class Text(str):
@@ -86,19 +89,29 @@ def read_stream(stream: IO[bytes], subject: str, limit: int, encoding: str | Non
     if len(data) > limit:
         raise InputError(f"{subject} is larger than the limit of {limit >> 20} MiB: give a shorter one.")
     copy = io.BytesIO(data)
-    return "".join(read_chunks(copy, subject, unless_unicode(copy, encoding)))
+    return "".join(read_chunks(copy, subject, unless_unicode(copy, subject, encoding)))
 
 
-def unless_unicode(stream: IO[bytes], encoding: str | None) -> str | None:
+def unless_unicode(stream: IO[bytes], subject: str, encoding: str | None) -> str | None:
     """Returns `encoding` if the stream needs it, since one command's files need not all be saved alike."""
     if not encoding:
         return None
+    is_marked = stream.read(4).startswith(
+        (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)
+    )
+    stream.seek(0)
     try:
-        deque(read_chunks(stream, ""), maxlen=0)
+        is_ascii = True
+        for chunk in read_chunks(stream, subject):
+            if not is_marked and _ODD_CONTROLS.search(chunk):
+                return encoding
+            is_ascii &= chunk.isascii()
     except _UndecodableError:
         return encoding
     finally:
         stream.seek(0)
+    if not (is_marked or is_ascii or encoding.lower().startswith("utf")):
+        Reporter().note(f"{subject} is read as Unicode, which it seems to be, and not as {encoding}.")
     return None
 
 

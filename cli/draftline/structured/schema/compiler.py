@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from draftline.errors import InputError, brief
+from draftline.structured.matcher import Matcher, UnsupportedError
 from draftline.structured.schema.document import Schema, read_schema
 from draftline.structured.schema.guard import Guard
-from draftline.structured.schema.matching import Matcher, UnsupportedError, compiled
+from draftline.structured.schema.matching import compiled
 from draftline.structured.schema.narrowing import Narrowed, Narrowing
 from draftline.structured.schema.partial import Partial
 

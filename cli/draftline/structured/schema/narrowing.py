@@ -8,12 +8,13 @@ properties that are named. It is wider where no grammar can express a keyword, a
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
+from draftline.structured.matcher import UnsupportedError
 from draftline.structured.schema.document import ANYTHING, KEYWORDS, MOST_PARTS, NOTHING, Schema
 from draftline.structured.schema.guard import Validator, hashable, is_long_integer
-from draftline.structured.schema.matching import UnsupportedError, is_possible
+from draftline.structured.schema.matching import is_possible
 from draftline.structured.schema.patterns import FORMATS, for_llguidance, matches
 
 Narrowed = dict[str, Any] | bool
@@ -31,6 +32,8 @@ _GUARDED = {
     *("not", "if", "oneOf", "contains", "uniqueItems", "propertyNames", "minProperties", "maxProperties"),
     *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
 }
+_MOST_KEY_PATTERNS = 100
+"""llguidance compares each with every other."""
 
 
 class Narrowing:
@@ -130,15 +133,15 @@ class Narrowing:
     def _unnamed_properties(self, parts: _Parts, keys: _Parts, named: dict[str, Narrowed]) -> dict[str, Any]:
         patterns = dict.fromkeys(one for own in _every(parts, "patternProperties") for one in own)
         others = [part.get("additionalProperties", ANYTHING) for part in parts]
+        if len(patterns) > _MOST_KEY_PATTERNS:
+            raise UnsupportedError(f"an object has more than {_MOST_KEY_PATTERNS} patternProperties")
         self.needs_guard |= len(patterns) > 1
         by_pattern: dict[str, Narrowed] = {}
         for pattern in patterns:
             own = [part.get("patternProperties", {}).get(pattern) for part in parts]
             value = self.value(other if one is None else one for one, other in zip(own, others, strict=True))
-            together = dict.fromkeys([*by_pattern, rewritten := self._pattern(pattern)], True)
-            with suppress(UnsupportedError):  # llguidance refuses patterns that overlap. The first one stays.
-                if is_possible({"type": "object", "patternProperties": together}):
-                    by_pattern.setdefault(rewritten, value)
+            by_pattern.setdefault(self._pattern(pattern), value)
+        by_pattern = {pattern: by_pattern[pattern] for pattern in _disjoint([*by_pattern])}
 
         is_needed = _counts(parts, "Properties").get("minProperties", 0) > len(named) and not patterns
         is_described = any(named.values()) or patterns
@@ -288,3 +291,16 @@ def _key_pattern(keys: _Parts) -> str:
     lengths = _counts(keys, "Length")
     by_length = rf"^[\s\S]{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$"
     return next(iter(_every(keys, "pattern")), by_length if lengths else "")
+
+
+def _disjoint(patterns: list[str]) -> list[str]:
+    """llguidance refuses patterns for keys that overlap. Of those, the first one stays."""
+
+    def are_disjoint(some: list[str]) -> bool:
+        with suppress(UnsupportedError):
+            return is_possible({"type": "object", "patternProperties": dict.fromkeys(some, True)})
+        return False
+
+    if not patterns or are_disjoint(patterns):
+        return patterns
+    return reduce(lambda kept, one: [*kept, one] if are_disjoint([*kept, one]) else kept, patterns, [])

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import regex
 
-from draftline.structured.schema.matching import UnsupportedError, is_possible
+from draftline.structured.matcher import UnsupportedError
+from draftline.structured.schema.matching import is_possible
 
 _DATE = r"[12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _LEAP_DAY = r"(19|20)(0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
