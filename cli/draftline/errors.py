@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NoReturn
 
+WITHOUT_DRAFT = "Going on without the draft model."
 CUT_SHORT = 3
 """The exit status when a limit ends an answer that is of no use unless it is whole, such as JSON."""
 

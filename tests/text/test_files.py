@@ -61,8 +61,9 @@ def test_a_legacy_encoding_is_never_guessed(tmp_path, text, encoding):
 
 @pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_unicode_file_is_read_as_such_whatever_encoding_is_named(tmp_path, saved_as):
-    (path := tmp_path / "f").write_bytes(TEXT.encode(saved_as))
-    assert read_text(path, "file", 2**20, "cp1252") == TEXT
+    for text in (TEXT, f"\a{TEXT}\x1b(B"):  # The second is as from a terminal.
+        (path := tmp_path / "f").write_bytes(text.encode(saved_as))
+        assert read_text(path, "file", 2**20, "cp1252") == text
 
 
 @pytest.mark.parametrize(("packing", "name"), [(gzip, "f.gz"), (bz2, "f.bz2"), (lzma, "f.XZ")])

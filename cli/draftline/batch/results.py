@@ -164,7 +164,7 @@ class Results:
         beside = self.path.resolve().with_name(f".{self.path.name}.{ending}")
         if os.access(beside.parent, os.W_OK):
             return beside
-        (folder := folders.cache("batches")).mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder := folders.data("batches")).mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder / hashlib.sha256(bytes(beside)).hexdigest()[:32]
 
 

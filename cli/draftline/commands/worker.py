@@ -1,17 +1,11 @@
 """`draftline worker` lends this machine's devices to a draftline on another."""
 
 from ipaddress import ip_address
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from draftline.commands.options import with_options
+from draftline.commands.options import option, with_options
 from draftline.errors import InputError, brief
 from draftline.settings.addresses import DEFAULT_PORT, address_text
-
-
-def _option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Worker", **more)
 
 
 @with_options(["threads", "kernels", "verbose"], profiles=False)
@@ -19,16 +13,16 @@ def worker(
     _profile: None,
     flags: dict[str, object],
     host: Annotated[
-        str, _option("--host", "ADDRESS", "Where to listen. Only this machine can reach the default.")
+        str, option("--host ADDRESS", "Where to listen. Only this machine can reach the default.")
     ] = "127.0.0.1",
-    port: Annotated[int, _option("--port", "N", "0 takes any free one.", min=0, max=65535)] = DEFAULT_PORT,
+    port: Annotated[int, option("--port N", "0 takes any free one.", min=0, max=65535)] = DEFAULT_PORT,
     lent: Annotated[
         float | None,
-        _option("--memory", "GB", "The most memory to lend, of each device. Default: all that is free."),
+        option("--memory GB", "The most memory to lend, of each device. Default: all that is free."),
     ] = None,
     cache: Annotated[
         bool,
-        _option("--cache", None, "Keep the weights that arrive on disk, so that they are sent only once."),
+        option("--cache", "Keep the weights that arrive on disk, so that they are sent only once."),
     ] = False,
 ) -> None:
     """Lend this machine's GPUs, or else its CPU, to another that runs draftline with --rpc.

@@ -30,7 +30,7 @@ from draftline.drafting.policies import Policy, policy_for
 from draftline.drafting.round import Round
 from draftline.drafting.search import chances, deepen
 from draftline.drafting.tree import Tree, likeliest_nodes
-from draftline.errors import RunError
+from draftline.errors import WITHOUT_DRAFT, RunError
 from draftline.settings.schema import MAX_PARALLEL
 
 _LONGEST_CHAIN = 32
@@ -121,7 +121,7 @@ class Planner:
         except RunError as error:
             if not self.sources:
                 raise
-            self._note(f"Going on without the draft model. {error}")
+            self._note(f"{WITHOUT_DRAFT} {error}")
             self.sources, self.has_lost_draft = {}, True
             self.start_from(self.known)
             for job in self._policies:

@@ -15,12 +15,11 @@ from draftline.engine.loop import EngineLoop
 from draftline.engine.model_drafter import model_drafter
 from draftline.engine.notes import Notes
 from draftline.engine.prompt_cache import PromptCache
-from draftline.errors import DraftlineError
+from draftline.errors import WITHOUT_DRAFT, DraftlineError
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair, fetch_pair, may_drop_draft
 from draftline.placement.planner_cache import PlannerCache
-from draftline.placement.siblings import WITHOUT_DRAFT
 from draftline.settings.schema import MAX_CONTEXT, Settings
 
 

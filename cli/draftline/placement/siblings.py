@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from draftline.backend.kernels.instruction_sets import cpu
-from draftline.errors import DraftlineError, InputError, RunError
+from draftline.errors import WITHOUT_DRAFT, DraftlineError, InputError, RunError
 from draftline.models import hub, sources
 from draftline.models.header import Header
 from draftline.models.vocabularies import compare
@@ -16,7 +16,6 @@ from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 from draftline.storage import records
 
-WITHOUT_DRAFT = "Going on without the draft model."
 _FALLBACK = "Drafts will come from repeated text alone"
 
 

@@ -6,6 +6,7 @@ own, or llguidance's greedy lexer would change the meaning.
 """
 
 import re
+import threading
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _MOST_REPEATS, _MOST_LEVELS = 10**6, 256
 _MOST_RULES, _MOST_IN_A_TERMINAL = 10_000, 500
 """Groups count as rules. The limits keep llguidance within its stack."""
+_STACK_BYTES, _stack_size_lock = 2**28, threading.Lock()
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 """Forced text may be endless, so llguidance must not read ahead through it."""
 
@@ -61,7 +63,7 @@ def unusable(subject: str, line: int | None, cause: str) -> InputError:
 @lru_cache(maxsize=4)
 def read_gbnf(text: str, subject: str) -> Grammar:
     """Unlike llama.cpp, this allows underscores in names, a `|` that starts a line, and left recursion."""
-    from draftline.structured.matcher import FIRST_SPECIAL, UnsupportedError, fresh_matcher  # Slow to import.
+    from draftline.structured.matcher import FIRST_SPECIAL, UnsupportedError  # Slow to import.
 
     rules, lark = _rules(text, subject), _Lark(subject, FIRST_SPECIAL)
     for rule in rules:
@@ -78,11 +80,26 @@ def read_gbnf(text: str, subject: str) -> Grammar:
     if len(lark.rules) <= _MOST_IN_A_TERMINAL:
         with suppress(UnsupportedError):  # It has recursion, or names a token.
             as_terminals = re.sub(r"\b(rule|part)(?=\d)", lambda name: name[0].upper(), source)
-            return Grammar(fresh_matcher(f"{_OPTIONS}start: RULE0\n{as_terminals}"), subject, tokens)
+            return Grammar(_compiled(f"start: RULE0\n{as_terminals}", 0), subject, tokens)
     try:
-        return Grammar(fresh_matcher(f"{_OPTIONS}start: rule0\n{source}", len(tokens)), subject, tokens)
+        return Grammar(_compiled(f"start: rule0\n{source}", len(tokens)), subject, tokens)
     except UnsupportedError as error:
         raise unusable(subject, None, str(error)) from None
+
+
+def _compiled(lark: str, specials: int) -> "LLMatcher":
+    """Compiles on a thread with a large stack, on which llguidance follows one rule into the next."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from draftline.structured.matcher import fresh_matcher
+
+    with ThreadPoolExecutor(1) as thread, _stack_size_lock:  # Only the start needs the lock.
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            work = thread.submit(fresh_matcher, _OPTIONS + lark, specials)
+        finally:
+            threading.stack_size(usual)
+    return work.result()
 
 
 def _rules(text: str, subject: str) -> list[list[Lexeme]]:

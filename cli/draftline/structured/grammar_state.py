@@ -12,6 +12,8 @@ from draftline.structured.gbnf import Grammar, Lexeme, unusable
 from draftline.structured.matcher import FIRST_SPECIAL, Matcher
 from draftline.structured.token_masks import Alphabet, TokenMask
 
+_PATIENCE_SECONDS = 0.5
+"""Every request waits for a matcher, and a very ambiguous grammar makes it slower with each token."""
 _LONGEST_FORCED = 12
 _MOST_READINGS = 8
 """A token may fit both as text and by its number. Dropping further readings lets no wrong token in."""
@@ -94,9 +96,8 @@ def start_of(grammar: Grammar, alphabet: Alphabet, tokenize: Callable[[str], lis
 
         return covers
 
-    return GrammarPosition(
-        alphabet, [*map(test_for, grammar.tokens)], [_Reading(Matcher(grammar.matcher), array("i"))]
-    )
+    start = _Reading(Matcher(grammar.matcher, _PATIENCE_SECONDS), array("i"))
+    return GrammarPosition(alphabet, [*map(test_for, grammar.tokens)], [start])
 
 
 def _spans(

@@ -5,10 +5,9 @@ tokens at each step, so no mask over the whole vocabulary is needed. And a tool 
 JSON can be translated on its way in.
 """
 
-import threading
+import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import compress
 
@@ -18,12 +17,7 @@ FIRST_SPECIAL = 257
 """After the bytes and the end of the text come special symbols, which only a grammar can name."""
 
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=500_000)
-_STACK_BYTES = 2**28
-"""llguidance follows one rule into the next on the stack. Only the pages that it touches take memory."""
-_starting = threading.Lock()
-_USUAL_SECONDS, _MOST_SLOW_SECONDS = 0.002, 0.5
-"""Every request waits for a matcher. If its unusually slow checks add up to this much at one place in the
-text, as in a very ambiguous grammar, it accepts nothing more."""
+_USUAL_SECONDS = 0.002
 
 
 class UnsupportedError(Exception):
@@ -51,30 +45,26 @@ def _tokenizer(specials: int) -> LLTokenizer:
 
 def fresh_matcher(grammar: str, specials: int = 0) -> LLMatcher:
     """Compiles a grammar in one of llguidance's formats. Other threads run meanwhile."""
-    with ThreadPoolExecutor(1) as thread:
-        with _starting:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                work = thread.submit(LLMatcher, _tokenizer(specials), grammar, log_level=0, limits=_LIMITS)
-            finally:
-                threading.stack_size(usual)
-        matcher = work.result()
-    if matcher.is_error():
+    if (matcher := LLMatcher(_tokenizer(specials), grammar, log_level=0, limits=_LIMITS)).is_error():
         cause = matcher.get_error().strip().partition("\n")[0]
         raise UnsupportedError(f"llguidance refuses it ({cause[:200]})")
     return matcher
 
 
 class Matcher:
-    """Answers questions about any start of a valid text. It rolls back and reads on to get there."""
+    """Answers questions about any start of a valid text. It rolls back and reads on to get there.
 
-    def __init__(self, fresh: LLMatcher) -> None:
+    Once its unusually slow checks at one place in the text add up to `patience` seconds, it accepts nothing.
+    """
+
+    def __init__(self, fresh: LLMatcher, patience: float = math.inf) -> None:
+        self._patience = patience
         self._fresh, self._matcher = fresh, fresh.deep_copy()
         self._text: Sequence[int] = ()
         self._furthest, self._slow_seconds = 0, 0.0
 
     def accepts(self, text: Sequence[int], more: Sequence[int]) -> bool:
-        if self._slow_seconds > _MOST_SLOW_SECONDS:
+        if self._slow_seconds > self._patience:
             return False
         if len(text) > self._furthest:
             self._furthest, self._slow_seconds = len(text), 0.0
@@ -85,7 +75,7 @@ class Matcher:
 
     def next_bytes(self, text: Sequence[int]) -> bytes:
         """The bytes that may come next."""
-        bias = self._at(text).compute_logit_bias() if self._slow_seconds <= _MOST_SLOW_SECONDS else b""
+        bias = self._at(text).compute_logit_bias() if self._slow_seconds <= self._patience else b""
         return bytes(compress(range(256), bias))
 
     def is_complete(self, text: Sequence[int]) -> bool:

@@ -20,7 +20,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 
 _CHUNK = 2**16
 _ODD_CONTROLS = re.compile(r"[\x01-\x07\x0e-\x1a]|\x1b[$(]")
-"""Text in ISO 2022, or in UTF-16 with no byte-order mark, may be valid UTF-8. Then it has these."""
+"""Text in ISO 2022, or in UTF-16 with no byte-order mark, may look like ASCII. Then it has these."""
 
 
 class Text(str):
@@ -101,15 +101,16 @@ def unless_unicode(stream: IO[bytes], subject: str, encoding: str | None) -> str
     )
     stream.seek(0)
     try:
-        is_ascii = True
+        is_ascii, has_controls = True, False
         for chunk in read_chunks(stream, subject):
-            if not is_marked and _ODD_CONTROLS.search(chunk):
-                return encoding
             is_ascii &= chunk.isascii()
+            has_controls |= bool(_ODD_CONTROLS.search(chunk))
     except _UndecodableError:
         return encoding
     finally:
         stream.seek(0)
+    if is_ascii and has_controls and not is_marked:
+        return encoding
     if not (is_marked or is_ascii or encoding.lower().startswith("utf")):
         Reporter().note(f"{subject} is read as Unicode, which it seems to be, and not as {encoding}.")
     return None
