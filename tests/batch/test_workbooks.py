@@ -94,7 +94,7 @@ def test_any_text_comes_back_from_a_workbook(tmp_path):
 
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     def peak(count):
-        texts = [f"{n} {'é' * 700}" for n in range(count)]
+        texts = [f"{n} {'é' * 7000}" for n in range(count)]
         with xlsxwriter.Workbook(source := tmp_path / "in.xlsx") as book:  # With shared strings, as Excel's.
             book.add_worksheet().write_column(0, 0, ["prompt", *texts])
         tracemalloc.start()
@@ -104,7 +104,8 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
         tracemalloc.stop()
         return most
 
-    assert peak(300) * 1.5 > peak(3000)
+    # The further rows hold 19 MB. A peak moves by about 0.6 MB with the timing of the garbage collector.
+    assert peak(3000) - peak(300) < 2e6
 
 
 def test_a_number_keeps_the_zeros_of_its_format_and_only_a_true_percentage_is_scaled(tmp_path):
