@@ -7,6 +7,7 @@ import typer
 from draftline.commands.failures import exit_status
 from lab.accuracy import accuracy
 from lab.article import article
+from lab.barriers import barriers
 from lab.batching import batching
 from lab.clients import clients
 from lab.cost import cost
@@ -31,6 +32,7 @@ from lab.workers import workers
 app = typer.Typer(add_completion=False, help="draftline's benchmarks. Run them on an idle machine.")
 _MEASURING = (
     cost,
+    barriers,
     fresh,
     lengths,
     batching,

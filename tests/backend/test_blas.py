@@ -56,9 +56,10 @@ def asked(main_gguf, draft_gguf, kernels):
     )
 
 
-def test_left_in_a_context_it_aborts_on_our_nodes(blas, asked):
-    done = blas(*asked, "-v", unguarded="yes")
-    assert (done.returncode, "unsupported op CUSTOM" in done.stderr) == (1, True)
+def test_left_in_a_context_it_would_take_products_from_our_kernels(blas, asked):
+    asked = (*asked, "--logprobs", 0)
+    guarded, unguarded = (json.loads(blas(*asked, unguarded=word).stdout) for word in ("", "yes"))
+    assert guarded["logprobs"] == json_of(*asked)["logprobs"] != unguarded["logprobs"]
 
 
 def test_our_kernels_run_beside_it(blas, asked):

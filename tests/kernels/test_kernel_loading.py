@@ -61,10 +61,10 @@ def test_a_cache_that_cannot_be_written_costs_only_a_build(empty_cache, ask):
     ("sabotage", "cause"),
     [
         (["-include", "absent.h"], "did not compile"),
-        (["-include", HARNESS / "finds_no_format.h"], "self-test (the hook did not take"),
+        (["-include", HARNESS / "finds_no_format.h"], "self-test (the kernels did not take"),
         (["-include", HARNESS / "wrong_infinity.h"], "self-test (attention is wrong"),
     ],
-    ids=["compile", "hook", "wrong"],
+    ids=["compile", "nothing taken", "wrong"],
 )
 def test_a_bad_build_is_never_used_or_kept(
     empty_cache, tmp_path, monkeypatch, main_gguf, notes, sabotage, cause

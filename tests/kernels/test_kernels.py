@@ -120,7 +120,7 @@ def test_products_of_odd_shapes_have_the_same_bits_at_any_width_on_any_threads(r
         reference.error(whole.reshape(1, -1), reference.product(kind, weights, x).reshape(1, -1))
         < PRODUCT_TOLERANCE
     )
-    for width in range(1, 15) if rows == 99 else (1, 5, 13):
+    for width in range(1, 20) if rows == 99 else (1, 5, 13):
         assert np.array_equal(runner.product(kind, weights, x[-width:], 1 + width % 7), whole[-width:])
 
 
@@ -143,6 +143,18 @@ def test_the_largest_weights_cannot_overflow_a_sum(runner, kind, byte):
     weights = reference.random_weights(rng, kind, 16, 256, fill=byte)
     expected = reference.product(kind, weights, x)
     assert np.abs(runner.product(kind, weights, x, 2) - expected).max() <= 0.01 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_no_weights_can_overflow_a_run_of_the_largest_activations(runner, name):
+    """Every activation has the same size, and every weight is the one that is furthest from zero."""
+    rng, kind = np.random.default_rng(0), GGMLQuantizationType[name]
+    weights = reference.random_weights(rng, kind, 16, 256, fill=0xFF if name == "Q4_K" else 0)
+    weights[:, 192:208] = 0x80  # Q6_K's largest scales. A row of Q4_K ends before them.
+    x = np.repeat(np.float32([1, -1]), 8 * 256).reshape(16, 256)
+    for width in (1, 16):
+        expected = reference.product(kind, weights, x[:width])
+        assert reference.error(runner.product(kind, weights, x[:width], 1), expected) < PRODUCT_TOLERANCE
 
 
 def test_weights_with_the_signs_of_the_activations_cannot_overflow_a_sum(runner):
@@ -240,12 +252,29 @@ def test_attention_has_the_same_bits_on_more_threads_than_heads(runner, heads, c
         )
 
 
-def test_attention_does_not_depend_on_where_its_cells_lie(runner):
-    """In a tree, a node's ancestors have other branches between them."""
+def test_attention_does_not_depend_on_where_its_cells_lie_in_a_segment(runner):
+    """In a tree, a node's ancestors have other branches between them, which other nodes see."""
     queries, cache, mask = attention_inputs()
-    _, spread, _ = attention_inputs(cells=768)
-    places = np.sort(np.random.default_rng(1).choice(768, 256, replace=False))
-    spread_mask = np.full((50, 768), -np.inf, np.float16)
-    spread[0][places], spread[1][places], spread_mask[:, places] = *cache, mask
-    expected = runner.attention(queries, cache, mask, 2)
-    assert np.array_equal(runner.attention(queries, spread, spread_mask, 2), expected)
+    results = []
+    for rng in map(np.random.default_rng, (1, 2)):
+        _, spread, _ = attention_inputs(cells=512)
+        places = np.concatenate([first + np.sort(rng.choice(128, 64, False)) for first in range(0, 512, 128)])
+        spread_mask = np.full((50, 512), -np.inf, np.float16)
+        spread[0][places], spread[1][places], spread_mask[:, places] = *cache, mask
+        spread_mask[0] = np.where(rng.random(512) < 0.5, 0, -np.inf)
+        results.append(runner.attention(queries, spread, spread_mask, 2)[1:])
+    assert np.array_equal(*results)
+    assert reference.error(results[0], reference.attention(queries, cache, mask)[1:]) < ATTENTION_TOLERANCE
+
+
+@pytest.mark.parametrize("size", [32, 64, 96, 128])
+def test_attention_over_a_cache_in_q8_0(runner, size):
+    queries, cache, mask = attention_inputs(size=size)
+    stored = [gguf.quantize(part.astype(np.float32), GGMLQuantizationType.Q8_0) for part in cache]
+    keys, values = (gguf.dequantize(part, GGMLQuantizationType.Q8_0) for part in stored)
+    whole = runner.attention(queries, stored, mask, 1)
+    # The kernel rounds keys to F16.
+    expected = reference.attention(queries, [keys.astype(np.float16), values], mask)
+    assert reference.error(whole, expected) < ATTENTION_TOLERANCE
+    for width in (1, 7):
+        assert np.array_equal(runner.attention(queries[-width:], stored, mask[-width:], 3), whole[-width:])

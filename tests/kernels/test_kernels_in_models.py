@@ -149,7 +149,7 @@ def test_streamed_weights_keep_their_bits_and_skipped_layers_come_back(kernels, 
 
 @pytest.mark.parametrize(
     ("kind", "layout", "words"),
-    [("TQ2_0", Layout(), "the product with blk.0."), ("Q8_0", Layout(key_type="q8_0"), "a cache in q8_0")],
+    [("TQ2_0", Layout(), "the product with blk.0."), ("Q8_0", Layout(key_type="q4_0"), "a cache in q4_0")],
 )
 def test_a_survey_names_the_first_node_that_is_left_to_ggml(kernels, tmp_path, kind, layout, words):
     with closing(Weights(tiny.write_gguf(tmp_path / "m.gguf", kind=kind), kernels=kernels)) as weights:

@@ -1,6 +1,6 @@
 """Runs real passes of tiny models through a build of the kernels with AddressSanitizer and UBSan.
 
-The harness of `test_kernels.py` has no ggml, so only this reaches `hook.c`, `nodes.c` and `cell_order.c`.
+The harness of `test_kernels.py` has no ggml, so only this reaches the planning of a pass and its stages.
 """
 
 import os

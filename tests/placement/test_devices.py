@@ -121,7 +121,7 @@ def test_trees_and_going_back_across_devices(kernels, exact_gguf, worker, trees,
     for history, tokens, parents, expected in trees:
         for row, alone in zip(model.score(history, 1, tokens, parents), expected, strict=True):
             assert np.allclose(row, alone, atol=0.1)
-    assert (model.cache.model._workspace.nodes_taken > 0) == (sum(counts) < 3)
+    assert (model.cache.model.workspace.nodes_taken > 0) == (sum(counts) < 3)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "lfm2", "qwen3moe"])
@@ -188,7 +188,7 @@ def test_experts_on_the_cpu_run_on_our_kernels(kernels, tmp_path, worker):
             first.append(
                 engine.generate("Hi", temperature=0, max_tokens=1, logprobs=0).logprobs[0]["logprob"]
             )
-            taken.append((workspace := engine._pair.main._workspace) and workspace.nodes_taken)
+            taken.append((workspace := engine._pair.main.workspace) and workspace.nodes_taken)
     assert (taken, first) == ([None, 3, 6], pytest.approx([first[0]] * 3, abs=0.1))
 
 

@@ -1,6 +1,7 @@
 """Tiny GGUFs of llama.cpp's other architectures, with random weights: the tiny Llama, and what each adds."""
 
 import zlib
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -125,7 +126,7 @@ _DIFFERENCES = {
 NAMES = tuple(name for name in _DIFFERENCES if name != "gemma2")
 
 
-def write(path, architecture, noise=0.0, changed=None):
+def write(path, architecture, noise=0.0, changed=None, kind="Q8_0"):
     metadata, without, layers = _DIFFERENCES[architecture]
     tensors = {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
     tensors |= {"token_embd_norm.weight": (WIDTH,)} if architecture == "lfm2" else {}
@@ -133,16 +134,26 @@ def write(path, architecture, noise=0.0, changed=None):
 
     def edit(writer):
         for key, value in (metadata | (changed or {})).items():
-            add = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32}[type(value)]
-            add(f"{architecture}.{key}", value)
+            add = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32}
+            add.get(type(value), writer.add_string)(f"{architecture}.{key}", value)
         for name, shape in tensors.items():
             as_floats = (
                 len(shape) == 1 or shape[-1] % 32 or "gate_inp" in name
             )  # As llama.cpp's quantizer has it.
-            kind = gguf.GGMLQuantizationType["F32" if as_floats else "Q8_0"]
-            writer.add_tensor(name, gguf.quantize(_values(name, shape), kind), raw_dtype=kind)
+            own = gguf.GGMLQuantizationType["F32" if as_floats else kind]
+            writer.add_tensor(name, gguf.quantize(_values(name, shape), own), raw_dtype=own)
 
-    return tiny.write_gguf(path, noise=noise, architecture=architecture, edit=edit, without=without)
+    return tiny.write_gguf(
+        path, noise=noise, architecture=architecture, edit=edit, without=without, kind=kind
+    )
+
+
+def write_deep(path, architecture, layers):
+    """A Llama or a dense Qwen with more than the usual two layers."""
+    metadata, without, (layer, *_) = _DIFFERENCES[architecture]
+    deeper = {architecture: (metadata, without, [layer] * layers)}
+    with patch.object(tiny, "LAYERS", layers), patch.dict(_DIFFERENCES, deeper):
+        return write(path, architecture)
 
 
 def _values(name, shape):

@@ -18,7 +18,7 @@ from draftline.backend.kernels.reference import PLAIN
 
 HARNESS = Path(__file__).parents[1] / "kernels" / "harness"
 KEPT = Path(__file__).parents[2] / ".pytest_cache" / "d"
-USERS_OF_GGML = ("hook.c", "nodes.c")
+USERS_OF_GGML = ("backend.c", "fusion.c", "nodes.c", "plan.c")
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # Instrumented or emulated, the kernels take many minutes to compile if everything is inlined.
 QUICKLY = ["-O1", "-Dalways_inline=unused", "-fno-inline"]
@@ -119,8 +119,10 @@ class Harness:
 
     def attention(self, queries, cache, mask, threads, variant=PLAIN):
         sinks = [] if variant.sinks is None else [variant.sinks]
-        sizes = (*mask.shape, queries.shape[1], *cache[0].shape[1:], cache[1].shape[2])
-        words = [threads, "attention", *sizes, variant.soft_cap, variant.max_bias, len(sinks)]
+        quantized = cache[0].dtype == np.uint8
+        numbers = [part.shape[2] // 34 * 32 if quantized else part.shape[2] for part in cache]
+        sizes = (*mask.shape, queries.shape[1], cache[0].shape[1], *numbers)
+        words = [threads, "attention", *sizes, variant.soft_cap, variant.max_bias, len(sinks), int(quantized)]
         return self._run(words, [queries, *cache, mask, *sinks]).reshape(*queries.shape[:2], -1)
 
     def close(self):

@@ -5,7 +5,7 @@ import os
 import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import llama_cpp
 import numpy as np
@@ -18,6 +18,7 @@ from draftline.backend.checkpoints import Checkpoints
 from draftline.backend.kernels.native import Workspace
 from draftline.backend.layout import CELL_PADDING, Layout
 from draftline.backend.sequences import SEQUENCES, Sequences
+from draftline.backend.thread_pool import ThreadPool
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.weights import Weights
 from draftline.backend.windows import WindowedSequences
@@ -50,6 +51,7 @@ class Context:
         layout: Layout = _DEFAULT_LAYOUT,
         tuner: ThreadTuner | None = None,
         abort: library.AbortFlag | None = None,
+        pool: ThreadPool | None = None,
     ) -> None:
         self.weights, self.vocab_size = weights, weights.vocab_size
         self.can_branch = self.is_head or not weights.is_recurrent
@@ -65,9 +67,14 @@ class Context:
         """The number of threads that the latest pass used."""
         self._capacity = layouts.widest_pass(on_gpu=bool(weights.offload))
         self._tuner, self._abort = tuner, abort
-        self._workspace: Workspace | None = None
+        self.workspace: Workspace | None = None
+        if packed := weights.packed:
+            self.workspace = Workspace(packed.kernels, threads, packed.pointer)
+            weights.resources.callback(self.workspace.close)
+        self._pool = pool or ThreadPool(threads)
         self._layout = layout._replace(windows=layout.windows if weights.window and self.can_branch else 0)
         self.handle = self._open(threads)
+        self._pool.attach(self.handle)
         self.arithmetic: tuple[object, ...] = (
             *weights.arithmetic,
             0 < weights.original_context < llama_cpp.llama_n_ctx(self.handle),
@@ -87,7 +94,11 @@ class Context:
     @property
     def node_left(self) -> str | None:
         """Names a node that llama.cpp has run and whose result may depend on a pass's width, or is None."""
-        return (self._workspace.node_left or None) if self._workspace else "every node"
+        if not self.workspace:
+            return "every node"
+        return (
+            "the layers that are not on the CPU" if self.weights.offload else self.workspace.node_left or None
+        )
 
     @property
     def spare_leaves(self) -> int:
@@ -95,18 +106,18 @@ class Context:
 
     def survey(self) -> None:
         """Makes later passes compute nothing: they only inspect the graph to find `node_left`."""
-        if self._workspace:
-            self._workspace.survey()
+        if self.workspace:
+            self.workspace.survey()
 
     def limit_outputs(self, capacity: int, rows: NDArray[np.int32]) -> None:
         """Scores only the tokens in `rows`, and all others very low. Without our kernels it does nothing."""
-        if self._workspace:
-            self._workspace.shortlist(self.vocab_size, capacity, rows)
+        if self.workspace:
+            self.workspace.shortlist(self.vocab_size, capacity, rows)
 
     def skip_layers(self, layers: Sequence[int]) -> None:
         """Makes later passes skip these layers. This needs our kernels."""
-        assert self._workspace
-        self._workspace.skip(layers)
+        assert self.workspace
+        self.workspace.skip(layers)
 
     def tapped(self, slot: int) -> States:
         """Returns the hidden states of the tokens that `slot` read in the last `extend`. It needs a `tap`."""
@@ -198,8 +209,8 @@ class Context:
 
     def _process(self, kind: int) -> None:
         """Runs the batch through the decoder or the encoder, or raises."""
-        if self._workspace:
-            self._workspace.begin_pass(self._batch.width, self._batch.positions, self._batch.owners)
+        if self.workspace:
+            self.workspace.begin_pass(self._batch.width, self._batch.positions, self._batch.owners)
         if not (status := llama_cpp.llama_process(self.handle, kind, self._batch.handle)):
             return
         if status == _ABORTED:
@@ -238,17 +249,13 @@ class Context:
         params.type_k, params.type_v = _type_number(layout.key_type), _type_number(layout.value_type)
         params.n_threads = params.n_threads_batch = threads
         params.no_perf = True
-        if packed := weights.packed:
-            self._workspace = Workspace(packed.kernels, threads, packed.pointer)
-            weights.resources.callback(self._workspace.close)
-            params.cb_eval = ctypes.cast(packed.kernels.hook, llama_cpp.ggml_backend_sched_eval_callback)
-            params.cb_eval_user_data = ctypes.c_void_p(self._workspace.pointer)
         return params
 
     def _open(self, threads: int) -> llama_cpp.llama_context_p:
         weights, params = self.weights, self._parameters(threads)
         blame = weights.unloadable("its shapes failed a consistency check")
-        with weights.registry(), _row_lists(wanted=not weights.offload), library.slow_call(blame):
+        adopting = self.workspace.adopting() if self.workspace else nullcontext()
+        with adopting, weights.registry(), _row_lists(wanted=not weights.offload), library.slow_call(blame):
             context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(
                 weights.handle, params
             )

@@ -132,7 +132,7 @@ def without_accelerators() -> Iterator[None]:
     """Hides ggml's accelerators while a model or context for our kernels is created.
 
     llama.cpp adds BLAS, the default on a Mac, to every context. BLAS would claim the matrix products of a
-    wide pass, and abort on finding that they have become our nodes.
+    wide pass, and a token's bits would then depend on the width.
     """
     with registry_lock, ExitStack() as undo:
         for backend in dict.fromkeys(map(_backend_of, _of_type(_ACCELERATOR))):

@@ -14,6 +14,7 @@ from draftline.backend.kernels import loader as kernels
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.errors import UnavailableError
 from draftline.backend.kernels.native import Kernels, Streaming
+from draftline.backend.thread_pool import ThreadPool
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.threads import default_threads, most_threads
 from draftline.backend.weights import Weights
@@ -150,7 +151,7 @@ class Loader:
         repack = chosen is not None or alone.host_weights + alone.host_cache + memory.RESERVE < memory.total()
         with_head = pair.head is not None if main else pair.draft is not None and pair.draft.part == "MTP"
         options: dict[str, Any] = {"context_size": placement.context, "layout": placement.layout}
-        options |= {"threads": threads, "tuner": tuner, "abort": self.abort}
+        options |= {"threads": threads, "tuner": tuner, "abort": self.abort, "pool": self._pool}
         if main and header.part == "self":
             self.check_self_drafting(whole)
             skipped = layers_to_skip(main.weights, whole.footprint, self.threads, self._reporter)
@@ -177,6 +178,10 @@ class Loader:
                 context = Context(weights, **options)
             undo.pop_all()
         return context
+
+    @cached_property
+    def _pool(self) -> ThreadPool:
+        return ThreadPool(self._settings.threads or most_threads())
 
     @cached_property
     def _kernels(self) -> Kernels | UnavailableError:

@@ -1,3 +1,3 @@
-// Sabotages a build, so that the hook takes no matrix product.
+// Sabotages a build, so that the kernels take no matrix product.
 #include <string.h>
 #define strcmp(a, b) 1

@@ -2,7 +2,7 @@
 // Each call on standard input is one of these lines, followed by its arrays. Every buffer has its exact size.
 //
 //   THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS [EXPERTS CHOICES INPUTS_PER_TOKEN]
-//   THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS KEY_SIZE VALUE_SIZE SOFT_CAP MAX_BIAS HAS_SINKS
+//   THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS KEY_SIZE VALUE_SIZE SOFT_CAP MAX_BIAS HAS_SINKS IS_Q8_0
 //
 // The answer on standard output is a line with the result's size in bytes, followed by the result.
 #include <math.h>
@@ -13,6 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cell_order.h"
 #include "kernels.h"
 
 enum { MAX_THREADS = 64, MAX_ARRAYS = 5, SECONDS_FOR_A_CALL = 120 };
@@ -32,7 +33,12 @@ static void *take(size_t bytes) {
 }
 
 static by_head take_heads(long rows, long heads, size_t head_bytes) {
-    return (by_head){take(rows * heads * head_bytes), heads * head_bytes, head_bytes};
+    return (by_head){take(rows * heads * head_bytes), heads * head_bytes, head_bytes, false};
+}
+
+static by_head take_cache(long cells, long heads, long size, bool quantized) {
+    by_head cache = take_heads(cells, heads, quantized ? size / 32 * 34 : 2 * size);
+    return cache.quantized = quantized, cache;
 }
 
 static void run(int thread) {
@@ -60,7 +66,9 @@ static void run_on_all_threads(void) {
 }
 
 static void answer(const char *name, const long *n) {
-    size_t out_bytes, scratch;
+    size_t out_bytes;
+    needs wanted = {0};
+    arena memory = {0};
     float *out;
     the_product.format = NULL;
     if (strcmp(name, "attention")) {
@@ -72,21 +80,22 @@ static void answer(const char *name, const long *n) {
         p->input = (by_token){take(p->tokens * inputs * input_bytes), inputs * input_bytes, inputs > 1 ? input_bytes : 0};
         if (n[4]) p->chosen = (by_token){take(p->tokens * p->choices * 4), p->choices * 4, 4};
         out = p->out = malloc(out_bytes = p->tokens * p->choices * p->rows * sizeof(float));
-        scratch = product_scratch(p, threads);
+        wanted.scratch = product_scratch(p, threads);
     } else {
         attention *a = &the_attention;
-        *a = (attention){.tokens = n[0], .cells = n[1], .query_heads = n[2], .cache_heads = n[3], .key_size = n[4],
+        const long tokens = n[0], cells = n[1];
+        *a = (attention){.slice_tokens = tokens, .query_heads = n[2], .cache_heads = n[3], .key_size = n[4],
                          .value_size = n[5], .soft_cap = n[6], .max_bias = n[7], .scale = 1 / sqrtf(n[4])};
-        a->queries = take_heads(a->tokens, a->query_heads, 4 * a->key_size);
-        a->keys = take_heads(a->cells, a->cache_heads, 2 * a->key_size);
-        a->values = take_heads(a->cells, a->cache_heads, 2 * a->value_size);
-        a->mask = take(a->tokens * (a->mask_stride = 2 * a->cells));
+        a->queries = take_heads(tokens, a->query_heads, 4 * a->key_size);
+        a->keys = take_cache(cells, a->cache_heads, a->key_size, n[9]);
+        a->values = take_cache(cells, a->cache_heads, a->value_size, n[9]);
+        order_cells(a, &(attention_mask){take(tokens * 2 * cells), 2 * cells, 0, NULL, 1, tokens, cells}, NULL, &memory);
         if (n[8]) a->sinks = take(a->query_heads * sizeof(float));
-        out = a->out = malloc(out_bytes = a->tokens * a->query_heads * a->value_size * sizeof(float));
-        scratch = attention_scratch(a, threads);
+        out = a->out = malloc(out_bytes = tokens * a->query_heads * a->value_size * sizeof(float));
+        wanted = attention_needs(a, threads);
     }
     the_team = team_new(threads);
-    if (threads > MAX_THREADS || !team_reserve(the_team, scratch)) exit(4);
+    if (threads > MAX_THREADS || !team_reserve(the_team, wanted)) exit(4);
 
     // Twice, because a team must be ready for its next kernel.
     for (int turn = 0; turn < 2; turn++) {
@@ -97,6 +106,7 @@ static void answer(const char *name, const long *n) {
     fwrite(out, 1, out_bytes, stdout);
     fflush(stdout);
     team_free(the_team);
+    arena_free(&memory);
     free(out);
     while (array_count) free(arrays[--array_count]);
 }
@@ -104,9 +114,9 @@ static void answer(const char *name, const long *n) {
 int main(void) {
     if (sem_init(&done, 0, 0)) return 5;
     for (char line[256], name[16]; fgets(line, sizeof line, stdin);) {
-        long n[9] = {0};
-        sscanf(line, "%d %15s %ld %ld %ld %ld %ld %ld %ld %ld %ld", &threads, name, n, n + 1, n + 2, n + 3, n + 4,
-               n + 5, n + 6, n + 7, n + 8);
+        long n[10] = {0};
+        sscanf(line, "%d %15s %ld %ld %ld %ld %ld %ld %ld %ld %ld %ld", &threads, name, n, n + 1, n + 2, n + 3, n + 4,
+               n + 5, n + 6, n + 7, n + 8, n + 9);
         alarm(SECONDS_FOR_A_CALL);
         answer(name, n);
         alarm(0);

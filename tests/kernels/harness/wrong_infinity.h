@@ -1,4 +1,4 @@
 // Sabotages a build, so that attention is wrong.
 #include <math.h>
 #undef INFINITY
-#define INFINITY 0
+#define INFINITY -1e4f

@@ -4,29 +4,27 @@
 // into a panel that stays in L1.
 #include "quantized.h"
 
-void prepare_blocks(const matrix *m, int64_t token, const float *x) {
-    activation_block *blocks = (activation_block *)m->prepared + token * BLOCKS;
-    m->units[token] = quantize_token(x, m->columns, m->format->coding, blocks, (m->tokens - 1) * BLOCKS);
+void prepare_blocks(const matrix *m, int64_t token, int64_t span, const float *x) {
+    activation_block *blocks = (activation_block *)m->prepared + (span * m->tokens + token) * BLOCKS;
+    quantize_blocks(x, smaller(SPAN, m->columns - span * SPAN) / BLOCK, m->format->coding, blocks);
 }
 
 void multiply_spans(const matrix *m, place tile, lookahead ahead, tile_totals *totals) {
     enum { ROWS = FEW_VECTORS * LANES };
     const format *f = m->format;
     const int tokens = m->tokens, size = group_size(tokens, NARROW);
-    for (int band = 0; band < TILE; band += BAND) {
-        const activation_block *x = (const activation_block *)m->prepared;
-        for (int64_t left = m->columns; left > 0; left -= SPAN, x += tokens * BLOCKS) {
-            const int64_t columns = smaller(SPAN, left), count = f->columns == SPAN ? 1 : columns / BLOCK;
-            for (int row = 0; row < BAND; row += ROWS) {
-                // The parts of a band share the planes between them.
-                const lookahead own = {ahead.at + row * PLANES / BAND * ahead.plane, ahead.plane};
-                for (int t = 0; t < tokens; t += size)
-                    f->arithmetic->multiply_part(&(part){after_rows(tile, row, f->bytes), columns, own, x + t * BLOCKS,
-                                                         smaller(size, tokens - t), (band + row) / LANES, totals + t});
-            }
-            tile = after_pieces(tile, count, f->bytes);
-            ahead.at += count * chunks_of(f->bytes) * LINE;
+    const activation_block *x = (const activation_block *)m->prepared;
+    for (int64_t left = m->columns; left > 0; left -= SPAN, x += tokens * BLOCKS) {
+        const int64_t columns = smaller(SPAN, left), count = f->columns == SPAN ? 1 : columns / BLOCK;
+        for (int row = 0; row < TILE; row += ROWS) {
+            // The parts of a tile share the planes between them.
+            const lookahead own = {ahead.at + row * PLANES / TILE * ahead.plane, ahead.plane};
+            for (int t = 0; t < tokens; t += size)
+                f->arithmetic->multiply_part(&(part){after_rows(tile, row, f->bytes), columns, own, x + t * BLOCKS,
+                                                     smaller(size, tokens - t), row / LANES, totals + t});
         }
+        tile = after_pieces(tile, count, f->bytes);
+        ahead.at += count * chunks_of(f->bytes) * LINE;
     }
 }
 
@@ -58,7 +56,7 @@ typedef struct {
 
 INLINE void multiply_group(panel *w, const activation_block *x, tile_totals *totals, const int runs, const bool mins,
                            const int tokens) {
-    vector_totals registers[NARROW], *kept = take_totals(registers, totals, w->vector, VECTORS, tokens);
+    vf sums[NARROW][VECTORS], (*kept)[VECTORS] = start_span(sums, totals, w->vector, VECTORS, tokens);
     for (int b = 0; b < w->count; b++) {
         if (w->lines) {
             const int lines = smaller(w->lines, w->lines_per_block);
@@ -67,7 +65,7 @@ INLINE void multiply_group(panel *w, const activation_block *x, tile_totals *tot
         }
         multiply_block(w->blocks + b, x + b, kept, runs, mins, tokens);
     }
-    give_totals(kept, totals, w->vector, VECTORS, tokens);
+    finish_span(kept, x, totals, w->vector, VECTORS, tokens);
 }
 
 INLINE void multiply_panel(panel *w, const activation_block *x, int64_t tokens, tile_totals *totals, const int runs,
@@ -79,7 +77,7 @@ INLINE void multiply_panel(panel *w, const activation_block *x, int64_t tokens, 
 
 void multiply_panels(const matrix *m, place tile, lookahead ahead, tile_totals *totals) {
     const format *f = m->format;
-    const int span_pieces = SPAN / f->columns, lines = TILE / BAND * span_pieces * chunks_of(f->bytes);
+    const int span_pieces = SPAN / f->columns, lines = span_pieces * chunks_of(f->bytes);
     const size_t extra_bytes = TILE * m->row_pieces * extras_of(f->bytes);
     const activation_block *x = (const activation_block *)m->prepared;
     panel w;
@@ -88,13 +86,10 @@ void multiply_panels(const matrix *m, place tile, lookahead ahead, tile_totals *
     for (int64_t left = m->columns; left > 0; left -= SPAN, x += m->tokens * BLOCKS) {
         w.count = smaller(SPAN, left) / BLOCK;
         w.lines += lines * w.count / BLOCKS;
+        prefetch_bytes((uintptr_t)tile.extra + extra_bytes, span_pieces * extras_of(f->bytes) * TILE);
         for (w.vector = 0; w.vector < TILE / LANES; w.vector += VECTORS) {
-            for (int v = 0; v < VECTORS; v++) {
-                const int row = (w.vector + v) * LANES;
-                const place band = after_pieces(tile, row / BAND * m->row_pieces, f->bytes);
-                prefetch_bytes((uintptr_t)band.extra + extra_bytes, span_pieces * extras_of(f->bytes) * BAND);
-                f->arithmetic->unpack(after_rows(band, row % BAND, f->bytes), w.count, w.blocks + v * BLOCKS);
-            }
+            for (int v = 0; v < VECTORS; v++)
+                f->arithmetic->unpack(after_rows(tile, (w.vector + v) * LANES, f->bytes), w.count, w.blocks + v * BLOCKS);
             UNROLL for (int kind = 0; kind < 4; kind++) {
                 const int runs = 1 + kind / 2, mins = kind % 2;
                 if (runs == f->coding.runs && mins == f->coding.mins)

@@ -7,6 +7,7 @@ enum {
     BLOCK = 32, // columns
     SPAN = 256, // columns; the most that a format stores as one piece
     BLOCKS = SPAN / BLOCK,
+    TILE = LANES == 16 ? 32 : 16, // rows that are packed side by side, and multiplied together
     VECTORS = 2, // vectors of rows that share one load of activations when there are many tokens
 };
 
@@ -40,6 +41,7 @@ typedef struct {
             uint32_t two_scales; // with DOT_IN_16_BITS
         };
     } runs[2];
+    float unit[DOT_IN_16_BITS]; // in a span's first block: what the span's scales are multiples of
 } activation_block;
 
 // A run's product is start_run, then add_step for each STEP_WORDS of its words, then finish_run. Every width
@@ -94,5 +96,5 @@ INLINE void finish_run(vi dots[][VECTORS], factors f, const activation_block *x,
     }
 }
 
-// Quantizes a token, leaving `gap` blocks after each span. Returns what its products must be multiplied by.
-float quantize_token(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap);
+// Quantizes the blocks of one span.
+void quantize_blocks(const float *x, int blocks, coding c, activation_block *out);

@@ -2,75 +2,41 @@
 #include "cell_order.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-enum {
-    POSITION_BITS = 24,
-    PADDING = 16,    // a group's cells are a multiple of this, which attention's chunks divide
-    HIDDEN = 0xFC00, // minus infinity
-};
-
-bool order_covers(const attention *a) { return a->key_size >= POSITION_BITS && a->cells % PADDING == 0; }
-
-static void *take(cell_order *o, size_t bytes) {
-    void *taken = o->next;
-    o->next += whole_lines(bytes);
-    return taken;
+// The low byte of a number of a cell's first key. A Q8_0 block begins with its scale.
+static uint8_t *low_byte(const by_head *keys, int64_t cell, int number) {
+    return row_of(keys, 0, cell) + (keys->quantized ? 2 + number : 2 * number);
 }
 
-bool order_begin(cell_order *o, const int64_t *written, int64_t tokens, int64_t cells) {
-    // At worst, every token is a group that sees every cell. Only what is used is taken from the system.
-    const size_t of_group = whole_lines(cells * sizeof(int32_t)) + whole_lines(cells * sizeof(uint16_t));
-    const size_t bytes = whole_lines(tokens * sizeof *written) + whole_lines(tokens * sizeof(group)) +
-                         whole_lines(cells * sizeof *o->sorting) + tokens * of_group;
-    if (bytes > o->bytes) {
-        void *grown = aligned_alloc(CACHE_LINE, bytes);
-        if (!grown) return false;
-        free(o->memory);
-        o->memory = grown, o->bytes = bytes;
-    }
-    o->next = o->memory, o->count = 0;
-    o->written = memcpy(take(o, tokens * sizeof *written), written, tokens * sizeof *written);
-    o->groups = take(o, tokens * sizeof(group));
-    o->sorting = take(o, cells * sizeof *o->sorting);
-    return true;
+void mark_positions(const pass_tokens *tokens) {
+    for (int64_t t = 0; t < tokens->count; t++)
+        for (int bit = 0; bit < POSITION_BITS; bit++) {
+            uint8_t *byte = low_byte(&tokens->keys, tokens->cells[t], bit);
+            *byte = (*byte & ~1) | (tokens->positions[t] >> bit & 1);
+        }
 }
 
-void order_free(cell_order *o) { free(o->memory); }
-
-static uint16_t *first_key(const attention *a, int64_t cell) {
-    return (uint16_t *)(a->keys.data + cell * a->keys.row_stride);
-}
-
-void order_mark(const cell_order *o, const attention *a, const pass_tokens *tokens) {
-    for (int64_t t = 0; t < tokens->count; t++) {
-        uint16_t *key = first_key(a, o->written[t]);
-        for (int bit = 0; bit < POSITION_BITS; bit++) key[bit] = (key[bit] & ~1) | (tokens->positions[t] >> bit & 1);
-    }
-}
-
-static int64_t cell_of(const attention *a, int64_t column) { return a->cell_rows ? a->cell_rows[column] : column; }
-
-static uint64_t position_of(const attention *a, int64_t column) {
-    const uint16_t *key = first_key(a, cell_of(a, column));
+static uint64_t position_of(const by_head *keys, int64_t cell) {
     uint32_t position = 0;
-    for (int bit = 0; bit < POSITION_BITS; bit++) position |= (uint32_t)(key[bit] & 1) << bit;
+    for (int bit = 0; bit < POSITION_BITS; bit++) position |= (uint32_t)(*low_byte(keys, cell, bit) & 1) << bit;
     return position;
 }
 
-static const uint16_t *mask_of(const attention *a, int64_t token) {
-    return (const uint16_t *)(a->mask + token * a->mask_stride);
+static int64_t cell_of(const attention_mask *m, const group *g, uint32_t column) {
+    return m->cell_rows ? m->cell_rows[g->slice * m->columns + column] : (int64_t)column;
+}
+
+static const uint16_t *mask_of(const attention_mask *m, const group *g, int64_t token) {
+    return (const uint16_t *)(m->data + g->slice * m->slice_stride + (g->first_token + token) * m->token_stride);
 }
 
 // Lists the columns of the mask that any of a group's tokens sees. Returns how many there are.
-static int64_t visible_columns(const attention *a, const group *g, uint64_t *columns) {
+static int64_t visible_columns(const attention_mask *m, const group *g, uint64_t *columns) {
     int64_t count = 0;
-    for (int64_t first = 0; first < a->cells; first += PADDING) {
-        uint16_t shown[PADDING] = {0};
-        for (int64_t t = g->first_token; t < g->first_token + g->tokens; t++)
-            for (int i = 0; i < PADDING; i++) shown[i] |= mask_of(a, t)[first + i] ^ HIDDEN;
-        for (int i = 0; i < PADDING; i++)
-            if (shown[i]) columns[count++] = first + i;
+    for (int64_t column = 0; column < m->columns; column++) {
+        int64_t token = g->tokens - 1;
+        while (token >= 0 && mask_of(m, g, token)[column] == HIDDEN) token--;
+        if (token >= 0) columns[count++] = column;
     }
     return count;
 }
@@ -90,40 +56,51 @@ static void sort(uint64_t *keys, int64_t count) {
     qsort(keys + in_order, count - in_order, sizeof *keys, compare);
 }
 
-static void fill_group(cell_order *o, const attention *a, group *g) {
-    uint64_t *keys = o->sorting; // each has a position in its high 32 bits, and a column in the low
-    const int64_t count = visible_columns(a, g, keys);
-    for (int64_t i = 0; i < count; i++) {
-        __builtin_prefetch(first_key(a, cell_of(a, keys[smaller(i + PADDING, count - 1)])));
-        keys[i] |= position_of(a, keys[i]) << 32;
-    }
-    sort(keys, count);
+// Returns how many of the sorted cells from `first` on are in the same segment.
+static int64_t segment_length(const uint64_t *sorted, int64_t first, int64_t count) {
+    int64_t end = first;
+    while (end < count && (sorted[end] >> 32) / SEGMENT == (sorted[first] >> 32) / SEGMENT) end++;
+    return end - first;
+}
 
-    g->cells = pieces(count, PADDING) * PADDING;
-    int32_t *rows = take(o, g->cells * sizeof *rows);
-    uint16_t *mask = take(o, g->tokens * g->cells * sizeof *mask);
-    g->cell_rows = rows, g->mask = mask;
-    for (int64_t i = 0; i < g->cells; i++) rows[i] = cell_of(a, (uint32_t)keys[smaller(i, count - 1)]);
-    for (int64_t t = 0; t < g->tokens; t++, mask += g->cells) {
-        const uint16_t *given = mask_of(a, g->first_token + t);
-        for (int64_t i = 0; i < g->cells; i++) mask[i] = i < count ? given[(uint32_t)keys[i]] : HIDDEN;
+// Each of `sorted` has a position in its high 32 bits, and a column in the low.
+static void fill_group(group *g, const attention_mask *m, const uint64_t *sorted, int64_t count, arena *memory) {
+    for (int64_t first = 0, length; first < count; first += length, g->segments++) {
+        const int64_t cells = pieces(length = segment_length(sorted, first, count), GRAIN) * GRAIN;
+        g->cells += cells, g->longest = larger(g->longest, cells);
+    }
+    int32_t *starts = arena_take(memory, (g->segments + 1) * sizeof *starts);
+    int32_t *rows = arena_take(memory, g->cells * sizeof *rows);
+    uint16_t *mask = arena_take(memory, g->tokens * g->cells * sizeof *mask);
+    g->starts = starts, g->cell_rows = rows, g->mask = mask;
+    starts[0] = 0;
+    for (int64_t first = 0, length; first < count; first += length, starts++) {
+        const int64_t cells = pieces(length = segment_length(sorted, first, count), GRAIN) * GRAIN;
+        starts[1] = starts[0] + cells;
+        for (int64_t i = 0; i < cells; i++) *rows++ = cell_of(m, g, sorted[first + smaller(i, length - 1)]);
+        for (int64_t t = 0; t < g->tokens; t++) {
+            const uint16_t *given = mask_of(m, g, t);
+            uint16_t *own = mask + t * g->cells + starts[0];
+            for (int64_t i = 0; i < cells; i++) own[i] = i < length ? given[(uint32_t)sorted[first + i]] : HIDDEN;
+        }
     }
 }
 
-void order_add_slice(cell_order *o, const attention *a, int64_t slice, const pass_tokens *tokens) {
-    const int32_t *owners = tokens->owners + slice * a->tokens;
-    for (int64_t first = 0, end = 0; first < a->tokens; first = end) {
-        while (end < a->tokens && owners[end] == owners[first]) end++;
-        group *g = o->groups + o->count++;
-        *g = (group){.slice = slice, .first_token = first, .tokens = end - first};
-        fill_group(o, a, g);
+void order_cells(attention *a, const attention_mask *m, const pass_tokens *tokens, arena *memory) {
+    group *g = arena_take(memory, m->slices * m->tokens * sizeof *g);
+    uint64_t *sorted = arena_take(memory, m->columns * sizeof *sorted);
+    a->groups = g;
+    for (int64_t first = 0, end = 0; first < m->slices * m->tokens; first = end, g++) {
+        do end++;
+        while (end % m->tokens && (!tokens || tokens->owners[end] == tokens->owners[first]));
+        *g = (group){.slice = first / m->tokens, .first_token = first % m->tokens, .tokens = end - first};
+        const int64_t count = visible_columns(m, g, sorted);
+        for (int64_t i = 0; i < count; i++) {
+            if (tokens) __builtin_prefetch(row_of(&tokens->keys, 0, cell_of(m, g, sorted[smaller(i + 16, count - 1)])));
+            sorted[i] |= (tokens ? position_of(&tokens->keys, cell_of(m, g, sorted[i])) : sorted[i]) << 32;
+        }
+        sort(sorted, count);
+        fill_group(g, m, sorted, count, memory);
     }
-}
-
-attention attention_of_group(attention a, const group *g) {
-    a.queries.data += g->first_token * a.queries.row_stride;
-    a.out += g->first_token * a.query_heads * a.value_size;
-    a.tokens = g->tokens, a.cells = g->cells, a.cell_rows = g->cell_rows;
-    a.mask = (const uint8_t *)g->mask, a.mask_stride = g->cells * sizeof *g->mask;
-    return a;
+    a->group_count = g - a->groups;
 }

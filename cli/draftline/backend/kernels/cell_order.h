@@ -2,47 +2,34 @@
 //
 // Attention adds values up one cell after another, so their order decides its bits. llama.cpp gives a token any free
 // cell, and does not tell a kernel which position a cell has. So in one layer, each cell carries its own position in
-// the lowest bits of its first key. That moves 24 numbers by at most one part in a thousand, and unlike a table beside
-// the cache, it stays true when llama.cpp saves cells and restores them elsewhere.
+// the lowest bits of its first key. That moves 24 numbers by one step of their format, and unlike a table beside the
+// cache, it stays true when llama.cpp saves cells and restores them elsewhere.
 #pragma once
 
-#include "kernels.h"
+#include "arena.h"
+#include "attention.h"
 
-// The tokens of a pass.
+enum { POSITION_BITS = 24 };
+
+// The tokens of a pass, and where one layer keeps their keys.
 typedef struct {
     int64_t count;
     const int32_t *positions;
     const int32_t *owners; // a number for each request, whose tokens lie together
+    const int64_t *cells;
+    by_head keys;
 } pass_tokens;
 
-// Some tokens of one request, and the cells that any of them sees.
+// Says which cells each token sees. Strides are in bytes.
 typedef struct {
-    int64_t slice, first_token, tokens, cells; // `first_token` counts within the slice
-    const int32_t *cell_rows;
-    const uint16_t *mask;
-} group;
+    const uint8_t *data; // F16, [slice][token][column]
+    size_t token_stride, slice_stride;
+    const int32_t *cell_rows; // if not NULL, [slice][column]: each column's row in the cache
+    int64_t slices, tokens, columns;
+} attention_mask;
 
-// The order of the cells in one pass. All layers that use the same mask share it.
-typedef struct {
-    int64_t *written; // the cell of each token of the pass
-    group *groups;
-    int64_t count;
-    uint64_t *sorting;
-    uint8_t *next; // free memory
-    void *memory;
-    size_t bytes;
-} cell_order;
+// Writes each token's position into its key. That is needed before sorting, and again once the pass has stored its keys.
+void mark_positions(const pass_tokens *tokens);
 
-bool order_covers(const attention *a);
-
-// Call this before a pass. It copies `written`, as ggml may reuse that memory before attention runs.
-bool order_begin(cell_order *o, const int64_t *written, int64_t tokens, int64_t cells);
-void order_free(cell_order *o);
-
-// Call these once the pass's keys are in the cache. The first writes each token's position into its key, and
-// the second adds the groups of one slice.
-void order_mark(const cell_order *o, const attention *a, const pass_tokens *tokens);
-void order_add_slice(cell_order *o, const attention *a, int64_t slice, const pass_tokens *tokens);
-
-// The part of a slice's attention that belongs to a group.
-attention attention_of_group(attention a, const group *g);
+// Gives `a` its groups. Without `tokens`, each slice is one request, and a cell's position is its column.
+void order_cells(attention *a, const attention_mask *mask, const pass_tokens *tokens, arena *memory);

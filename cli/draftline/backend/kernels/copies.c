@@ -102,6 +102,8 @@ static void ask_from(copies *c, int first) {
     }
 }
 
+bool is_streaming(const copies *c) { return c && c->ahead; }
+
 void stream_from(copies *c, const uint8_t *weights) {
     if (!c || !c->streamed) return;
     let_go(c);

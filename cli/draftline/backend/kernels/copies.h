@@ -16,6 +16,7 @@ EXPORT void dl_copies_free(copies *c);
 // is no room left, or a copy would be of no use.
 uint8_t *copy_for(copies *c, const product *p);
 
+bool is_streaming(const copies *c);
 // Releases the last streamed matrix, and reads ahead from this one. One thread calls it as a product begins.
 void stream_from(copies *c, const uint8_t *weights);
 // Call this after a pass, so that the disk reads the start of the next one while the drafts are made.

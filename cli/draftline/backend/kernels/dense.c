@@ -7,7 +7,6 @@
 enum {
     ROWS = 4,                     // rows that share one load of activations
     TOKENS = LANES == 8 ? 3 : 5,  // tokens that share one load of weights, with 16 or 32 registers
-    TILE = 4 * ROWS,              // rows that stay in L2 while all the tokens pass by
 };
 
 typedef enum { F32, F16, BF16 } kind;
@@ -21,12 +20,11 @@ INLINE vf load_weights(const uint8_t *at, const kind k) {
 // A token takes an odd number of cache lines, so that tokens fall in different cache sets. Zeros pad it.
 static size_t prepared_bytes(const matrix *m) { return (pieces(m->columns * sizeof(float), 64) | 1) * 64; }
 static size_t own_bytes(const matrix *m) { return TILE * m->row_bytes; }
-static int64_t items(const matrix *m) { return pieces(m->rows, TILE); }
 
-static void prepare(const matrix *m, int64_t token, const float *x) {
-    const size_t bytes = m->columns * sizeof *x;
-    uint8_t *to = memcpy(m->prepared + token * prepared_bytes(m), x, bytes);
-    memset(to + bytes, 0, prepared_bytes(m) - bytes);
+static void prepare(const matrix *m, int64_t token, int64_t span, const float *x) {
+    const size_t bytes = smaller(SPAN, m->columns - span * SPAN) * sizeof *x;
+    uint8_t *to = memcpy(m->prepared + token * prepared_bytes(m) + span * SPAN * sizeof *x, x, bytes);
+    memset(to + bytes, 0, -bytes % 64);
 }
 
 INLINE void add_columns(const uint8_t *at, size_t row_bytes, const uint8_t *x, size_t token_bytes,
@@ -60,7 +58,7 @@ INLINE uintptr_t multiply_rows(const matrix *m, const uint8_t *at, int64_t row, 
     }
     UNROLL for (int t = 0; t < tokens; t++) {
         quad results = sum_each(sums[t]);
-        for (int r = 0; r < smaller(ROWS, m->rows - row); r++) m->out[token + t][row + r] = results[r];
+        for (int r = 0; r < smaller(ROWS, m->rows - row); r++) out_of(m, token + t)[row + r] = results[r];
     }
     return ahead;
 }
@@ -84,11 +82,11 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
     if (m->format == &bf16_format) multiply_as(m, first, count, own, BF16);
 }
 
-static void start_reading(const matrix *m, int64_t item) {
-    for (int r = 0; r < ROWS; r++) prefetch_bytes((uintptr_t)m->weights + (item * TILE + r) * m->row_bytes, 512);
+static void start_reading(const matrix *m, int64_t tile) {
+    for (int r = 0; r < ROWS; r++) prefetch_bytes((uintptr_t)m->weights + (tile * TILE + r) * m->row_bytes, 512);
 }
 
-const method dense_method = {prepared_bytes, own_bytes, prepare, items, multiply, start_reading, NULL, NULL};
+const method dense_method = {prepared_bytes, own_bytes, prepare, multiply, start_reading, NULL, NULL, NULL};
 
 const format f32_format = {"f32", &dense_method, .columns = 1, .bytes = 4};
 const format f16_format = {"f16", &dense_method, .columns = 1, .bytes = 2};

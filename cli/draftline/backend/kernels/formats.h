@@ -14,23 +14,33 @@ typedef struct {
     int64_t rows, columns, row_pieces, tokens;
     size_t row_bytes;
     uint8_t *prepared; // the tokens, in whatever form the method reads fastest
-    float *units;      // for each token, what its results must be multiplied by
-    float **out;       // for each token
+    float *out;
+    size_t out_stride;        // in floats
+    const int32_t *out_rows; // each token's row of `out`, or NULL if that is its number
 } matrix;
+
+matrix matrix_of(const product *p);
+
+// The pieces of work in a matrix.
+static inline int64_t tiles_of(const matrix *m) { return pieces(m->rows, TILE); }
+
+static inline float *out_of(const matrix *m, int64_t token) {
+    return m->out + (m->out_rows ? m->out_rows[token] : token) * m->out_stride;
+}
 
 // A way to multiply. `own` is scratch memory of the calling thread.
 typedef struct {
     size_t (*prepared_bytes)(const matrix *m); // for each token
     size_t (*own_bytes)(const matrix *m);
-    void (*prepare)(const matrix *m, int64_t token, const float *x);
-    // How many pieces of work there are.
-    int64_t (*items)(const matrix *m);
-    void (*multiply)(const matrix *m, int64_t first_item, int64_t count, void *own);
-    // Prefetches the weights that an item begins with.
-    void (*start_reading)(const matrix *m, int64_t item);
-    // A method that reads faster from its own copy of the weights gives the copy's size, and marks the copy's
-    // rows from `first` on as stale. Other methods leave both NULL.
+    // Prepares one span of a token, which begins at `x`.
+    void (*prepare)(const matrix *m, int64_t token, int64_t span, const float *x);
+    void (*multiply)(const matrix *m, int64_t first_tile, int64_t count, void *own);
+    // Prefetches the weights that a tile begins with.
+    void (*start_reading)(const matrix *m, int64_t tile);
+    // A method that reads faster from its own copy of the weights gives the copy's size, says whether it is filled, and
+    // marks its rows from `first` on as stale. Other methods leave these NULL.
     size_t (*copy_bytes)(const matrix *m);
+    bool (*is_packed)(const matrix *m);
     void (*forget_rows)(const matrix *m, int64_t first);
 } method;
 

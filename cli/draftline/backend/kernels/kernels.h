@@ -1,4 +1,4 @@
-// Declares the kernels, a matrix product and attention, in plain C types that do not depend on ggml.
+// Declares the matrix product, in plain C types that do not depend on ggml.
 //
 // Every thread of a team calls a kernel with the same arguments and its own number. What a kernel gives for
 // one token depends on neither the other tokens nor the threads, bit for bit: that is why a draft cannot
@@ -10,8 +10,6 @@
 #include <stdint.h>
 
 #include "team.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 typedef struct format format;
 
@@ -52,9 +50,6 @@ void product_forget_rows(const product *p, int64_t first);
 size_t product_scratch(const product *p, int threads);
 void product_run(const product *p, team *t, int thread, int threads);
 
-// Prefetches the first weights that this thread will read, so that they arrive while other nodes run.
-void product_start_reading(const product *p, int thread, int threads);
-
 // The rows of a draft model's output matrix that are worth computing. See shortlist.c.
 typedef struct shortlist shortlist;
 
@@ -66,28 +61,3 @@ bool shortlist_fits(shortlist *s, const product *p);
 size_t shortlist_scratch(const shortlist *s, const product *p, int threads);
 // As product_run, but rows that are not listed get a score far below any other.
 void shortlist_run(const shortlist *s, const product *p, team *t, int thread, int threads);
-
-// A matrix of rows for each head. Strides are in bytes.
-typedef struct {
-    const uint8_t *data;
-    size_t row_stride, head_stride;
-} by_head;
-
-// out[token][head] = softmax(scale * query[token][head] . keys + mask[token]) . values
-typedef struct {
-    by_head queries;      // float
-    by_head keys, values; // F16
-    const uint8_t *mask;  // F16, a row for each token; minus infinity hides a cell
-    size_t mask_stride;
-    const int32_t *cell_rows; // if not NULL, the row of keys and values for each cell; negative is padding
-    const float *sinks;       // if not NULL, a score for each head that takes part in the softmax and has no value
-    float *out;
-    int64_t tokens, cells, query_heads, cache_heads, key_size, value_size;
-    float scale;
-    float soft_cap; // if not 0, a score s becomes soft_cap * tanh(s / soft_cap) before it is masked
-    float max_bias; // if above 0, the mask is multiplied by each head's ALiBi slope
-} attention;
-
-bool attention_covers(const attention *a);
-size_t attention_scratch(const attention *a, int threads);
-void attention_run(const attention *a, team *t, int thread, int threads);

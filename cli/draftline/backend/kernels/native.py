@@ -1,7 +1,8 @@
 """Binds the compiled kernels, and the state that they keep for each model and each llama.cpp context."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dl_open": (c_void_p, c_int, c_void_p),
     "dl_close": (None, c_void_p),
     "dl_begin_pass": (None, c_void_p, c_int64, c_void_p, c_void_p),
-    "dl_wrap": (c_void_p, c_void_p, c_void_p),
+    "dl_adopt": (None, c_void_p),
+    "dl_watch": (None, c_void_p, c_void_p),
+    "dl_nodes_left": (c_int64, c_void_p),
     "dl_taken": (c_int64, c_void_p),
     "dl_left": (c_char_p, c_void_p),
     "dl_skip": (None, c_void_p, c_void_p, c_int64),
@@ -40,8 +43,16 @@ class Streaming(NamedTuple):
     """How many bytes of the other matrices are read ahead of their use."""
 
 
+class Tally(NamedTuple):
+    barriers: int
+    seconds: list[float]
+    """Each thread's CPU time in our stages, if none helps another."""
+    longest: float
+    """The sum, over those stages, of the slowest thread's time."""
+
+
 class Kernels:
-    """One build of the kernels. See hook.c for how they enter llama.cpp's graphs."""
+    """One build of the kernels. See backend.c for how they enter llama.cpp's graphs."""
 
     def __init__(self, path: Path, fingerprint: str = "") -> None:
         library.start()
@@ -51,8 +62,6 @@ class Kernels:
         for name, (result, *arguments) in _FUNCTIONS.items():
             function = getattr(self.functions, name)
             function.restype, function.argtypes = result, arguments
-        self.hook = ctypes.cast(self.functions.dl_hook, c_void_p)
-        """llama.cpp's `cb_eval`, whose argument is a `Workspace.pointer`."""
         self.instruction_set: str = self.functions.dl_instruction_set().decode()
 
     def read(self, data: NDArray[np.uint8], streams: int) -> int:
@@ -85,7 +94,7 @@ class PackedWeights:
 
 
 class Workspace:
-    """The hook's argument. Each context needs its own, for as long as it lives."""
+    """The kernels' state for one of ggml's CPU backends. It must outlive that backend."""
 
     def __init__(self, kernels: Kernels, most_threads: int, copies: int | None = None) -> None:
         self._functions = kernels.functions
@@ -100,9 +109,25 @@ class Workspace:
         """Two C arrays give each token's position, and the slot that it belongs to."""
         self._functions.dl_begin_pass(self.pointer, tokens, positions, owners)
 
-    def wrap(self, graph_compute: int) -> int:
-        """Returns a function to call in place of a backend's `graph_compute`. A process can have only one."""
-        return int(self._functions.dl_wrap(self.pointer, graph_compute))
+    @contextmanager
+    def adopting(self) -> Iterator[None]:
+        """The CPU backend that this thread makes in the block runs on the kernels."""
+        self._functions.dl_adopt(self.pointer)
+        try:
+            yield
+        finally:
+            self._functions.dl_adopt(None)
+
+    def watch(self, run: Callable[[], object], threads: int) -> Tally:
+        """Counts the barriers of the passes in `run`, and times each thread between them."""
+        seconds, left = np.zeros(threads + 2), self._functions.dl_nodes_left(self.pointer)
+        self._functions.dl_watch(self.pointer, seconds.ctypes.data)
+        try:
+            run()
+        finally:
+            self._functions.dl_watch(self.pointer, None)
+        *each, longest, barriers = seconds.tolist()
+        return Tally(int(barriers) + self._functions.dl_nodes_left(self.pointer) - left, each, longest)
 
     @property
     def nodes_taken(self) -> int:

@@ -1,26 +1,38 @@
 // Declares the functions that inspect a ggml graph node and translate it into the kernels' arguments.
 #pragma once
 
+#include "cell_order.h"
 #include "ggml.h"
-#include "kernels.h"
+#include "row_ops.h"
 
 typedef struct ggml_tensor tensor;
 
-// The numbers that ggml keeps in an attention node's parameters, in its order.
-typedef struct {
-    float scale, max_bias, soft_cap;
-} attention_numbers;
+// Whether a node only looks at another's memory in a new shape.
+static inline bool is_view(const tensor *t) {
+    return t->op == GGML_OP_VIEW || t->op == GGML_OP_RESHAPE || t->op == GGML_OP_PERMUTE || t->op == GGML_OP_TRANSPOSE;
+}
+
+static inline const tensor *root_of(const tensor *t) { return t->view_src ? t->view_src : t; }
+
+// Whether a tensor has its numbers before the pass begins.
+static inline bool is_given(const tensor *t) { return root_of(t)->op == GGML_OP_NONE; }
+
+bool is_computed(const tensor *node);
+bool is_product(const tensor *node);
+
+// Whether a node is a product or attention, and one that the kernels can run.
+bool is_covered(const tensor *node);
 
 product product_of(const tensor *node);
-attention attention_of(const tensor *node, attention_numbers numbers, int64_t slice);
+attention attention_of(const tensor *node);
+attention_mask mask_of(const tensor *node);
 
-bool is_product(const tensor *node);
-bool is_attention(const tensor *node);
+// Fills in what a node's operation does, but not its operands. Returns false if there is no such operation. The answer
+// does not depend on the number of tokens, except for operations that are exact.
+bool as_row_op(const tensor *node, row_op *op);
 
-bool in_host_memory(const tensor *t);
-
-// Whether a product or an attention node is one that the kernels can run.
-bool is_covered(const tensor *node);
+// Whether two RoPE nodes turn each token by the same angles.
+bool has_same_angles(const tensor *a, const tensor *b);
 
 // Whether ggml gives a token the same bits at this node whatever else is in the pass.
 bool is_repeatable_in_ggml(const tensor *node);

@@ -3,7 +3,7 @@
 
 // The size is padded so that the planes begin in different cache sets.
 static size_t plane_bytes(const matrix *m, int64_t tiles) {
-    const size_t bytes = tiles * TILE / BAND * m->row_pieces * chunks_of(m->format->bytes) * LINE;
+    const size_t bytes = tiles * m->row_pieces * chunks_of(m->format->bytes) * LINE;
     return pieces(bytes, 4096) * 4096 + 13 * LINE;
 }
 
@@ -13,15 +13,15 @@ size_t packed_bytes(const matrix *m, int64_t tiles) {
 
 place tile_in(const matrix *m, const uint8_t *packed, int64_t tiles, int64_t tile) {
     const size_t plane = plane_bytes(m, tiles);
-    return after_pieces((place){packed, packed + PLANES * plane, plane}, tile * TILE / BAND * m->row_pieces,
+    return after_pieces((place){packed, packed + PLANES * plane, plane}, tile * m->row_pieces,
                         m->format->bytes);
 }
 
 INLINE void pack_extras(const uint8_t *from, size_t stride, int count, uint8_t *to) {
     if (count == 1)
-        UNROLL for (int r = 0; r < BAND; r++) to[r] = from[r * stride];
+        for (int r = 0; r < TILE; r++) to[r] = from[r * stride];
     for (int at = 0; at + 2 <= count; at += 2)
-        UNROLL for (int r = 0; r < BAND; r++) memcpy(to + at * BAND + 2 * r, from + r * stride + at, 2);
+        for (int r = 0; r < TILE; r++) memcpy(to + at * TILE + 2 * r, from + r * stride + at, 2);
 }
 
 void pack_tile(const matrix *m, const uint8_t *rows, place to) {
@@ -29,17 +29,15 @@ void pack_tile(const matrix *m, const uint8_t *rows, place to) {
     const int body_at = m->format->extras_first ? extras : 0, extras_at = m->format->extras_first ? 0 : 16 * chunks;
     const size_t stride = m->row_bytes;
     uint8_t *body = (uint8_t *)to.body, *extra = (uint8_t *)to.extra;
-    for (int band = 0; band < TILE / BAND; band++, rows += BAND * stride)
-        for (const uint8_t *piece = rows; piece < rows + stride; piece += bytes, extra += extras * BAND) {
-            // Prefetch half of the next tile. The other half is prefetched while this one is multiplied.
-            for (int r = 0; r < BAND / 2; r++)
-                prefetch_bytes((uintptr_t)piece + (TILE - band * BAND / 2 + r) * stride, bytes);
-            pack_extras(piece + extras_at, stride, extras, extra);
-            for (int chunk = 0; chunk < chunks; chunk++, body += LINE)
-                UNROLL for (int r = 0; r < BAND; r += LANES) {
-                    vu words[PLANES];
-                    load_columns(piece + r * stride + body_at + 16 * chunk, stride, words);
-                    UNROLL for (int i = 0; i < PLANES; i++) store(body + i * to.plane + 4 * r, (vf)words[i]);
-                }
-        }
+    for (const uint8_t *piece = rows; piece < rows + stride; piece += bytes, extra += extras * TILE) {
+        // Prefetch half of the next tile. The other half is prefetched while this one is multiplied.
+        for (int r = 0; r < TILE / 2; r++) prefetch_bytes((uintptr_t)piece + (TILE + r) * stride, bytes);
+        pack_extras(piece + extras_at, stride, extras, extra);
+        for (int chunk = 0; chunk < chunks; chunk++, body += LINE)
+            UNROLL for (int r = 0; r < TILE; r += LANES) {
+                vu words[PLANES];
+                load_columns(piece + r * stride + body_at + 16 * chunk, stride, words);
+                UNROLL for (int i = 0; i < PLANES; i++) store(body + i * to.plane + 4 * r, (vf)words[i]);
+            }
+    }
 }

@@ -1,8 +1,8 @@
 // Defines the packed order in which the kernels keep quantized weights. Only the places of the file's bytes change.
 //
-// A file stores one row after another. The kernels want sixteen rows side by side, so that a vector holds
+// A file stores one row after another. The kernels want a tile of rows side by side, so that a vector holds
 // four bytes of each. A piece (what ggml calls a block) is a body, in chunks of 16 bytes, and up to 14 extra
-// bytes before or after it. One chunk of sixteen rows becomes four cache lines, one for each of its words.
+// bytes before or after it. One chunk of a tile becomes four lines, one for each of its words.
 // Those go to four planes that lie far apart, because a core reads several streams faster than one. The extra
 // bytes are a fifth stream, with two bytes of each row side by side.
 #pragma once
@@ -10,10 +10,8 @@
 #include "formats.h"
 
 enum {
-    BAND = 16, // rows that lie side by side
-    LINE = 4 * BAND,
+    LINE = 4 * TILE,
     PLANES = 4,
-    TILE = BAND > VECTORS * LANES ? BAND : VECTORS * LANES, // rows that are packed, and multiplied, together
 };
 
 // A place in packed weights: a piece of LANES rows.
@@ -26,11 +24,11 @@ INLINE int chunks_of(int piece_bytes) { return piece_bytes / 16; }
 INLINE int extras_of(int piece_bytes) { return piece_bytes % 16; }
 
 INLINE place after_pieces(place p, int64_t count, int piece_bytes) {
-    return (place){p.body + count * chunks_of(piece_bytes) * LINE, p.extra + count * extras_of(piece_bytes) * BAND,
+    return (place){p.body + count * chunks_of(piece_bytes) * LINE, p.extra + count * extras_of(piece_bytes) * TILE,
                    p.plane};
 }
 
-// Moves from the start of a band to the row that is `rows` further on in it.
+// Moves from the start of a tile to the row that is `rows` further on in it.
 INLINE place after_rows(place p, int rows, int piece_bytes) {
     return (place){p.body + 4 * rows, p.extra + (extras_of(piece_bytes) == 1 ? rows : 2 * rows), p.plane};
 }

@@ -1,4 +1,4 @@
-"""Runs single ggml nodes on NumPy arrays, through the same scheduler and hook as a model's."""
+"""Runs single ggml nodes on NumPy arrays, through the same scheduler and backend as a model's."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from draftline.backend.kernels.reference import PLAIN, Variant
 from draftline.backend.library import call, new_context
 
 _GRAPH_SIZE = 2048
+_KINDS = {4: GGMLQuantizationType.F32, 2: GGMLQuantizationType.F16, 1: GGMLQuantizationType.Q8_0}
 
 Input = tuple[GGMLQuantizationType, NDArray[Any]]
 
@@ -22,7 +23,7 @@ Input = tuple[GGMLQuantizationType, NDArray[Any]]
 class Result(NamedTuple):
     values: NDArray[np.float32]
     taken: bool
-    """Whether the hook took the node, as opposed to leaving it to ggml."""
+    """Whether the kernels took the node, as opposed to leaving it to ggml."""
 
 
 def product(
@@ -48,12 +49,15 @@ def product(
 def attention(
     kernels: Kernels,
     queries: NDArray[np.float32],
-    cache: Sequence[NDArray[np.float16]],
+    cache: Sequence[NDArray[Any]],
     mask: NDArray[np.float16],
     threads: int,
     variant: Variant = PLAIN,
 ) -> Result:
-    """Queries, keys and values are [token or cell, head, size], and `mask` is [token, cell]."""
+    """Queries, keys and values are [token or cell, head, size], and `mask` is [token, cell].
+
+    A cache of bytes is in Q8_0.
+    """
 
     def make(context: int, *tensors: int) -> int:
         by_head = [call("permute", context, tensor, 0, 2, 1, 3) for tensor in tensors[:3]]
@@ -64,8 +68,8 @@ def attention(
         return int(node)
 
     arrays: list[NDArray[Any]] = [queries, *cache, mask, *([] if variant.sinks is None else [variant.sinks])]
-    inputs = [(GGMLQuantizationType[f"F{8 * array.itemsize}"], array) for array in arrays]
-    return _run(kernels, inputs, make, (*queries.shape[:2], cache[1].shape[-1]), threads)
+    inputs = [(_KINDS[array.itemsize], array) for array in arrays]
+    return _run(kernels, inputs, make, (*queries.shape[:2], _columns(*inputs[2])), threads)
 
 
 def _run(
@@ -74,13 +78,13 @@ def _run(
     with ExitStack() as cleanup:
         context = new_context()
         cleanup.callback(call, "free", context)
-        backend = call("backend_cpu_init")
+        workspace = cleanup.enter_context(closing(Workspace(kernels, threads)))
+        with workspace.adopting():
+            backend = call("backend_init_by_type", 0, None)
         cleanup.callback(call, "backend_free", backend)
         call("backend_cpu_set_n_threads", backend, threads)
         scheduler = call("backend_sched_new", (ctypes.c_void_p * 1)(backend), None, 1, _GRAPH_SIZE, 0, 0)
         cleanup.callback(call, "backend_sched_free", scheduler)
-        workspace = cleanup.enter_context(closing(Workspace(kernels, threads)))
-        call("backend_sched_set_eval_callback", scheduler, kernels.hook, workspace.pointer)
 
         tensors = [_new_tensor(context, kind, array) for kind, array in inputs]
         node, graph = make(context, *tensors), call("new_graph", context)
@@ -94,9 +98,13 @@ def _run(
         return Result(values, workspace.nodes_taken > 0)
 
 
-def _new_tensor(context: int, kind: GGMLQuantizationType, array: NDArray[Any]) -> int:
+def _columns(kind: GGMLQuantizationType, array: NDArray[Any]) -> int:
     block, block_bytes = GGML_QUANT_SIZES[kind]
-    shape = [array.shape[-1] * array.itemsize // block_bytes * block, *array.shape[-2::-1]]
+    return int(array.shape[-1] * array.itemsize // block_bytes * block)
+
+
+def _new_tensor(context: int, kind: GGMLQuantizationType, array: NDArray[Any]) -> int:
+    shape = [_columns(kind, array), *array.shape[-2::-1]]
     tensor = call("new_tensor", context, kind, len(shape), (ctypes.c_int64 * len(shape))(*shape))
     call("set_input", tensor)
     return int(tensor)

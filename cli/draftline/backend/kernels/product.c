@@ -1,4 +1,4 @@
-// Runs a matrix product: groups the tokens by expert, prepares their activations, and divides the rows among threads.
+// Runs a matrix product on its own: groups the tokens by expert, prepares them, and divides the rows among threads.
 //
 // Tokens that chose the same expert share one reading of its weights. The multiplying itself is the method's.
 #include "formats.h"
@@ -8,15 +8,14 @@ typedef struct {
     matrix *matrices; // one for each expert that was chosen
     int64_t count, items;
     int64_t *ends;         // for each expert, where its choices end once they are sorted
-    float **out;           // for each choice, sorted
+    int32_t *out_rows;     // for each choice, sorted
     const float **inputs;  // for each choice, sorted
-    float *units;          // for each choice, sorted; shared between threads
     uint8_t *prepared;     // for each choice, sorted; shared between threads
     void *own;
     uintptr_t end;
 } plan;
 
-static matrix matrix_of(const product *p) {
+matrix matrix_of(const product *p) {
     return (matrix){.format = p->format,
                     .weights = p->weights,
                     .listed_rows = p->listed_rows,
@@ -26,7 +25,9 @@ static matrix matrix_of(const product *p) {
                     .columns = p->columns,
                     .row_bytes = p->row_bytes,
                     .row_pieces = (uint32_t)p->columns / (uint32_t)p->format->columns,
-                    .tokens = p->tokens * p->choices};
+                    .tokens = p->tokens * p->choices,
+                    .out = p->out,
+                    .out_stride = p->rows};
 }
 
 size_t product_copy_bytes(const product *p) {
@@ -39,34 +40,18 @@ void product_forget_rows(const product *p, int64_t first) {
     if (p->copy) p->format->method->forget_rows(&m, first);
 }
 
-static void *take(uintptr_t *at, size_t bytes) {
-    void *taken = (void *)*at;
-    *at += whole_lines(bytes);
-    return taken;
-}
-
-// Each thread prepares a lone token for itself, which is quicker than waiting for one that does.
-static bool is_lone(const product *p) { return p->tokens * p->choices == 1; }
-
-static void take_prepared(plan *n, const matrix *all, uintptr_t *at) {
-    n->prepared = take(at, all->tokens * all->format->method->prepared_bytes(all));
-    n->units = take(at, all->tokens * sizeof *n->units);
-}
-
 static uintptr_t take_own(plan *n, const product *p, const matrix *all, uintptr_t at) {
-    if (is_lone(p)) take_prepared(n, all, &at);
-    n->matrices = take(&at, p->experts * sizeof *n->matrices);
-    n->ends = take(&at, p->experts * sizeof *n->ends);
-    n->out = take(&at, all->tokens * sizeof *n->out);
-    n->inputs = take(&at, all->tokens * sizeof *n->inputs);
-    n->own = take(&at, p->format->method->own_bytes(all));
+    n->matrices = take_lines(&at, p->experts * sizeof *n->matrices);
+    n->ends = take_lines(&at, p->experts * sizeof *n->ends);
+    n->out_rows = take_lines(&at, all->tokens * sizeof *n->out_rows);
+    n->inputs = take_lines(&at, all->tokens * sizeof *n->inputs);
+    n->own = take_lines(&at, p->format->method->own_bytes(all));
     return at;
 }
 
 static plan lay_out(const product *p, uintptr_t at, int thread) {
     const matrix all = matrix_of(p);
-    plan n = {0};
-    if (!is_lone(p)) take_prepared(&n, &all, &at);
+    plan n = {.prepared = take_lines(&at, all.tokens * all.format->method->prepared_bytes(&all))};
     const size_t own_bytes = take_own(&n, p, &all, 0);
     n.end = take_own(&n, p, &all, at + thread * own_bytes);
     return n;
@@ -98,19 +83,18 @@ static void sort_choices(const product *p, plan *n, bool clears) {
         m->weights += e * p->expert_bytes, m->tokens = tokens;
         if (m->copy) m->copy += e * p->format->method->copy_bytes(m);
         m->prepared = n->prepared + first * p->format->method->prepared_bytes(m);
-        m->units = n->units + first, m->out = n->out + first;
-        n->items += p->format->method->items(m);
+        m->out_rows = n->out_rows + first;
+        n->items += tiles_of(m);
         first += tokens;
     }
     for (int64_t t = 0; t < p->tokens; t++)
         for (int64_t c = 0; c < p->choices; c++) {
-            float *out = p->out + (t * p->choices + c) * p->rows;
-            int32_t expert = expert_of(p, t, c);
+            const int32_t row = t * p->choices + c, expert = expert_of(p, t, c);
             if (expert >= 0) {
                 n->inputs[n->ends[expert]] = of_choice(&p->input, t, c);
-                n->out[n->ends[expert]++] = out;
+                n->out_rows[n->ends[expert]++] = row;
             } else if (clears) {
-                memset(out, 0, p->rows * sizeof *out);
+                memset(p->out + row * p->rows, 0, p->rows * sizeof *p->out);
             }
         }
 }
@@ -118,9 +102,10 @@ static void sort_choices(const product *p, plan *n, bool clears) {
 static void prepare(const product *p, const plan *n, int thread, int threads) {
     const int64_t all = p->tokens * p->choices, first = all * thread / threads, end = all * (thread + 1) / threads;
     for (const matrix *m = n->matrices; m < n->matrices + n->count; m++) {
-        const int64_t before = m->out - n->out;
+        const int64_t before = m->out_rows - n->out_rows;
         for (int64_t i = larger(first, before); i < smaller(end, before + m->tokens); i++)
-            p->format->method->prepare(m, i - before, n->inputs[i]);
+            for (int64_t span = 0; span * SPAN < m->columns; span++)
+                p->format->method->prepare(m, i - before, span, n->inputs[i] + span * SPAN);
     }
 }
 
@@ -128,24 +113,17 @@ void product_run(const product *p, team *t, int thread, int threads) {
     const method *how = p->format->method;
     plan n = lay_out(p, (uintptr_t)team_scratch(t), thread);
     sort_choices(p, &n, thread == 0);
-    if (!p->same_input && is_lone(p)) {
-        prepare(p, &n, 0, 1);
-    } else if (!p->same_input) {
+    if (!p->same_input) {
         prepare(p, &n, thread, threads);
-        team_barrier(t, threads);
+        team_barrier(t, thread, threads);
     }
     for (share work = {.team = t, .items = n.items, .thread = thread, .threads = threads}; next_items(&work);) {
         int64_t before = 0;
         for (const matrix *m = n.matrices; before < work.end; m++) {
-            const int64_t items = how->items(m);
+            const int64_t items = tiles_of(m);
             const int64_t first = larger(work.next - before, 0), end = smaller(work.end - before, items);
             if (first < end) how->multiply(m, first, end - first, n.own);
             before += items;
         }
     }
-}
-
-void product_start_reading(const product *p, int thread, int threads) {
-    const matrix m = matrix_of(p);
-    if (!p->chosen.data) p->format->method->start_reading(&m, p->format->method->items(&m) * thread / threads);
 }

@@ -48,8 +48,8 @@ INLINE eight finest_steps(const float *x, limits l) {
     return higher(higher(steps, swap_halves(steps)), group_sums(sums) * l.per_sum);
 }
 
-// Returns the token's unit. Each of its steps is a whole number of units that fits in 15 bits.
-INLINE float token_unit(const float *x, int64_t columns, limits l) {
+// Returns the span's unit. Each of its steps is a whole number of units that fits in 15 bits.
+INLINE float span_unit(const float *x, int64_t columns, limits l) {
     eight steps = _mm256_set1_ps(1e-25f);
     for (int64_t i = 0; i < columns; i += l.vectors * 8) steps = higher(steps, finest_steps(x + i, l));
     return (steps[0] > steps[2] ? steps[0] : steps[2]) / (INT16_MAX - 7);
@@ -78,17 +78,15 @@ INLINE void quantize_run(const float *x, float unit, coding c, limits l, activat
         out->runs[run].start = both_groups(sums * (float)-c.zero);
 }
 
-INLINE float quantize(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap, const int runs) {
+INLINE void quantize(const float *x, int blocks, coding c, activation_block *out, const int runs) {
     limits l = limits_of(c, BLOCK / runs / 8);
-    float unit = token_unit(x, columns, l);
-    for (int64_t block = 0; block < columns / BLOCK; block++)
-        UNROLL for (int run = 0; run < runs; run++)
-            quantize_run(x + block * BLOCK + 16 * run, unit, c, l, out + block + block / BLOCKS * gap, run);
-    return unit;
+    const float unit = out->unit[0] = span_unit(x, blocks * BLOCK, l);
+    for (int block = 0; block < blocks; block++)
+        UNROLL for (int run = 0; run < runs; run++) quantize_run(x + block * BLOCK + 16 * run, unit, c, l, out + block, run);
 }
 
-float quantize_token(const float *x, int64_t columns, coding c, activation_block *out, int64_t gap) {
-    return c.runs == 2 ? quantize(x, columns, c, out, gap, 2) : quantize(x, columns, c, out, gap, 1);
+void quantize_blocks(const float *x, int blocks, coding c, activation_block *out) {
+    c.runs == 2 ? quantize(x, blocks, c, out, 2) : quantize(x, blocks, c, out, 1);
 }
 
 #endif

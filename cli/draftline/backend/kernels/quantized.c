@@ -4,17 +4,19 @@
 // too short for that, it is packed again in every pass, into scratch memory. The bits are the same.
 #include "quantized.h"
 
-static int64_t items(const matrix *m) { return pieces(m->rows, TILE); }
 static size_t prepared_bytes(const matrix *m) {
     return pieces(m->columns, SPAN) * m->format->arithmetic->prepared_bytes;
 }
-static void prepare(const matrix *m, int64_t token, const float *x) { m->format->arithmetic->prepare(m, token, x); }
+static void prepare(const matrix *m, int64_t token, int64_t span, const float *x) {
+    m->format->arithmetic->prepare(m, token, span, x);
+}
 
 // A copy begins with a byte for each tile, which says whether it is there yet.
-static size_t copy_bytes(const matrix *m) { return whole_lines(items(m)) + packed_bytes(m, items(m)); }
-static void forget_rows(const matrix *m, int64_t first) { memset(m->copy + first / TILE, 0, items(m) - first / TILE); }
+static size_t copy_bytes(const matrix *m) { return whole_lines(tiles_of(m)) + packed_bytes(m, tiles_of(m)); }
+static bool is_packed(const matrix *m) { return m->copy[tiles_of(m) - 1]; }
+static void forget_rows(const matrix *m, int64_t first) { memset(m->copy + first / TILE, 0, tiles_of(m) - first / TILE); }
 static place in_copy(const matrix *m, int64_t tile) {
-    return tile_in(m, m->copy + whole_lines(items(m)), items(m), tile);
+    return tile_in(m, m->copy + whole_lines(tiles_of(m)), tiles_of(m), tile);
 }
 
 // A thread's scratch memory holds a tile's totals, the tile as the file has it, and the tile packed.
@@ -30,7 +32,7 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
     place tile = m->copy ? in_copy(m, first) : tile_in(m, spare + spare_bytes(m), 1, 0);
     bool packed_some = false;
     for (int64_t row = first * TILE; row < (first + count) * TILE; row += TILE) {
-        const place next = after_pieces(tile, TILE / BAND * m->row_pieces, m->format->bytes);
+        const place next = after_pieces(tile, m->row_pieces, m->format->bytes);
         lookahead ahead = {few ? (uintptr_t)tile.body + DISTANCE : (uintptr_t)next.body, tile.plane};
         if (!m->copy || !m->copy[row / TILE]) {
             pack_tile(m, rows_from(m, row, TILE, spare), tile);
@@ -42,7 +44,7 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
         (few ? how->multiply_few : how->multiply_many)(m, tile, ahead, totals);
         for (int64_t t = 0; t < m->tokens; t++)
             UNROLL for (int r = 0; r < TILE; r += LANES)
-                store_some(m->out[t] + row + r, totals[t][r / LANES] * m->units[t], m->rows - row - r);
+                store_some(out_of(m, t) + row + r, totals[t][r / LANES], m->rows - row - r);
         if (m->copy) tile = next;
     }
     if (packed_some && m->release)
@@ -50,12 +52,12 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
                    smaller(count * TILE, m->rows - first * TILE) * m->row_bytes);
 }
 
-static void start_reading(const matrix *m, int64_t item) {
+static void start_reading(const matrix *m, int64_t first) {
     if (!m->copy) return;
-    const place tile = in_copy(m, item);
+    const place tile = in_copy(m, first);
     look_ahead(&(lookahead){(uintptr_t)tile.body, tile.plane}, DISTANCE / 2 / LINE);
     if (extras_of(m->format->bytes)) prefetch_bytes((uintptr_t)tile.extra, DISTANCE / 2);
 }
 
-const method quantized_method = {prepared_bytes, own_bytes,     prepare,    items,
-                                 multiply,       start_reading, copy_bytes, forget_rows};
+const method quantized_method = {prepared_bytes, own_bytes,  prepare,   multiply,
+                                 start_reading,  copy_bytes, is_packed, forget_rows};

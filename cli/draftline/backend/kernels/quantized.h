@@ -5,19 +5,25 @@
 
 typedef vf tile_totals[TILE / LANES];
 
-// With 32 vector registers, some of a tile's totals are held in registers. With 16 they stay in memory.
+// With 32 vector registers, a span's sums are held in registers. With 16 they stay in memory.
 enum { TOTALS_IN_REGISTERS = LANES != 8 };
 typedef vf vector_totals[VECTORS];
 
-INLINE vector_totals *take_totals(vector_totals *kept, tile_totals *totals, int first, const int vectors,
-                                  const int tokens) {
-    if (!TOTALS_IN_REGISTERS) return (vector_totals *)totals;
-    UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) kept[t][v] = totals[t][first + v];
-    return kept;
+// With DOT_IN_16_BITS, each span has its own unit, so its sums start at zero and join the totals at its end.
+INLINE vector_totals *start_span(vector_totals *sums, tile_totals *totals, int first, const int vectors,
+                                 const int tokens) {
+    if (!TOTALS_IN_REGISTERS && !DOT_IN_16_BITS) return (vector_totals *)totals;
+    UP_TO(t, tokens, NARROW) UP_TO(v, vectors, VECTORS) sums[t][v] = DOT_IN_16_BITS ? (vf){0} : totals[t][first + v];
+    if (!TOTALS_IN_REGISTERS) __asm__("" : : "r"(sums) : "memory");
+    return sums;
 }
 
-INLINE void give_totals(vector_totals *kept, tile_totals *totals, int first, const int vectors, const int tokens) {
-    UP_TO(t, TOTALS_IN_REGISTERS ? tokens : 0, NARROW) UP_TO(v, vectors, VECTORS) totals[t][first + v] = kept[t][v];
+INLINE void finish_span(vector_totals *sums, const activation_block *x, tile_totals *totals, int first,
+                        const int vectors, const int tokens) {
+    UP_TO(t, TOTALS_IN_REGISTERS || DOT_IN_16_BITS ? tokens : 0, NARROW) UP_TO(v, vectors, VECTORS) {
+        vf *total = &totals[t][first + v];
+        *total = DOT_IN_16_BITS ? multiply_add(sums[t][v], splat(x[t * BLOCKS].unit[0]), *total) : sums[t][v];
+    }
 }
 
 // The addresses to prefetch while a tile is multiplied. They are four planes that advance with the tile.
@@ -31,7 +37,7 @@ enum { DISTANCE = 1024 }; // bytes by which prefetching leads in each stream, wi
 // A few requests at every block keep memory busy all the time, where a burst of them would stall the core.
 INLINE void look_ahead(lookahead *l, int lines) {
     DO_NOT_UNROLL for (; lines > 0; lines--, l->at += LINE)
-        UNROLL for (int i = 0; i < PLANES; i++) prefetch(l->at + i * l->plane);
+        UNROLL for (int i = 0; i < PLANES; i++) prefetch_bytes(l->at + i * l->plane, LINE);
 }
 
 // Groups of tokens are of nearly equal size, as a small one shares its loads badly.
@@ -50,7 +56,7 @@ typedef struct {
 struct arithmetic {
     int few;               // the most tokens that multiply_few takes
     size_t prepared_bytes; // the size of one token's prepared span. Spans lie [span][token].
-    void (*prepare)(const matrix *m, int64_t token, const float *x);
+    void (*prepare)(const matrix *m, int64_t token, int64_t span, const float *x);
     // Both add a tile's products to each token's totals: the first for up to `few` tokens, the second for
     // more.
     void (*multiply_few)(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
@@ -61,6 +67,6 @@ struct arithmetic {
 };
 
 // What all formats that unpack to a weight_block share. See blocks.c.
-void prepare_blocks(const matrix *m, int64_t token, const float *x);
+void prepare_blocks(const matrix *m, int64_t token, int64_t span, const float *x);
 void multiply_spans(const matrix *m, place tile, lookahead ahead, tile_totals *totals);
 void multiply_panels(const matrix *m, place tile, lookahead ahead, tile_totals *totals);

@@ -71,7 +71,7 @@ def _compare(
 ) -> None:
     whole = run(_TOKENS, 2)
     if not whole.taken:
-        sys.exit(f"the hook did not take {name}")
+        sys.exit(f"the kernels did not take {name}")
     if not reference.error(whole.values, expected) < tolerance:
         sys.exit(f"{name} is wrong")
     for count in range(1, _TOKENS):

@@ -79,7 +79,7 @@ void shortlist_run(const shortlist *s, const product *p, team *t, int thread, in
     product part = listed_part(s, p);
     part.out = (float *)((uint8_t *)team_scratch(t) + product_scratch(p, threads));
     product_run(&part, t, thread, threads);
-    team_barrier(t, threads);
+    team_barrier(t, thread, threads);
     for (int64_t token = 0; token < p->tokens; token++) {
         const float *scores = part.out + token * part.rows;
         float *out = p->out + token * p->rows;

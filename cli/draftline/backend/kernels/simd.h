@@ -21,6 +21,7 @@
 // Makes the compiler load from L1 again what it would otherwise keep until it runs out of registers.
 #define LOAD_AFRESH() __asm__("" ::: "memory")
 #define DO_NOT_UNROLL _Pragma("GCC unroll 1")
+#define UNROLL_SOME _Pragma("GCC unroll 4")
 
 // The compiler's flags choose the instruction set: see instruction_sets.py. The tests define EMULATED_AVX512
 // and EMULATED_VNNI to run a set that the machine lacks on emulated intrinsics.
@@ -69,6 +70,11 @@ INLINE vf load(const void *from) {
     return x;
 }
 
+INLINE vi lane_numbers(void) {
+    static const int32_t NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vi)load(NUMBERS);
+}
+
 INLINE int32_t load32(const void *from) {
     int32_t x;
     memcpy(&x, from, sizeof x);
@@ -86,6 +92,8 @@ INLINE int32_t load32(const void *from) {
 // The address is an integer, because it may lie past the end of an array.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, PREFETCH_LEVEL); }
 
+INLINE void prefetch_far(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
 INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
     UP_TO(line, (bytes + 63) / 64, 16) prefetch(address + 64 * line);
 }
@@ -93,6 +101,19 @@ INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
 #include SIMD_HEADER
 
 INLINE vf load_bf16(const void *from) { return (vf)(load_halves(from) << 16); }
+
+#define LOG2_E 1.44269504f
+
+// 2 to the power x, for x <= 0; exactly 0 where that is too small to matter, or x is not a number.
+INLINE vf power_of_two(vf x) {
+    const vi matters = x > -64, whole = round_to_int(x);
+    const vf rest = x - to_float(whole);
+    // Taylor's series: ln(2)^n / n!, from n = 6 down.
+    static const float TERMS[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
+    vf series = splat(1.5403530e-4f);
+    EACH(i, 6) series = multiply_add(series, rest, splat(TERMS[i]));
+    return (vf)((vi)((vu)series + ((vu)whole << 23)) & matters);
+}
 
 // lone_dot_step is dot_step for activations that only one vector uses. A set may have a faster way to do it.
 #ifndef HAS_LONE_DOT_STEP

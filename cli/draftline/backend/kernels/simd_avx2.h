@@ -22,6 +22,13 @@ INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(fr
 // These load LANES numbers of 16 bits, or of 8, and widen each to its lane.
 INLINE vu load_halves(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE vu load_bytes(const void *from) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE void store_f16(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
+
+// Stores each lane as a signed byte.
+INLINE void store_bytes(void *to, vi x) {
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(halves, halves));
+}
 
 INLINE float highest_lane(vf x) {
     x = maximum(x, _mm256_permute2f128_ps(x, x, 1));
@@ -65,9 +72,12 @@ INLINE void split_f16(vu pairs, vf out[2]) {
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
 }
 
+// Each byte of `picks` names one of the 16 bytes around it in `x`, or gives 0 if its top bit is set. Only on x86.
+INLINE vu shuffle_bytes(vu x, vu picks) { return (vu)_mm256_shuffle_epi8((__m256i)x, (__m256i)picks); }
+
 // Replaces each byte, which is below 16, with that entry of the table.
 INLINE vu look_up(const uint8_t table[16], vu indexes) {
-    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indexes);
+    return shuffle_bytes((vu)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), indexes);
 }
 
 // The integer dot product. In each lane, four unsigned weights meet the same four signed activations.
@@ -80,16 +90,22 @@ INLINE vu look_up(const uint8_t table[16], vu indexes) {
 
 INLINE vi broadcast32(const void *from) { return (vi)_mm256_broadcast_ss(from); }
 
-// Adds the products with activations 4k to 4k+3.
-INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
-    __m256i four = (__m256i)broadcast32(activations + 4 * k);
+INLINE vi dot_add(vi sum, vu weights, vi activations) {
 #if HAS_VNNI
-    return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, four);
+    return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)activations);
 #else
-    sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, four));
+    sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
     KEEP_IN_REGISTER(sum);
     return sum;
 #endif
+}
+
+// Multiplies the two 16-bit halves of each lane of `a` by those of `b`, and adds both products. Only on x86.
+INLINE vi pair_add(vi sum, vi a, vi b) { return sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+// Adds the products with activations 4k to 4k+3.
+INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
+    return dot_add(sum, weights, broadcast32(activations + 4 * k));
 }
 
 INLINE vf dot_finish(vi sum, vi scale) {

@@ -7,7 +7,7 @@
 
 enum { NARROW = 8, FEW_VECTORS = 1, GROUP = HAS_VNNI ? 6 : 5 };
 
-#if HAS_VNNI || defined(EMULATED_AVX512)
+#ifdef EMULATED_AVX512
 #define KEEP_IN_REGISTER(x) (void)(x)
 #else
 #define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
@@ -19,6 +19,8 @@ INLINE vi round_to_int(vf x) { return (vi)_mm512_cvtps_epi32((__m512)x); }
 INLINE vf load_f16(const void *from) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vu load_halves(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE vu load_bytes(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE void store_f16(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph((__m512)x, 0)); }
+INLINE void store_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
 INLINE float highest_lane(vf x) { return _mm512_reduce_max_ps((__m512)x); }
 INLINE int32_t sum_lanes(vi x) { return _mm512_reduce_add_epi32((__m512i)x); }
 
@@ -58,8 +60,10 @@ INLINE void split_f16(vu pairs, vf out[2]) {
         out[i] = (vf)_mm512_cvtph_ps((__m256i)__builtin_convertvector(pairs >> 16 * i, halves));
 }
 
+INLINE vu shuffle_bytes(vu x, vu picks) { return (vu)_mm512_shuffle_epi8((__m512i)x, (__m512i)picks); }
+
 INLINE vu look_up(const uint8_t table[16], vu indexes) {
-    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indexes);
+    return shuffle_bytes((vu)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), indexes);
 }
 
 #define DOT_IN_16_BITS (!HAS_VNNI)
@@ -67,16 +71,30 @@ INLINE vu look_up(const uint8_t table[16], vu indexes) {
 
 INLINE vi broadcast32(const void *from) { return load32(from) + (vi){0}; }
 
-// Adds the products with activations 4k to 4k+3, which are the same for every lane.
-INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
-    __m512i four = (__m512i)broadcast32(activations + 4 * k);
-#if HAS_VNNI
-    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, four);
-#else
-    sum = (vi)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)weights, four));
+// Given intrinsics, gcc 12 copies a sum from register to register around each VNNI instruction.
+INLINE vi dot_add(vi sum, vu weights, vi activations) {
+#if !HAS_VNNI
+    sum = (vi)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)weights, (__m512i)activations));
     KEEP_IN_REGISTER(sum);
-    return sum;
+#elif defined(EMULATED_AVX512)
+    sum = (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)activations);
+#else
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
 #endif
+    return sum;
+}
+
+INLINE vi pair_add(vi sum, vi a, vi b) {
+#if HAS_VNNI && !defined(EMULATED_AVX512)
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return (vi)((vu)sum + (vu)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+#endif
+}
+
+INLINE vi dot_step(vi sum, vu weights, const int8_t *activations, int k) {
+    return dot_add(sum, weights, broadcast32(activations + 4 * k));
 }
 
 #if HAS_VNNI && !defined(EMULATED_AVX512)

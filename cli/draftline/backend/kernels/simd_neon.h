@@ -21,6 +21,12 @@ INLINE vu load_halves(const void *from) { return (vu)vmovl_u16(vreinterpret_u16_
 INLINE vu load_bytes(const void *from) {
     return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)load32(from)))));
 }
+INLINE void store_f16(void *to, vf x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x))); }
+INLINE void store_bytes(void *to, vi x) {
+    const int16x4_t halves = vmovn_s32((int32x4_t)x);
+    const int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));
+    memcpy(to, &bytes, LANES);
+}
 INLINE float highest_lane(vf x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE int32_t sum_lanes(vi x) { return vaddvq_s32((int32x4_t)x); }
 

@@ -32,8 +32,8 @@ INLINE vu run_bytes(block b, int chunk) {
 }
 
 // These load the F16, or the 16-bit integer, that lies `offset` bytes into each row's extra bytes.
-INLINE vf extra_f16(block b, int offset) { return load_f16(b.at.extra + offset * BAND); }
-INLINE vu extra_half(block b, int offset) { return load_halves(b.at.extra + offset * BAND); }
+INLINE vf extra_f16(block b, int offset) { return load_f16(b.at.extra + offset * TILE); }
+INLINE vu extra_half(block b, int offset) { return load_halves(b.at.extra + offset * TILE); }
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
@@ -89,8 +89,8 @@ typedef struct {
 INLINE void multiply_packed(const unpacker f, block b, void *state) {
     progress *p = state;
     const int bytes_ahead = chunks_of(f.bytes) * LINE * BLOCK / f.columns;
-    if (!b.half && !b.quarter) prefetch_bytes((uintptr_t)b.at.extra + DISTANCE, extras_of(f.bytes) * BAND);
-    UNROLL for (int i = 0; i < PLANES * FEW_VECTORS * LANES / BAND; i++)
+    if (!b.half && !b.quarter) prefetch_bytes((uintptr_t)b.at.extra + DISTANCE, extras_of(f.bytes) * TILE);
+    UNROLL for (int i = 0; i < PLANES * FEW_VECTORS * LANES / TILE; i++)
         prefetch_bytes(p->ahead.at + i * p->ahead.plane, bytes_ahead);
     p->ahead.at += bytes_ahead;
 
@@ -113,9 +113,9 @@ INLINE void multiply_packed(const unpacker f, block b, void *state) {
 
 INLINE void multiply_part_by(const unpacker f, const part *p, const int tokens) {
     vf kept[NARROW][VECTORS];
-    progress state = {p->x, p->ahead, take_totals(kept, p->totals, p->vector, FEW_VECTORS, tokens), tokens};
+    progress state = {p->x, p->ahead, start_span(kept, p->totals, p->vector, FEW_VECTORS, tokens), tokens};
     for_blocks(f, p->at, p->columns, multiply_packed, &state);
-    give_totals(state.totals, p->totals, p->vector, FEW_VECTORS, tokens);
+    finish_span(state.totals, p->x, p->totals, p->vector, FEW_VECTORS, tokens);
 }
 
 // On AVX2, the formats with the least to unpack are quicker to unpack again for each group than to keep in a panel.
