@@ -4,7 +4,9 @@ import pytest
 
 from draftline import Engine, Reporter
 from draftline.settings.resolve import resolve
+from lab.__main__ import app as lab
 from lab.accuracy import divergences
+from tests.rigs import in_process
 from tests.rigs.clocks import counted_clock
 from tests.rigs.process import draftline, json_of
 
@@ -111,3 +113,11 @@ def test_the_kernels_are_as_close_to_f16_as_stock(pair):
         texts.append((tokens, len(tokens)))
     (result,) = divergences(resolve(None, {"model": f"{DRAFT}:Q8_0"}), f"{DRAFT}:F16", [], texts, Reporter())
     assert 0 < result["kernels"] < 1.1 * result["stock"] < 0.05
+
+
+def test_a_layer_has_eight_barriers_however_many_requests_share_the_pass(kernels):
+    asked = ("barriers", "-m", f"{DRAFT}:Q8_0", "--context", 130, "--repeats", 1, "-t", 4)
+    results = in_process.json_of(*asked, app=lab).values()
+    (barriers,) = {result["barriers"] for result in results}
+    assert barriers // 30 == 8
+    assert all(0 < one["least_share"] <= 1 / 4 <= one["most_share"] and 0 < one["busy"] <= 1 for one in results)

@@ -271,10 +271,9 @@ def test_attention_does_not_depend_on_where_its_cells_lie_in_a_segment(runner):
 def test_attention_over_a_cache_in_q8_0(runner, size):
     queries, cache, mask = attention_inputs(size=size)
     stored = [gguf.quantize(part.astype(np.float32), GGMLQuantizationType.Q8_0) for part in cache]
-    keys, values = (gguf.dequantize(part, GGMLQuantizationType.Q8_0) for part in stored)
-    whole = runner.attention(queries, stored, mask, 1)
-    # The kernel rounds keys to F16.
-    expected = reference.attention(queries, [keys.astype(np.float16), values], mask)
+    # The kernel rounds the cache's numbers to F16.
+    rounded = [gguf.dequantize(part, GGMLQuantizationType.Q8_0).astype(np.float16) for part in stored]
+    whole, expected = runner.attention(queries, stored, mask, 1), reference.attention(queries, rounded, mask)
     assert reference.error(whole, expected) < ATTENTION_TOLERANCE
     for width in (1, 7):
         assert np.array_equal(runner.attention(queries[-width:], stored, mask[-width:], 3), whole[-width:])

@@ -55,12 +55,13 @@ typedef struct {
 static own_memory lay_out(const attention *a, uintptr_t at) {
     int64_t longest = 0;
     for (int64_t i = 0; i < a->group_count; i++) longest = larger(longest, a->groups[i].longest);
-    const size_t column = most_queries(a) * sizeof(float), size = padded(larger(a->key_size, a->value_size));
+    const size_t column = most_queries(a) * sizeof(float), bytes = 2 * in_vectors(larger(a->key_size, a->value_size));
     own_memory own = {.block = {.a = a, .sharing = sharing(a)}};
     own.block.queries = take_lines(&at, column * padded(a->key_size));
     own.block.scores = take_lines(&at, column * longest);
-    own.block.panel = take_lines(&at, CHUNK * size * sizeof(float));
-    own.block.wanted = take_lines(&at, CHUNK * (pieces(RUN, a->key_size) * size / 32 + 2) * sizeof(uintptr_t));
+    own.block.copies = take_lines(&at, CHUNK * bytes);
+    own.block.panel = take_lines(&at, CHUNK * bytes);
+    own.block.wanted = take_lines(&at, CHUNK * (pieces(RUN, a->key_size) * bytes / WANTED_BYTES + 2) * sizeof(uintptr_t));
     own.latest = take_lines(&at, column * partial_size(a));
     own.merged = take_lines(&at, column * partial_size(a));
     own.end = at;

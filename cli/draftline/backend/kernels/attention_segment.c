@@ -1,89 +1,74 @@
 // Computes attention's scores, softmax and weighted sum of values, for one segment of the KV cache.
 //
-// A chunk of keys or values is converted to floats once, for all the queries of a block. Keys are transposed on the
-// way, so that both steps are the same small matrix product, with no sums across lanes.
+// A chunk of keys is transposed once for all the queries of a block. Then both steps are the same small matrix product,
+// with no sums across lanes.
 #include "attention_segment.h"
 
 #include <math.h>
 
 enum {
-    ROWS = LANES == 8 ? 3 : 6, // queries whose sums the registers have room for
-    ACROSS = 4,                // vectors of sums for each of them
+    ROWS = 6,                     // queries that share one load of a key or value
+    SUMS = LANES == 8 ? 12 : 24,  // vectors that the registers have room for
+    ACROSS = CHUNK / LANES,       // the most of those for one query
     Q8_0_NUMBERS = 32,
     Q8_0_BYTES = 34,
 };
 
-// The cache lines that are still to be prefetched. The loops below each ask for a few, so that memory is never idle.
+// What is still to be prefetched. The loops below each ask for a little, so that memory is never idle.
 typedef struct {
     const uintptr_t *next, *end;
 } queue;
 
-INLINE void ask(queue *q, const int lines) {
-    UP_TO(i, lines, 2) if (q->next < q->end) prefetch_far(*q->next++);
+INLINE void ask(queue *q) {
+    if (q->next < q->end) prefetch_bytes(*q->next++, WANTED_BYTES);
 }
 
-// Lists a chunk's lines in the order of their addresses, which memory serves fastest.
-static queue lines_of(const block *b, const by_head *cache, int64_t size, int64_t cell, destination to) {
-    const int64_t end = smaller(cell + CHUNK, b->g->cells), bytes = cache->quantized ? size * 17 / 16 : 2 * size;
+// Lists a chunk in the order of its addresses, which memory serves fastest.
+static queue queue_of(const block *b, const by_head *cache, int64_t size, int64_t cell, destination to) {
+    const int64_t end = smaller(cell + CHUNK, b->g->cells);
+    const size_t bytes = to.heads * (cache->quantized ? size / Q8_0_NUMBERS * Q8_0_BYTES : 2 * size);
     uintptr_t *out = b->wanted;
-    for (; cell < end && to.heads; cell++) {
+    for (; cell < end && bytes; cell++) {
         const uintptr_t start = (uintptr_t)row_of(cache, to.first_head, b->g->cell_rows[cell]);
-        for (uintptr_t at = start & -64; at < start + to.heads * bytes; at += 64) *out++ = at;
+        for (uintptr_t at = start & -64; at < start + bytes; at += WANTED_BYTES) *out++ = at;
     }
     return (queue){b->wanted, out};
 }
 
-// Loads a row's numbers from `d` on, and zeros beyond its end.
-INLINE vf load_numbers(const uint8_t *row, int d, int size, const bool quantized) {
-    if (quantized) {
-        const uint8_t *piece = row + d / Q8_0_NUMBERS * Q8_0_BYTES;
-        return to_float((vi)(load_bytes(piece + 2 + d % Q8_0_NUMBERS) << 24) >> 24) * load_f16(piece)[0];
-    }
-    if (d + LANES <= size) return load_f16(row + 2 * d);
-    uint16_t last[LANES] = {0};
-    if (d < size) memcpy(last, row + 2 * d, 2 * (size - d));
-    return load_f16(last);
+INLINE void decode_q8_0(const uint8_t *row, int size, uint16_t *out) {
+    for (int d = 0; d < size; d += Q8_0_NUMBERS, row += Q8_0_BYTES)
+        EACH(v, Q8_0_NUMBERS / LANES)
+            store_f16(out + d + v * LANES, to_float(load_signed_bytes(row + 2 + v * LANES)) * load_f16(row)[0]);
 }
 
-// The panel becomes [number][cell]. A head's rows lie a power of two apart, where L1 holds only about eight of them, so
-// they are copied together first.
-INLINE void convert_keys(const block *b, const by_head keys, const int32_t *rows, int cells, queue *q, const int size) {
-    uint16_t copy[LANES * MAX_HEAD] __attribute__((aligned(64)));
-    const int room = padded(size);
-    for (float *panel = b->panel; cells; cells -= LANES, rows += LANES, panel += LANES) {
-        for (int j = 0; j < LANES; j++) {
-            const uint8_t *row = row_of(&keys, 0, rows[j]);
-            ask(q, 1);
-            if (!keys.quantized && size % (2 * LANES) == 0)
-                for (int d = 0; d < size; d += 2 * LANES) store(copy + j * room + d, load(row + 2 * d));
-            else
-                for (int d = 0; d < room; d += LANES) store_f16(copy + j * room + d, load_numbers(row, d, size, keys.quantized));
-        }
-        for (int d = 0; d < size; d += 8) {
-            vu pairs[4];
-            ask(q, 1);
-            load_columns((const uint8_t *)(copy + d), 2 * room, pairs);
-            EACH(i, 4) {
-                vf two[2];
-                split_f16(pairs[i], two);
-                EACH(half, 2) store(panel + (d + 2 * i + half) * CHUNK, two[half]);
-            }
-        }
-    }
-}
-
-// The panel becomes [cell][number].
-INLINE void convert_values(const block *b, const by_head values, const int32_t *rows, int cells, queue *q,
-                           const int size) {
-    const int room = padded(size);
-    for (float *panel = b->panel; cells--; panel += room) {
-        const uint8_t *row = row_of(&values, 0, *rows++);
-        ask(q, 1);
-        if (values.quantized)
-            for (int d = 0; d < room; d += LANES) store(panel + d, load_numbers(row, d, size, true));
+// Finds a head's rows for some cells, as F16s in whole vectors. They are copied if the cache does not have them so, or
+// if `copies` says to.
+INLINE void find_rows(const block *b, const by_head *cache, int64_t head, int cell, int cells, bool copies,
+                      const uint16_t **rows, const int size) {
+    const by_head one = {row_of(cache, head, 0), cache->row_stride, 0, cache->quantized};
+    const int32_t *listed = b->g->cell_rows + cell;
+    const int room = in_vectors(size);
+    uint16_t *copy = b->copies;
+    for (int i = 0; i < cells; i++) rows[i] = (const uint16_t *)row_of(&one, 0, listed[i]);
+    for (int i = 0; i < cells && (one.quantized || copies || size < room); rows[i++] = copy, copy += room) {
+        if (size < room) memset(copy + size, 0, (room - size) * sizeof *copy);
+        if (one.quantized)
+            decode_q8_0((const uint8_t *)rows[i], size, copy);
         else
-            UNROLL_SOME for (int d = 0; d < room; d += LANES) store(panel + d, load_numbers(row, d, size, false));
+            memcpy(copy, rows[i], size * sizeof *copy);
     }
+}
+
+// Makes the panel [number][cell]. Three interleavings transpose the 8 x 8 F16s in each 16 bytes of eight vectors.
+INLINE void transpose_keys(const uint16_t *const *rows, int cells, uint16_t *panel, queue *q, const int size) {
+    for (int cell = 0; cell < cells; cell += 8)
+        DO_NOT_UNROLL for (int d = 0; d < size; d += 2 * LANES) {
+            vu x[4][8];
+            EACH(i, 2) ask(q);
+            EACH(i, 8) x[0][i] = (vu)load(rows[cell + i] + d);
+            EACH(turn, 3) EACH(i, 4) interleave(x[turn][i], x[turn][i + 4], x[turn + 1] + 2 * i);
+            EACH(i, 8) store_apart(panel + (d + i) * CHUNK + cell, 8 * CHUNK * sizeof *panel, x[3][i]);
+        }
 }
 
 // Floats in rows. `stride` counts floats.
@@ -94,36 +79,41 @@ typedef struct {
 
 INLINE table from(table t, int64_t row, int64_t column) { return (table){t.data + row * t.stride + column, t.stride}; }
 
-INLINE void multiply_some(table left, table right, table out, int depth, bool adds, queue *q, const int rows,
-                          const int vectors) {
+// out = left x right, or with `adds`, out += left x right. Each result takes its `depth` terms in order.
+typedef struct {
+    table left, out;
+    const uint16_t *const *right; // rows of F16s
+    int rows, depth, columns;
+    bool adds;
+} small_product;
+
+INLINE void multiply_some(const small_product *p, int row, int column, queue *q, const int rows, const int vectors) {
+    const table left = from(p->left, row, 0), out = from(p->out, row, column);
     vf sums[ROWS][ACROSS] = {0};
-    if (adds) UP_TO(r, rows, ROWS) UP_TO(v, vectors, ACROSS) sums[r][v] = load(from(out, r, v * LANES).data);
-    DO_NOT_UNROLL for (int i = 0; i < depth; i++, right.data += right.stride) {
-        ask(q, 1);
-        vf factors[ROWS] = {0};
-        UP_TO(r, rows, ROWS) factors[r] = splat(left.data[r * left.stride + i]);
-        UP_TO(v, vectors, ACROSS) {
-            const vf numbers = load(right.data + v * LANES);
-            UP_TO(r, rows, ROWS) sums[r][v] = multiply_add(factors[r], numbers, sums[r][v]);
-        }
+    if (p->adds) UP_TO(r, rows, ROWS) UP_TO(v, vectors, ACROSS) sums[r][v] = load(from(out, r, v * LANES).data);
+    DO_NOT_UNROLL for (int i = 0; i < p->depth; i++) {
+        vf numbers[ACROSS] = {0};
+        ask(q);
+        UP_TO(v, vectors, ACROSS) numbers[v] = load_f16(p->right[i] + column + v * LANES);
+        UP_TO(r, rows, ROWS) UP_TO(v, vectors, ACROSS)
+            sums[r][v] = multiply_add(splat(left.data[r * left.stride + i]), numbers[v], sums[r][v]);
     }
     UP_TO(r, rows, ROWS) UP_TO(v, vectors, ACROSS) store(from(out, r, v * LANES).data, sums[r][v]);
 }
 
-// out = left x right, or with `adds`, out += left x right. Each result takes its `depth` terms in order.
-static void multiply(table left, table right, table out, int rows, int depth, int columns, bool adds, queue *wanted) {
+static void multiply(const small_product *given, queue *wanted) {
+    const small_product p = *given;
     queue q = *wanted;
-    for (int c = 0, vectors; c < columns; c += vectors * LANES) {
-        vectors = columns - c >= ACROSS * LANES ? ACROSS : 1;
-        for (int r = 0, count; r < rows; r += count) {
-            count = rows - r > 2 * ROWS ? ROWS : rows - r > ROWS ? (rows - r) / 2 : rows - r;
-            UNROLL for (int n = ROWS; n > 0; n--) {
-                if (n != count) continue;
-                if (vectors == ACROSS)
-                    multiply_some(from(left, r, 0), from(right, 0, c), from(out, r, c), depth, adds, &q, n, ACROSS);
-                else
-                    multiply_some(from(left, r, 0), from(right, 0, c), from(out, r, c), depth, adds, &q, n, 1);
-            }
+    for (int row = 0, count; row < p.rows; row += count) {
+        const int left = p.rows - row;
+        count = left > 2 * ROWS ? ROWS : left > ROWS ? left / 2 : left;
+        UNROLL for (int n = ROWS; n > 0; n--) {
+            const int vectors = n * ACROSS <= SUMS ? ACROSS : ACROSS / 2;
+            if (n != count) continue;
+            int column = 0;
+            for (; column + vectors * LANES <= p.columns; column += vectors * LANES)
+                multiply_some(&p, row, column, &q, n, vectors);
+            for (; column < p.columns; column += GRAIN) multiply_some(&p, row, column, &q, n, GRAIN / LANES);
         }
     }
     *wanted = q;
@@ -162,41 +152,50 @@ INLINE void weigh(float *scores, const uint16_t *mask, int cells, float slope, f
     ending[TOTAL] = sum_lanes(counts) * 0x1p-23f, ending[PEAK] = peak;
 }
 
+INLINE void score_chunk(const block *b, int cell, int cells, table scores, queue *q, const int size) {
+    const uint16_t *rows[CHUNK], *numbers[MAX_HEAD];
+    for (int d = 0; d < size; d++) numbers[d] = b->panel + d * CHUNK;
+    for (int64_t h = 0; h < b->heads; h++) {
+        const table queries = from((table){b->queries, padded(size)}, h * b->rows, 0);
+        find_rows(b, &b->a->keys, b->first_head + h, cell, cells, false, rows, size);
+        transpose_keys(rows, cells, b->panel, q, size);
+        multiply(&(small_product){queries, from(scores, h * b->rows, 0), numbers, b->rows, size, cells, false}, q);
+    }
+}
+
+// A head's rows lie a power of two apart, where L1 holds only about eight of them. So many queries get a copy.
+INLINE void add_chunk(const block *b, int cell, int cells, table weights, table sums, bool adds, queue *q,
+                      const int size) {
+    const uint16_t *rows[CHUNK];
+    for (int64_t h = 0, row = 0; h < b->heads; h++, row += b->rows) {
+        find_rows(b, &b->a->values, b->first_head + h, cell, cells, b->rows > 2 * ROWS, rows, size);
+        multiply(&(small_product){from(weights, row, 0), from(sums, row, 0), rows, b->rows, cells, padded(size), adds}, q);
+    }
+}
+
 // The two commonest sizes of a head have code of their own.
 #define BY_SIZE(size, step, ...) \
     ((size) == 64 ? step(__VA_ARGS__, 64) : (size) == 128 ? step(__VA_ARGS__, 128) : step(__VA_ARGS__, size))
 
-INLINE by_head one_head(by_head cache, int64_t head) { return cache.data += head * cache.head_stride, cache; }
-
 void attend_segment(const block *b, int64_t segment, destination next, float *partials) {
     const attention *a = b->a;
     const group *g = b->g;
-    const int first = g->starts[segment], end = g->starts[segment + 1], room = padded(a->value_size);
-    const table queries = {b->queries, padded(a->key_size)}, scores = {b->scores, g->longest};
-    const table sums = {partials, partial_size(a)};
+    const int first = g->starts[segment], end = g->starts[segment + 1];
+    const table scores = {b->scores, g->longest}, sums = {partials, partial_size(a)};
     const destination here = {segment, b->first_head, b->heads};
-
     for (int cell = first; cell < end; cell += CHUNK) {
-        const int cells = smaller(CHUNK, end - cell);
-        queue q = cell + CHUNK < end ? lines_of(b, &a->keys, a->key_size, cell + CHUNK, here)
-                                     : lines_of(b, &a->values, a->value_size, first, here);
-        for (int64_t h = 0; h < b->heads; h++) {
-            BY_SIZE(a->key_size, convert_keys, b, one_head(a->keys, b->first_head + h), g->cell_rows + cell, cells, &q);
-            multiply(from(queries, h * b->rows, 0), (table){b->panel, CHUNK}, from(scores, h * b->rows, cell - first),
-                     b->rows, a->key_size, cells, false, &q);
-        }
+        queue q = cell + CHUNK < end ? queue_of(b, &a->keys, a->key_size, cell + CHUNK, here)
+                                     : queue_of(b, &a->values, a->value_size, first, here);
+        BY_SIZE(a->key_size, score_chunk, b, cell, smaller(CHUNK, end - cell), from(scores, 0, cell - first), &q);
     }
     for (int query = 0; query < b->heads * b->rows; query++)
         weigh(from(scores, query, 0).data, g->mask + token_of(b, query) * g->cells + first, end - first,
-              a->max_bias > 0 ? alibi_slope(a, head_of(b, query)) : 1, a->soft_cap, from(sums, query, room).data);
+              a->max_bias > 0 ? alibi_slope(a, head_of(b, query)) : 1, a->soft_cap,
+              from(sums, query, padded(a->value_size)).data);
     for (int cell = first; cell < end; cell += CHUNK) {
-        const int cells = smaller(CHUNK, end - cell);
-        queue q = cell + CHUNK < end ? lines_of(b, &a->values, a->value_size, cell + CHUNK, here)
-                                     : lines_of(b, &a->keys, a->key_size, g->starts[next.segment], next);
-        for (int64_t h = 0; h < b->heads; h++) {
-            BY_SIZE(a->value_size, convert_values, b, one_head(a->values, b->first_head + h), g->cell_rows + cell, cells, &q);
-            multiply(from(scores, h * b->rows, cell - first), (table){b->panel, room}, from(sums, h * b->rows, 0), b->rows,
-                     cells, room, cell > first, &q);
-        }
+        queue q = cell + CHUNK < end ? queue_of(b, &a->values, a->value_size, cell + CHUNK, here)
+                                     : queue_of(b, &a->keys, a->key_size, g->starts[next.segment], next);
+        BY_SIZE(a->value_size, add_chunk, b, cell, smaller(CHUNK, end - cell), from(scores, 0, cell - first), sums,
+                cell > first, &q);
     }
 }

@@ -4,7 +4,10 @@
 #include "attention.h"
 #include "simd.h"
 
-enum { CHUNK = 4 * LANES }; // cells whose keys or values are converted to floats together
+enum {
+    CHUNK = 4 * LANES,  // cells that are handled together
+    WANTED_BYTES = 128, // that are prefetched together
+};
 
 // Some tokens, and some cache heads with all the query heads that share them. Its queries lie [head][token][sharer].
 typedef struct {
@@ -15,8 +18,9 @@ typedef struct {
     // The calling thread's own memory:
     float *queries;    // [query][padded key size], scaled so that scores are powers of two
     float *scores;     // [query][g->longest]
-    float *panel;      // a chunk of one head's keys or values
-    uintptr_t *wanted; // the cache lines of a chunk, to prefetch
+    uint16_t *copies;  // a chunk of one head's keys or values
+    uint16_t *panel;   // those keys, transposed
+    uintptr_t *wanted; // the addresses of a chunk, to prefetch
 } block;
 
 // Where a thread goes next, so that it can prefetch there.
@@ -28,6 +32,7 @@ typedef struct {
 enum { TOTAL, PEAK };
 
 INLINE int64_t padded(int64_t size) { return pieces(size, GRAIN) * GRAIN; }
+INLINE int64_t in_vectors(int64_t halves) { return pieces(padded(halves), 2 * LANES) * 2 * LANES; }
 INLINE int64_t partial_size(const attention *a) { return padded(a->value_size) + GRAIN; }
 
 // The query head and the token of a block's query. These are slow, as they divide.

@@ -57,7 +57,7 @@ def flags_for(name: str) -> list[str]:
         raise UnavailableError(f"this CPU does not have {name}", f"choose {' or '.join(here)}")
     chosen = SETS[here[-1] if name == "auto" else name]
     if chosen.machine == "x86_64":
-        # SSE4a marks AMD's CPUs, for which simd.h prefetches differently.
+        # SSE4a marks AMD's CPUs, for which spans.h uses Winograd's inner product.
         tuning = ["-mtune=native", "-msse4a"] if "sse4a" in cpu().split() else ["-mtune=native"]
         return ["-march=native"] if name == "auto" else [*chosen.flags, *tuning]
     # Every Apple processor has the dot product, and the compiler there knows it.

@@ -31,16 +31,16 @@ INLINE float finest_step(const float *x, const coding c) {
     return step > for_sums ? step : for_sums;
 }
 
-static void offset_for_winograd(activation_span *out) {
-    for (int b = 0; b < BLOCKS; b++) {
-        int32_t products = 0;
-        for (int8_t *even = out->values + b * BLOCK; even < out->values + (b + 1) * BLOCK; even += 8)
-            EACH(i, 4) {
-                const int low = even[i] + EVEN_OFFSET, high = even[i + 4] + ODD_OFFSET;
-                even[i] = low, even[i + 4] = high;
-                products += low * high;
-            }
-        out->starts[b] = BLOCK / 2 * EVEN_OFFSET * ODD_OFFSET - products;
+INLINE void offset_for_winograd(activation_span *out) {
+    const byte_lanes offsets = (byte_lanes)choose(lane_numbers() % 2 == 0, (vf)same_bytes(EVEN_OFFSET), (vf)same_bytes(ODD_OFFSET));
+    for (int at = 0; at < SPAN; at += 4 * LANES) {
+        const pair_lanes both = (pair_lanes)((byte_lanes)load(out->values + at) + offsets);
+        const vi products = dot_add((vi){0}, (vu)(both >> 32), (vi)both); // in the even lanes
+        store(out->values + at, (vf)both);
+        EACH(b, LANES / 8) {
+            const int32_t sum = products[8 * b] + products[8 * b + 2] + products[8 * b + 4] + products[8 * b + 6];
+            out->starts[at / BLOCK + b] = BLOCK / 2 * EVEN_OFFSET * ODD_OFFSET - sum;
+        }
     }
 }
 

@@ -24,6 +24,9 @@ static size_t totals_bytes(const matrix *m) { return whole_lines(m->tokens * siz
 static size_t spare_bytes(const matrix *m) { return whole_lines(TILE * m->row_bytes); }
 static size_t own_bytes(const matrix *m) { return totals_bytes(m) + spare_bytes(m) + packed_bytes(m, 1); }
 
+// With few tokens, prefetching leads by a span, which may be read in any order, and then some.
+static size_t lead(const matrix *m) { return SPAN / m->format->columns * chunks_of(m->format->bytes) * LINE + DISTANCE; }
+
 static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
     const arithmetic *how = m->format->arithmetic;
     const bool few = m->tokens <= how->few;
@@ -33,13 +36,14 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
     bool packed_some = false;
     for (int64_t row = first * TILE; row < (first + count) * TILE; row += TILE) {
         const place next = after_pieces(tile, m->row_pieces, m->format->bytes);
-        lookahead ahead = {few ? (uintptr_t)tile.body + DISTANCE : (uintptr_t)next.body, tile.plane};
+        lookahead ahead = {few ? (uintptr_t)tile.body + lead(m) : (uintptr_t)next.body, tile.plane};
         if (!m->copy || !m->copy[row / TILE]) {
             pack_tile(m, rows_from(m, row, TILE, spare), tile);
             if (m->copy) m->copy[row / TILE] = packed_some = true;
             ahead = (lookahead){(uintptr_t)m->weights + (row + TILE * 3 / 2) * m->row_bytes,
                                 TILE / 2 / PLANES * m->row_bytes};
         }
+        for (int64_t t = 0; t < m->tokens; t++) prefetch_bytes((uintptr_t)(out_of(m, t) + row), TILE * sizeof(float));
         memset(totals, 0, m->tokens * sizeof *totals);
         (few ? how->multiply_few : how->multiply_many)(m, tile, ahead, totals);
         for (int64_t t = 0; t < m->tokens; t++)
@@ -55,7 +59,7 @@ static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
 static void start_reading(const matrix *m, int64_t first) {
     if (!m->copy) return;
     const place tile = in_copy(m, first);
-    look_ahead(&(lookahead){(uintptr_t)tile.body, tile.plane}, DISTANCE / 2 / LINE);
+    look_ahead(&(lookahead){(uintptr_t)tile.body, tile.plane}, lead(m) / LINE);
     if (extras_of(m->format->bytes)) prefetch_bytes((uintptr_t)tile.extra, DISTANCE / 2);
 }
 

@@ -32,7 +32,7 @@ typedef struct {
     size_t plane;
 } lookahead;
 
-enum { DISTANCE = 1024 }; // bytes by which prefetching leads in each stream, with few tokens
+enum { DISTANCE = 2048 }; // bytes by which prefetching leads in each stream, with few tokens
 
 // A few requests at every block keep memory busy all the time, where a burst of them would stall the core.
 INLINE void look_ahead(lookahead *l, int lines) {

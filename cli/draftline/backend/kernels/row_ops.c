@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-typedef uint64_t pair_lanes __attribute__((vector_size(4 * LANES)));
-
 #define EACH_VECTOR(result) \
     for (int i = 0; i < count; i += LANES) store(out + i, result)
 

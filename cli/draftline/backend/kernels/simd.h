@@ -21,7 +21,6 @@
 // Makes the compiler load from L1 again what it would otherwise keep until it runs out of registers.
 #define LOAD_AFRESH() __asm__("" ::: "memory")
 #define DO_NOT_UNROLL _Pragma("GCC unroll 1")
-#define UNROLL_SOME _Pragma("GCC unroll 4")
 
 // The compiler's flags choose the instruction set: see instruction_sets.py. The tests define EMULATED_AVX512
 // and EMULATED_VNNI to run a set that the machine lacks on emulated intrinsics.
@@ -47,6 +46,9 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint8_t byte_lanes __attribute__((vector_size(4 * LANES)));
+typedef int16_t half_lanes __attribute__((vector_size(4 * LANES)));
+typedef uint64_t pair_lanes __attribute__((vector_size(4 * LANES)));
 typedef float quad __attribute__((vector_size(16)));
 
 // Subtracting zero, unlike adding it, changes no float, so the compiler makes it a plain broadcast.
@@ -81,18 +83,8 @@ INLINE int32_t load32(const void *from) {
     return x;
 }
 
-// Prefetch into L1 on AMD's AVX-512 cores (SSE4a marks the maker), where that is a tenth faster, and into L2
-// elsewhere.
-#if defined(__SSE4A__) && LANES == 16
-#define PREFETCH_LEVEL 3
-#else
-#define PREFETCH_LEVEL 2
-#endif
-
-// The address is an integer, because it may lie past the end of an array.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, PREFETCH_LEVEL); }
-
-INLINE void prefetch_far(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+// Prefetches into L2, which can wait for more lines than L1. The address is an integer, as it may lie past an array's end.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 INLINE void prefetch_bytes(uintptr_t address, const int bytes) {
     UP_TO(line, (bytes + 63) / 64, 16) prefetch(address + 64 * line);

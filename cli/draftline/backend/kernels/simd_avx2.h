@@ -22,6 +22,7 @@ INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(fr
 // These load LANES numbers of 16 bits, or of 8, and widen each to its lane.
 INLINE vu load_halves(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE vu load_bytes(const void *from) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE vi load_signed_bytes(const void *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
 INLINE void store_f16(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 
 // Stores each lane as a signed byte.
@@ -61,6 +62,17 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
     out[1] = (vu)_mm256_unpackhi_epi64(a, b);
     out[2] = (vu)_mm256_unpacklo_epi64(c, d);
     out[3] = (vu)_mm256_unpackhi_epi64(c, d);
+}
+
+// Within each 16 bytes, takes the 16-bit numbers of `a` and `b` in turn: first their low four, then their high four.
+INLINE void interleave(vu a, vu b, vu out[2]) {
+    out[0] = (vu)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b);
+    out[1] = (vu)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b);
+}
+
+// Stores each 16 bytes `stride` after the previous.
+INLINE void store_apart(void *to, size_t stride, vu x) {
+    _mm256_storeu2_m128i((void *)((uint8_t *)to + stride), to, (__m256i)x);
 }
 
 // Converts the two F16s in each lane to floats: the low ones go to out[0], and the high ones to out[1].

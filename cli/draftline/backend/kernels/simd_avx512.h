@@ -19,6 +19,7 @@ INLINE vi round_to_int(vf x) { return (vi)_mm512_cvtps_epi32((__m512)x); }
 INLINE vf load_f16(const void *from) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vu load_halves(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE vu load_bytes(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE vi load_signed_bytes(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 INLINE void store_f16(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph((__m512)x, 0)); }
 INLINE void store_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
 INLINE float highest_lane(vf x) { return _mm512_reduce_max_ps((__m512)x); }
@@ -52,6 +53,17 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
 #undef QUARTER
     }
     transpose(rows, out);
+}
+
+INLINE void interleave(vu a, vu b, vu out[2]) {
+    out[0] = (vu)_mm512_unpacklo_epi16((__m512i)a, (__m512i)b);
+    out[1] = (vu)_mm512_unpackhi_epi16((__m512i)a, (__m512i)b);
+}
+
+INLINE void store_apart(void *to, size_t stride, vu x) {
+#define QUARTER(q) _mm_storeu_si128((void *)((uint8_t *)to + q * stride), _mm512_extracti32x4_epi32((__m512i)x, q))
+    QUARTER(0), QUARTER(1), QUARTER(2), QUARTER(3);
+#undef QUARTER
 }
 
 INLINE void split_f16(vu pairs, vf out[2]) {

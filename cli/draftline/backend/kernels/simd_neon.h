@@ -21,6 +21,7 @@ INLINE vu load_halves(const void *from) { return (vu)vmovl_u16(vreinterpret_u16_
 INLINE vu load_bytes(const void *from) {
     return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)load32(from)))));
 }
+INLINE vi load_signed_bytes(const void *from) { return (vi)(load_bytes(from) << 24) >> 24; }
 INLINE void store_f16(void *to, vf x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x))); }
 INLINE void store_bytes(void *to, vi x) {
     const int16x4_t halves = vmovn_s32((int32x4_t)x);
@@ -44,6 +45,13 @@ INLINE void load_columns(const uint8_t *at, size_t stride, vu out[4]) {
         out[2 * half + 1] = (vu)vzip2q_u32(even.val[half], odd.val[half]);
     }
 }
+
+INLINE void interleave(vu a, vu b, vu out[2]) {
+    out[0] = (vu)vzip1q_u16((uint16x8_t)a, (uint16x8_t)b);
+    out[1] = (vu)vzip2q_u16((uint16x8_t)a, (uint16x8_t)b);
+}
+
+INLINE void store_apart(void *to, UNUSED size_t stride, vu x) { store(to, (vf)x); }
 
 INLINE void split_f16(vu pairs, vf out[2]) {
     UNROLL for (int i = 0; i < 2; i++)

@@ -7,9 +7,6 @@
 
 #if HAS_SPAN_LOOP
 
-typedef int8_t byte_lanes __attribute__((vector_size(4 * LANES)));
-typedef int16_t half_lanes __attribute__((vector_size(4 * LANES)));
-
 // A span of a tile. With many tokens its bytes are unpacked once for all of them, and with few as they are used.
 typedef struct {
     vu bytes[BLOCKS][8][VECTORS];
@@ -56,7 +53,7 @@ INLINE vi winograd_step(vi sum, const vu bytes[2], vi even, vi odd) {
 }
 
 INLINE void unpack_bytes(const unpacker f, span *w) {
-    const vi even = (vi)((byte_lanes){0} + EVEN_OFFSET), odd = (vi)((byte_lanes){0} + ODD_OFFSET);
+    const vi even = same_bytes(EVEN_OFFSET), odd = same_bytes(ODD_OFFSET);
     place at = w->at;
     DO_NOT_UNROLL for (int half = 0; half < 2; half++)
         EACH(quarter, 4) EACH(v, VECTORS) {
@@ -115,29 +112,30 @@ INLINE vf add_span(const unpacker f, const span *w, int v, const activation_span
     return multiply_add(unscaled, splat(x->scale), total);
 }
 
-// At each block, this prefetches an eighth of `planes` planes of a span.
-INLINE void multiply_group(const unpacker f, span *w, const activation_span *x, tile_totals *totals, const int planes,
+// The first group of a span prefetches the first half of the planes, a little at each block. If it is alone, or else
+// the second group, prefetches the other half.
+INLINE void multiply_group(const unpacker f, span *w, const activation_span *x, tile_totals *totals, int planes,
                            const source from, const int tokens) {
-    const int step = chunks_of(f.bytes) * LINE / BLOCKS;
+    const int step = chunks_of(f.bytes) * LINE / BLOCKS, unrolled = from == PACKED ? 4 : 1;
     vi sums[AT_ONCE][VECTORS] = {0};
     place at = w->at;
     uintptr_t ahead = w->ahead.at;
-    const int unrolled = from == PACKED ? 4 : 1;
     DO_NOT_UNROLL for (int turn = 0; turn < BLOCKS / unrolled; turn++)
         UP_TO(quarter, unrolled, 4) {
             __asm__("" : "+r"(at.body), "+r"(at.plane), "+r"(ahead));
-            UP_TO(i, planes, PLANES) prefetch_bytes(ahead + i * w->ahead.plane, step);
-            ahead += step;
+            const int lines = pieces((quarter + 1) * step, 64) - pieces(quarter * step, 64);
+            if (planes) EACH(i, 2) prefetch_bytes(ahead + i * w->ahead.plane, 64 * lines);
+            if (planes > 2) EACH(i, 2) prefetch_bytes(ahead + (2 + i) * w->ahead.plane, 64 * lines);
+            ahead += quarter == unrolled - 1 ? unrolled * step - pieces(quarter * step, 64) * 64 : 64 * lines;
             add_block(f, w, (block){at, turn, quarter}, turn * unrolled + quarter, x, sums, from, tokens);
         }
     UP_TO(t, tokens, AT_ONCE) EACH(v, VECTORS) totals[t][v] = add_span(f, w, v, x + t, sums[t][v], totals[t][v]);
 }
 
-// `size` is the number of tokens if they form one group whose size is known when compiling, and otherwise 0.
 INLINE void multiply_tile(const unpacker f, const matrix *m, place at, lookahead ahead, tile_totals *totals,
-                          const source from, const int size) {
-    const int most = from == UNPACKED && suits_winograd(f.coding) ? WINO : AT_ONCE;
-    const int tokens = size ? size : m->tokens, groups = pieces(tokens, most);
+                          const source from) {
+    const int most = from == UNPACKED && suits_winograd(f.coding) ? WINOGRAD_AT_ONCE : AT_ONCE;
+    const int tokens = m->tokens, groups = pieces(tokens, most), size = tokens / groups, larger_groups = tokens % groups;
     const activation_span *x = (const activation_span *)m->prepared;
     for (int64_t left = m->row_pieces; left; left--, x += tokens, at = after_pieces(at, 1, f.bytes)) {
         span w;
@@ -145,12 +143,11 @@ INLINE void multiply_tile(const unpacker f, const matrix *m, place at, lookahead
         prefetch_bytes((uintptr_t)at.extra + DISTANCE, extras_of(f.bytes) * TILE);
         EACH(v, VECTORS) unpack_scales(f, &w, v);
         if (from == UNPACKED) unpack_bytes(f, &w);
-        if (size) multiply_group(f, &w, x, totals, PLANES, from, size);
-        // The first groups share out the planes to prefetch.
-        for (int group = 0, t = 0; !size && group < groups; group++) {
-            const int count = (tokens - t) / (groups - group), planes = group < 2 ? PLANES / 2 : 0;
-            UNROLL for (int n = AT_ONCE; n >= AT_ONCE / 2; n--)
-                if (n == count && n <= most) multiply_group(f, &w, x + t, totals + t, planes, from, n);
+        for (int group = 0, t = 0; group < groups; group++) {
+            const int count = size + (group < larger_groups), planes = groups == 1 ? PLANES : group < 2 ? PLANES / 2 : 0;
+            UNROLL for (int n = AT_ONCE; n > 0; n--)
+                if (n == count && n <= most && (from == PACKED || n >= 3))
+                    multiply_group(f, &w, x + t, totals + t, planes, from, n);
             w.ahead.at += planes * ahead.plane, t += count;
         }
         ahead.at += chunks_of(f.bytes) * LINE;
@@ -160,11 +157,10 @@ INLINE void multiply_tile(const unpacker f, const matrix *m, place at, lookahead
 #define SPAN_FORMAT(name, size, ...)                                                                               \
     INLINE unpacker name(void) { return (unpacker){name##_bytes, NULL, SPAN, size, {__VA_ARGS__}}; }               \
     static void name##_few(const matrix *m, place tile, lookahead ahead, tile_totals *totals) {                    \
-        UNROLL for (int n = 0; n <= AT_ONCE; n++)                                                                  \
-            if (n == (m->tokens > AT_ONCE ? 0 : m->tokens)) multiply_tile(name(), m, tile, ahead, totals, PACKED, n); \
+        multiply_tile(name(), m, tile, ahead, totals, PACKED);                                                     \
     }                                                                                                              \
     static void name##_many(const matrix *m, place tile, lookahead ahead, tile_totals *totals) {                   \
-        multiply_tile(name(), m, tile, ahead, totals, UNPACKED, 0);                                                \
+        multiply_tile(name(), m, tile, ahead, totals, UNPACKED);                                                   \
     }                                                                                                              \
     static const arithmetic name##_arithmetic = {                                                                  \
         FEW_TOKENS, sizeof(activation_span), prepare_##name, name##_few, name##_many, NULL, NULL};                 \

@@ -21,10 +21,11 @@ enum { EVEN_OFFSET = -8, ODD_OFFSET = 120 };
 
 enum {
     AT_ONCE = LANES == 16 ? 6 : 5, // tokens whose sums for a tile the registers have room for
-    WINO = 5,
+    WINOGRAD_AT_ONCE = 5,
     FEW_TOKENS = 2 * AT_ONCE,      // the most for which weights are unpacked again for each group
 };
 
+INLINE vi same_bytes(uint8_t x) { return (vi)((byte_lanes){0} + x); }
 INLINE bool suits_winograd(coding c) { return HAS_WINOGRAD && c.top == 15; }
 
 // A span of one token.

@@ -7,7 +7,8 @@ enum { SPAN_TILES = SPAN / TILE };
 // thread then does most spans whole, and still has their results in its cache.
 typedef struct {
     int64_t each;       // tiles of each product in a round
-    int64_t round, first_item;
+    int64_t round;
+    int64_t round_item, first_item; // the first of the round, and of the product in it
     int product;
 } cursor;
 
@@ -27,7 +28,7 @@ static const cursor UNDIVIDED = {.each = INT32_MAX};
 static int64_t seek(const stage *s, cursor *c, int64_t item) {
     if (!c->each) c->each = s->ops ? SPAN_TILES : UNDIVIDED.each;
     for (int64_t tiles; item >= c->first_item + (tiles = tiles_in(s, c, c->product)); c->first_item += tiles)
-        if (++c->product == s->product_count) c->product = 0, c->round++;
+        if (++c->product == s->product_count) c->product = 0, c->round++, c->round_item = c->first_item + tiles;
     return c->round * c->each + item - c->first_item;
 }
 
@@ -40,15 +41,21 @@ static void multiply(const joint_product *p, const uintptr_t regions[REGIONS], i
         memset(out_of(&m, t) + tile * TILE, 0, smaller(count * TILE, m.rows - tile * TILE) * sizeof *m.out);
 }
 
-static void run_products(const stage *s, const uintptr_t regions[REGIONS], team *t, int thread, int threads) {
+static void run_products(const stage *s, uintptr_t regions[REGIONS], team *t, int thread, int threads) {
+    const uintptr_t shared = regions[SHARED];
+    int64_t warm = INT32_MAX; // the earliest round that this thread has done whole
     share work = {.team = t, .items = all_tiles(s, &UNDIVIDED), .thread = thread, .threads = threads};
     for (cursor c = {0}; next_items(&work);) {
         if (work.next < c.first_item) c = (cursor){0};
         for (int64_t item = work.next, count; item < work.end; item += count) {
-            const int64_t tile = seek(s, &c, item);
+            const int64_t tile = seek(s, &c, item), all = s->ops ? all_tiles(s, &c) : 0;
             count = smaller(work.end, c.first_item + tiles_in(s, &c, c.product)) - item;
+            // A round that no other thread has a part in uses the memory of an earlier one, which is still in the cache.
+            const bool whole = all && work.next <= c.round_item && c.round_item + all <= work.end;
+            if (whole) warm = smaller(warm, c.round);
+            regions[SHARED] = shared - (whole ? (c.round - warm) * SPAN * sizeof(float) : 0);
             multiply(s->products[c.product], regions, tile, count);
-            if (!s->ops || !team_completes(t, c.round, count, all_tiles(s, &c))) continue;
+            if (!all || !(whole ? item + count == c.round_item + all : team_completes(t, c.round, count, all))) continue;
             for (int64_t token = 0; token < s->tokens; token++)
                 run_row_ops(s->ops, regions, token, c.round * SPAN, (c.round + 1) * SPAN);
         }
@@ -70,7 +77,7 @@ static void run_ops(const stage *s, const uintptr_t regions[REGIONS], int thread
 
 static void run_fused(const stage *s, const stage_memory *memory, int thread, int threads) {
     const uintptr_t shared = (uintptr_t)team_scratch(memory->team), prepared = shared + memory->shared_bytes;
-    const uintptr_t regions[REGIONS] = {
+    uintptr_t regions[REGIONS] = {
         [SHARED] = shared,
         [TO_READ] = prepared + !s->odd * memory->prepared_bytes,
         [TO_WRITE] = prepared + s->odd * memory->prepared_bytes,

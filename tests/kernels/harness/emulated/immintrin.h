@@ -61,3 +61,15 @@ static inline __m512i _mm512_cvtepu8_epi32(__m128i x) {
     typedef uint8_t sixteen_bytes __attribute__((vector_size(16)));
     return (__m512i)__builtin_convertvector((sixteen_bytes)x, sixteen_ints);
 }
+
+#undef _mm512_cvtepi8_epi32
+static inline __m512i _mm512_cvtepi8_epi32(__m128i x) {
+    typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
+    return (__m512i)__builtin_convertvector((sixteen_bytes)x, sixteen_ints);
+}
+
+#undef _mm512_cvtps_ph
+static inline __m256i _mm512_cvtps_ph(__m512 x, int rounding) {
+    const float *numbers = (const float *)&x;
+    return _mm256_set_m128i(_mm256_cvtps_ph(_mm256_loadu_ps(numbers + 8), 0), _mm256_cvtps_ph(_mm256_loadu_ps(numbers), 0));
+}
