@@ -12,7 +12,7 @@ import sentencepiece
 
 from draftline import Engine, InputError, pull
 from draftline.backend.solo import Solo
-from draftline.models.convert.llama import write_gguf
+from draftline.models.convert.writing import write_gguf
 from draftline.models.header import read_model
 from tests.rigs import tiny
 from tests.rigs.in_process import draftline, json_of

@@ -21,6 +21,8 @@ _METADATA_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
     *("chat_template.jinja", "chat_template.json"),
 )
+_SAMPLING_FILE = "generation_config.json"
+"""Earlier releases did not read it, and what they fetched or converted must do without it."""
 
 
 class Source:
@@ -97,6 +99,8 @@ class _RepoConversion(Source):
         super().__init__(target)
         self._repo, self._weights, self._quant = repo, choose.safetensors(repo.files), quant
         self._metadata = [name for name in _METADATA_FILES if name in repo.files]
+        if _SAMPLING_FILE in repo.files and not self.is_ready():
+            self._metadata.append(_SAMPLING_FILE)
 
     def is_ready(self) -> bool:
         return self._repo.has(*self._metadata, *self._weights)
@@ -148,15 +152,21 @@ def _in_folder(spec: LocalFolder, preferred: Sequence[str]) -> Source:
         raise InputError(f"The folder {spec.path} cannot be read ({brief(error)}): check it.") from None
     if weights := choose.safetensors(files):
         folder, quant = spec.path.resolve(), spec.quant or preferred[0]
-        # Any change to a file that the conversion reads makes a new version.
-        paths = [folder / name for name in (*_METADATA_FILES, *weights)]
-        state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
-        version = hashlib.sha256(ascii((str(folder), state)).encode()).hexdigest()[:16]
-        target = store.location(f"local--{folder.name}", version, str(folder), quant)
-        return Source(target) if target.exists() else _FolderConversion(target, folder, weights, quant)
+        for read in ([*_METADATA_FILES, *weights], [*_METADATA_FILES, *weights, _SAMPLING_FILE]):
+            target = store.location(f"local--{folder.name}", _version(folder, read), str(folder), quant)
+            if target.exists():
+                return Source(target)
+        return _FolderConversion(target, folder, weights, quant)
     if choose.model_files(files):
         return Source(spec.path / choose.choose(files, spec.quant, preferred, str(spec.path))[0])
     raise InputError(f"The folder {spec.path} holds no .gguf or .safetensors file: give a model's folder.")
+
+
+def _version(folder: Path, names: list[str]) -> str:
+    """Any change to a file that the conversion reads makes a new version."""
+    paths = [path for name in names if (path := folder / name).exists()]
+    state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(ascii((str(folder), state)).encode()).hexdigest()[:16]
 
 
 def _in_repo(repo: hub.Repo, spec: HubSpec, preferred: Sequence[str]) -> Source:

@@ -49,9 +49,9 @@ def remove(path: Path) -> None:
 
 
 def predict_header(folder: Path, name: str, quant: str, target: Path) -> Header:
-    from draftline.models.convert import llama  # Slow to import, and of no use once a model is converted.
+    from draftline.models.convert import writing  # Slow to import, and of no use once a model is converted.
 
-    return llama.predict_header(folder, name, quant, target)
+    return writing.predict_header(folder, name, quant, target)
 
 
 def need(source_bytes: int, result: Header) -> Need:
@@ -65,7 +65,7 @@ def convert(
     # Slow to import, and of no use once a model is converted.
     from filelock import FileLock, Timeout
 
-    from draftline.models.convert.llama import write_gguf
+    from draftline.models.convert.writing import write_gguf
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
