@@ -16,6 +16,7 @@ BUNDLED = {
         "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0",
     ),
     "smollm2": ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"),
+    "smollm3": ("HuggingFaceTB/SmolLM3-3B:Q4_K_M", "auto"),
     "llama-3.1-8b": ("bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q8_0", LLAMA_1B),
     "article": ("bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q8_0", LLAMA_1B),
     "llama-3.3-70b": ("bartowski/Llama-3.3-70B-Instruct-GGUF:Q4_K_M", LLAMA_1B),

@@ -28,6 +28,7 @@ MISTRAL = (
     "[INST] [/INST] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK] </s>"
 )
 HARMONY = "<|start|> <|end|> <|channel|> <|message|> <|constrain|> <|return|> <|call|>"
+GRANITE = "<|start_of_role|> <|end_of_role|> <|end_of_text|> <|tool_call|>"
 FAMILIES = {
     "Qwen 2.5": Family("Qwen-Qwen2.5-7B-Instruct", "qwen35", "", "<tool_call>", "<|im_end|>"),
     "Qwen 3": Family("Qwen-Qwen3-0.6B", "qwen35", "", "<tool_call>", "<|im_end|>"),
@@ -41,6 +42,10 @@ FAMILIES = {
     ),
     "gpt-oss": Family("openai-gpt-oss-120b", "gpt-2", HARMONY, " to=functions", "<|call|>", False),
     "Gemma 4": Family("google-gemma-4-31B-it", "gemma-4", "", "<|tool_call>", "<|tool_response>"),
+    "SmolLM3": Family("HuggingFaceTB-SmolLM3-3B", "qwen35", "", "<tool_call>", "<|im_end|>"),
+    "Granite 3": Family(
+        "ibm-granite-granite-3.3-2B-Instruct", "gpt-2", GRANITE, "<|tool_call|>", "<|end_of_text|>"
+    ),
     "taught": Family(
         "microsoft-Phi-3.5-mini-instruct", "gpt-2", "<|user|> <|end|>", "<tool_call>", "<|end|>"
     ),
@@ -189,6 +194,27 @@ def test_gpt_oss_reasons_and_then_calls_as_it_does_outside_its_template(model, c
     text += "<|channel|>commentary to=functions.weather_now <|constrain|>"
     reply = says(model, text + "json<|message|>{}", tool_choice=choice)
     assert (reply.thinking, reply.text, calls_in(reply)) == ("Hm.", "", [("weather_now", {})])
+
+
+@of("SmolLM3")
+def test_a_reply_with_tools_cannot_end_within_its_reasoning(model):
+    reply, _ = model[0].says("<think>\nI should call it.", ASKED, max_tokens=12)
+    assert (reply.thinking.startswith("I should call it."), reply.finish_reason) == (True, "length")
+
+
+@of("Granite 3")
+def test_an_earlier_call_that_the_template_ignores_is_written_with_its_control_token(model):
+    engine, marker = model[0].engine, model[0].vocabulary.control_tokens["<|tool_call|>"]
+    plain, called = (
+        engine.tokenize(one) for one in (ASKED, after_calls(("weather", {"city": "<|tool_call|>"})))
+    )
+    assert called.count(marker) == plain.count(marker) + 1
+
+
+@of("Granite 3")
+def test_granite_may_spell_its_marker_as_text(model):
+    reply = says(model, '<tool_call>[{"name": "weather_now", "arguments": {}}]')
+    assert (calls_in(reply), reply.text) == ([("weather_now", {})], "")
 
 
 @of("Llama 3")

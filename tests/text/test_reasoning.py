@@ -27,6 +27,7 @@ class Family(NamedTuple):
 FAMILIES = {
     "Qwen 3": Family("Qwen-Qwen3-0.6B", "qwen35", "", "<think>\n{}\n</think>\n\n{}", "</think>\n\n"),
     "Qwen 3.5": Family("Qwen3.5-4B", "qwen35", "", "{}\n</think>\n\n{}", "</think>\n\n"),
+    "SmolLM3": Family("HuggingFaceTB-SmolLM3-3B", "qwen35", "", "<think>\n{}\n</think>\n\n{}", "</think>\n"),
     "Gemma 4": Family(
         "google-gemma-4-31B-it", "gemma-4", "", "<|channel>thought\n{}\n<channel|>{}", "<channel|>"
     ),
@@ -77,7 +78,7 @@ def test_reasoning_is_split_off_over_two_turns(model):
     assert second.cached_tokens > 0
 
 
-@of("Qwen 3", "Gemma 4", "gpt-oss", "Mistral")
+@of("Qwen 3", "SmolLM3", "Gemma 4", "gpt-oss", "Mistral")
 def test_an_earlier_answer_that_still_has_its_reasoning_is_read_without_it(model):
     model, family = model
     prompts = [
@@ -106,7 +107,7 @@ def test_a_schema_holds_after_the_reasoning(model, tmp_path, wanted):
     assert json.loads(reply.text) in ((True,) if wanted == "true" else (True, False))
 
 
-@of("Qwen 3", "Gemma 4", "gpt-oss", "Mistral")
+@of("Qwen 3", "SmolLM3", "Gemma 4", "gpt-oss", "Mistral")
 def test_with_a_schema_only_a_family_that_has_no_switch_thinks_unasked(model, tmp_path):
     model, family = model
     (schema := tmp_path / "s.json").write_text('{"type": "boolean"}')
@@ -189,3 +190,10 @@ def test_a_last_message_of_the_assistant_is_continued_without_reasoning(model):
         " blue.",
         "",
     )
+
+
+@of("SmolLM3")
+def test_a_switch_in_the_system_message_reaches_the_template(model):
+    prompt = model[0].text_of(model[0].engine.tokenize(ASKED, system="Be brief. /no_think"))
+    assert "Reasoning Mode: /no_think" in prompt
+    assert prompt.index("Be brief.") < prompt.index("<|im_start|>user")

@@ -71,10 +71,11 @@ class Alphabet:
         return np.array([bool(text) and max(text) <= "\xff" for text in self.symbols])
 
     def having(self, some: str) -> NDArray[np.bool_]:
-        """Whether each token has one of these symbols."""
+        """Whether each token has one of these symbols, or ends the reply."""
         if some not in self._having:
             wanted = set(some)
             self._having[some] = np.array([not wanted.isdisjoint(text) for text in self.symbols])
+            self._having[some][[*self.end_tokens]] = True
         return self._having[some]
 
     def starts_of(self, text: str) -> Forced:

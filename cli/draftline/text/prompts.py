@@ -118,6 +118,8 @@ class PromptEncoder:
         prefill = prefill_of(messages)
         closed = messages if prefill is None else messages[:-1]
         shown = [self._hidden(_without_reasoning(message, template)) for message in closed]
+        if (form := template.calls) and "tool_calls" not in template.source:  # It would drop earlier calls.
+            shown = [message | {"content": history.with_calls(message, form)} for message in shown]
         text = template.render(shown, think, [self._hidden(tool.for_template()) for tool in tools])
         if prefill and (reasoning := template.reasoning) and text.rstrip().endswith(reasoning.opens):
             prefill = prefill.lstrip().removeprefix(reasoning.opens).lstrip()
@@ -176,11 +178,12 @@ class PromptEncoder:
 def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
     """Remove the reasoning from an earlier assistant message.
 
-    Templates that use `<think>` do that themselves. The others do not, and gpt-oss's even refuses it.
+    Most templates that use `<think>` split it off themselves. The others do not, and gpt-oss's refuses it.
     """
-    if message["role"] != "assistant" or (reasoning := template.reasoning) in (None, FORMATS["think"]):
+    if message["role"] != "assistant" or not (reasoning := template.reasoning):
         return message
-    assert reasoning
+    if reasoning == FORMATS["think"] and ".split(" in template.source:
+        return message
     message = message | {"content": answer_in(message["content"], reasoning)}
     # gpt-oss's template takes the reasoning behind a tool call as `thinking`, but only without content.
     is_thought = reasoning.next_message and "tool_calls" in message and not message["content"]

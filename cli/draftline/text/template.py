@@ -1,6 +1,7 @@
 """Renders chat templates. They come from downloaded files, so they run in a separate, limited process."""
 
 import json
+import re
 import subprocess
 import sys
 import weakref
@@ -27,6 +28,8 @@ class Thinking(NamedTuple):
 
 _TEMPLATE_DEFAULT = Thinking()
 _MOST_RENDERERS, _PATIENCE_SECONDS = 4, 0.1
+_SWITCHES = re.compile("/no_think|/think|/system_override")
+"""SmolLM3's template obeys these in a system message, and takes them out of it."""
 
 
 class Sandbox:
@@ -126,7 +129,8 @@ class ChatTemplate:
     ) -> str:
         """Render the conversation up to where the assistant is to speak. No system message is ever lost."""
         *tries, last_resort = _arrangements(messages)
-        wanted = [message["content"].strip() for message in messages if message["role"] == "system"]
+        systems = (message["content"] for message in messages if message["role"] == "system")
+        wanted = [part.strip() for system in systems for part in _SWITCHES.split(system)]
         for arrangement in tries:
             with suppress(InputError):
                 text = self._render(arrangement, think, tools)

@@ -39,7 +39,8 @@ class ReplyPrefix(NamedTuple):
 
     @property
     def is_complete(self) -> bool:
-        return isinstance(self.place, Prose) or self.place.is_complete
+        # SmolLM3 may stop once it has reasoned that it should call a tool, which leaves an empty reply.
+        return not self.place.is_thinking if isinstance(self.place, Prose) else self.place.is_complete
 
     def expected(self) -> str:
         if isinstance(self.place, Prose):

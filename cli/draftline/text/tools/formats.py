@@ -74,6 +74,14 @@ FORMATS = {
         ends="]",
         has_short_ids=True,
     ),
+    "Granite 3": CallFormat(
+        signs=("<|start_of_role|>", "<|tool_call|>"),
+        markers=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 1B writes the second, as plain text.
+        opens=(f"<|tool_call|>[{_NEMO}", f"<tool_call>[{_NEMO}"),
+        closes="}",
+        again=f", {_NEMO}",
+        ends="]",
+    ),
     "gpt-oss": CallFormat(
         signs=("<|channel|>", "<|call|>"),
         markers=("{start}to=functions.", _HARMONY),

@@ -73,7 +73,7 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
             results = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in run)
             found.append({"role": "user", "content": "\n".join(results)})
         else:
-            found += ({"role": one["role"], "content": _with_calls(one)} for one in run)
+            found += ({"role": one["role"], "content": with_calls(one, TAUGHT)} for one in run)
     if tools:
         found.insert(
             bool(found[0]["role"] == "system"), {"role": "system", "content": _LESSON.format(tools=lines)}
@@ -81,11 +81,12 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
     return found
 
 
-def _with_calls(message: Message) -> str:
-    calls = [
-        TAUGHT.opens[0].replace("{name}", call["function"]["name"])
+def with_calls(message: Message, form: CallFormat) -> str:
+    """Returns a message's text and then its calls, as the model would write them. The syntax must be JSON."""
+    calls = "".join(
+        (form.again if at else form.opens[0]).replace("{name}", call["function"]["name"])
         + json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        + TAUGHT.closes
-        for call in message.get("tool_calls", ())
-    ]
-    return "\n".join(filter(None, [message["content"], *calls]))
+        + form.closes
+        for at, call in enumerate(message.get("tool_calls", ()))
+    )
+    return "\n".join(filter(None, [message["content"], calls and calls + form.ends]))
