@@ -70,10 +70,10 @@ def test_a_safetensors_repo_is_converted_once(hub, tmp_path, main_gguf):
 
 
 def test_another_architecture_is_refused_before_any_weights(hub, tmp_path, main_gguf):
-    folder = tiny.write_folder(tmp_path / "st", architectures=["Qwen2ForCausalLM"])
-    hub.add("o/qwen", {path.name: path for path in folder.iterdir()})
+    folder = tiny.write_folder(tmp_path / "st", architectures=["Gemma3ForCausalLM"])
+    hub.add("o/gemma", {path.name: path for path in folder.iterdir()})
     hub.add("o/m", {"m.gguf": main_gguf})
-    assert_refused(draftline("pull", "-m", "o/m", "-md", "o/qwen"), "Qwen2ForCausalLM", "GGUF")
+    assert_refused(draftline("pull", "-m", "o/m", "-md", "o/gemma"), "Gemma3ForCausalLM", "GGUF")
     assert all(name.endswith(".json") for name in hub.downloads())
 
 
