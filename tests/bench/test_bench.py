@@ -92,7 +92,9 @@ def test_a_repeated_prompt_gains_nothing_from_the_run_before(engine):
     first, second = (system.run("Hi", 30) for _ in range(2))
     kept = [sample.drafters.get("phrases", {}).get("accepted", 0) for sample in (first, second)]
     assert max(kept) < 8
-    assert len(engine._pair.planner.state.pool) <= 3 * sum(one.width for one in second.passes)
+    assert len(engine._pair.planner.state.text._owners[""].phrases) <= 3 * sum(
+        one.width for one in second.passes
+    )
     engine.reset()
     assert engine.generate("Hi", max_tokens=1).cached_tokens == 0
 

@@ -94,6 +94,21 @@ def test_a_key_is_needed_everywhere_but_for_health_and_nothing_private_is_logged
     assert not any(word in guarded.log for word in ("private", "sesame", "second", "wrong"))
 
 
+def test_answers_are_drafted_from_those_of_the_same_key_only(guarded):
+    def accepted(key, **fields):
+        body = asking("Tell a story.") | {"max_tokens": 40, "temperature": 2, "seed": 7, **fields}
+        answer = guarded.client.post(CHAT, json=body, headers={"x-api-key": key}).json()
+        texts.add(answer["choices"][0]["message"]["content"])
+        return answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"]
+
+    texts = set()
+    strangers = [accepted("sesame", cache_prompt=False), accepted("sesame")]
+    again = accepted("sesame")
+    strangers += [accepted("second"), accepted("sesame", cache_prompt=False)]
+    assert max(strangers) < 10 < again
+    assert len(texts) == 1
+
+
 def test_foreign_hosts_and_origins_are_refused_unless_allowed(guarded):
     client, key = guarded.client, {"x-api-key": "sesame"}
     statuses = {

@@ -114,6 +114,8 @@ class Job:
             DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
         )
         self.prediction = PredictedText()
+        self.owner: str | None = ""
+        """Text is drafted from earlier requests only if they had the same owner, and never for None."""
         self.cancelled = False
         """Any thread may set this."""
 

@@ -95,6 +95,7 @@ class Planner:
             self._start_policy(job)
 
     def leave(self, job: Job, *, store: bool) -> None:
+        self.state.text.keep(job)
         with self._surviving_the_draft():
             for name in self._policies.pop(job).models:
                 self.sources[name].leave(job, store=store)
@@ -128,7 +129,7 @@ class Planner:
                 self._start_policy(job)
 
     def _start_policy(self, job: Job) -> None:
-        self._policies[job] = policy_for(job, self.sources, self.state.pool)
+        self._policies[job] = policy_for(job, self.sources, self.state.text.of(job))
         for drafter in self._policies[job].drafters:
             drafter.follow(job.history)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from draftline.drafting.calibration import Calibration, Weights
 from draftline.drafting.cost_model import GENTLE, CostModel
 from draftline.drafting.drafter_stats import DrafterStats
-from draftline.drafting.drafters.phrases import Pool
 from draftline.drafting.policies import LOOKUP_DRAFTERS
+from draftline.drafting.shared_text import SharedText
 
 # The starting weights, as `scripts/bench fit` prints them for the SmolLM2 pair. UNREAD is for nodes that no
 # model drafter has read, and READ for the others. Another pair moves them within a few rounds. An unlisted
@@ -53,7 +53,7 @@ class PlannerState:
             name: DrafterStats(slope, known.draft_seconds.get(name, {}), known.acceptance.get(name, ()))
             for name in models
         }
-        self.pool = Pool()
+        self.text = SharedText()
         like = dict.fromkeys(self.drafters, "model") | dict.fromkeys(LOOKUP_DRAFTERS, "repeats")
         self.unread = Calibration(
             _UNREAD_BIAS, {name: _UNREAD.get(name, _UNREAD[like[name]]) for name in like}

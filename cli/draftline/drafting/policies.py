@@ -9,15 +9,16 @@ from draftline.decoding.proposal import Proposal
 from draftline.drafting.drafters.drafter import Drafter, ModelDrafter, Source
 from draftline.drafting.drafters.forced_text import ForcedText
 from draftline.drafting.drafters.grammar_filter import GrammarFilter
-from draftline.drafting.drafters.phrases import Phrases, Pool
+from draftline.drafting.drafters.phrases import Phrases
 from draftline.drafting.drafters.prediction import Prediction
 from draftline.drafting.drafters.repeats import Repeats
+from draftline.drafting.shared_text import OwnText
 
-LOOKUP_DRAFTERS: dict[str, Callable[[Pool, Job], Drafter]] = {
-    Repeats.name: lambda pool, job: Repeats(),
-    Phrases.name: lambda pool, job: Phrases(pool, job.sampler),
-    Prediction.name: lambda pool, job: Prediction(job.prediction, job.prompt_length),
-    ForcedText.name: lambda pool, job: ForcedText(job.sampler.constraint),
+LOOKUP_DRAFTERS: dict[str, Callable[[OwnText, Job], Drafter]] = {
+    Repeats.name: lambda own, job: Repeats(own.answers),
+    Phrases.name: lambda own, job: Phrases(own.phrases, job.sampler),
+    Prediction.name: lambda own, job: Prediction(job.prediction, job.prompt_length),
+    ForcedText.name: lambda own, job: ForcedText(job.sampler.constraint),
 }
 
 
@@ -46,7 +47,7 @@ class Policy:
         return self.shape in ("planned chain", "tree")
 
 
-def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
+def policy_for(job: Job, sources: Mapping[str, Source], own: OwnText) -> Policy:
     settings, sampler = job.settings, job.sampler
     if settings.strategy == "off":
         return Policy("none")
@@ -66,6 +67,6 @@ def policy_for(job: Job, sources: Mapping[str, Source], pool: Pool) -> Policy:
     # Phrases are old guesses of the two models, and add nothing to the draft model's fresh ones.
     policy.reserves = () if settings.drafters else (Phrases.name,)
     for name in lookups:
-        drafter = LOOKUP_DRAFTERS[name](pool, job)
+        drafter = LOOKUP_DRAFTERS[name](own, job)
         policy.lookups.append(GrammarFilter(drafter, sampler.constraint) if sampler.constraint else drafter)
     return policy

@@ -17,7 +17,7 @@ from draftline.engine.output import Output
 from draftline.engine.reply import Reply
 from draftline.engine.request import Completion, Request
 from draftline.engine.stream import AsyncStream, Stream
-from draftline.errors import RunError
+from draftline.errors import InputError, RunError
 from draftline.placement.pair import fetch_pair
 from draftline.reporting import Reporter
 from draftline.settings.resolve import engine_settings, request_settings
@@ -84,13 +84,17 @@ class Engine:
         """Whether the chat template has a place for reasoning."""
         return bool(self._inputs.usual_template and self._inputs.usual_template.reasoning)
 
-    def submit(self, prompt: Prompt | Completion, **options: object) -> Handle:
+    def submit(self, prompt: Prompt | Completion, *, owner: object = "", **options: object) -> Handle:
         """Queue a prompt, or a list of messages. `options` hold for this request only.
 
         Bad input raises here. The answer is written in the background, whether or not anybody reads it.
+        It may be drafted from earlier answers with the same `owner`. With None, it shares no drafts.
         """
+        if not (owner is None or isinstance(owner, str)):
+            raise InputError("owner must be text or None: give a name such as the user's.")
         with self._open():
             handle = Handle(output := self._prepare(prompt, options), self._pair.loop, self._notes, self)
+            output.job.owner = owner
             try:
                 self._pair.loop.submit(output.job)
             except BaseException:

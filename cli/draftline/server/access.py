@@ -50,18 +50,21 @@ class Access:
                 403, "Requests from this Origin are not allowed: start the server with --allow-origin."
             )
 
-    def check_key(self, headers: Mapping[str, str]) -> None:
+    def check_key(self, headers: Mapping[str, str]) -> int:
+        """Returns which of the keys was sent. Without keys, every client counts as the first."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
-        is_right = any(
-            hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in offered for key in self.keys
-        )
-        if self.keys and not is_right:
+        for one in offered:
+            for at, key in enumerate(self.keys):
+                if hmac.compare_digest(one.encode("latin-1"), key.encode()):
+                    return at
+        if self.keys:
             raise RefusedError(
                 401,
                 "The API key is missing or wrong: send the one that the server has.",
                 code="invalid_api_key",
             )
+        return 0
 
 
 def checked_access(

@@ -88,13 +88,12 @@ class App:
                 "access-control-allow-headers": request.headers.get("access-control-request-headers", "*"),
             }
             return Response(None, 204, allowed)
-        if path != "/health":
-            self.access.check_key(request.headers)
+        key = None if path == "/health" else self.access.check_key(request.headers)
         match request.method, path:
             case "POST", _ if path in PROTOCOLS:
-                return Answering(
-                    await self._exchange(PROTOCOLS[path], request), self.service, self._on_failure
-                )
+                exchange = await self._exchange(PROTOCOLS[path], request)
+                exchange.owner = str(key) if exchange.may_be_kept else None
+                return Answering(exchange, self.service, self._on_failure)
             case "POST", _ if path in _COUNTING:
                 return await self._count_tokens(await self._exchange(_COUNTING[path], request))
             case "GET" | "HEAD", "/models":  # In a shape that both OpenAI's and Anthropic's clients accept.

@@ -2,12 +2,14 @@
 
 A suffix automaton of the history finds the longest such ending, in constant time a token. Each of its states
 stands for the substrings that end in the same places, and its edges are the tokens that have followed them.
+What followed the same ending in earlier answers counts too.
 """
 
 from collections.abc import Sequence
 from itertools import islice
 
 from draftline.drafting.drafters.drafter import Drafter, Guess, Node
+from draftline.drafting.drafters.earlier_answers import EarlierAnswers
 
 _MOST_FALLBACKS = 64  # Only a text like "aaaa…" needs more, and there a shorter match costs nothing.
 _MOST_GUESSES = 3
@@ -29,7 +31,8 @@ class _State:
 class Repeats(Drafter):
     name = "repeats"
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: EarlierAnswers | None = None) -> None:
+        self._earlier = earlier or EarlierAnswers()
         self._empty = self._whole = _State(0, None, {})
         self._matches: dict[Node, tuple[_State, int]] = {}
 
@@ -46,6 +49,14 @@ class Repeats(Drafter):
         self._matches.clear()
 
     def guess(self, node: Node) -> list[Guess]:
+        own, chances = self._from_history(node), self._earlier.chances(node.recent)
+        if not chances:
+            return own
+        for token, confidence in own:
+            chances[token] = 1 - (1 - chances.get(token, 0.0)) * (1 - confidence)
+        return sorted(chances.items(), key=lambda guess: -guess[1])[:_MOST_GUESSES]
+
+    def _from_history(self, node: Node) -> list[Guess]:
         if node.parent is None:
             state, length = self._continued(self._whole, self._whole.length)
         else:

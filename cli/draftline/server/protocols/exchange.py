@@ -37,6 +37,9 @@ class Exchange:
     def __init__(self, fields: Fields, model: str) -> None:
         self.id, self.created, self.model = self.id_prefix + new_id(), int(time.time()), model
         self.is_streamed = fields.get("stream", bool, False)
+        self.may_be_kept = fields.get("cache_prompt", bool, True)
+        self.owner: str | None = None
+        """Stands for the API key. Requests with the same owner are drafted from each other's answers."""
         self.options = fields.options
         self.choices = 1
         """The number of answers to each prompt."""
@@ -107,7 +110,7 @@ def read_sampling(fields: Fields) -> None:
     fields.option("repetition_penalty", setting="repeat_penalty")
     if "top_k" in fields:
         fields.set("top_k", 0 if (count := fields.any("top_k")) == -1 else count, "top_k")
-    fields.ignore("cache_prompt", "id_slot", "timings_per_token", "store", "safety_identifier", "keep_alive")
+    fields.ignore("id_slot", "timings_per_token", "store", "safety_identifier", "keep_alive")
     fields.ignore("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
     switches = fields.inner("chat_template_kwargs")
     switches.option("enable_thinking", setting="think")
