@@ -4,12 +4,14 @@ import itertools
 import math
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from draftline import Engine, Reporter
+from draftline.errors import InputError
 from draftline.models.header import Header, Matrix
-from draftline.placement import draft_quant, format_costs, kernel_choice
+from draftline.placement import draft_quant, format_costs, kernel_choice, siblings
 from draftline.placement.format_costs import WIDTHS, FormatCosts
 from draftline.settings.schema import Settings
 
@@ -130,3 +132,24 @@ def test_a_four_bit_draft_is_chosen_only_where_its_steps_are_cheaper(
     main, draft = header(("Q4_K", 5 * GB, False)), header(("Q8_0", GB, False))
     assert draft_quant.four_bits_win(main, draft, Settings(), Reporter()) is wins
     assert not draft_quant.four_bits_win(header(("Q4_K", 80 * GB, False)), draft, Settings(), Reporter())
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "costs", "options", "is_sought"),
+    [
+        (2, WINS, {}, False),
+        (4, WINS, {}, True),
+        (4, WINS._replace(kernels=cost(1, 3.5)), {}, False),
+        (4, WINS, {"kernels": "off"}, False),
+        (8, WINS, {"kernels": "off"}, True),
+    ],
+)
+def test_another_familys_model_is_sought_only_where_it_should_pay(
+    kernels, monkeypatch, gigabytes, costs, options, is_sought
+):
+    monkeypatch.setattr(format_costs, "costs_of", lambda *_: costs)
+    monkeypatch.setattr(siblings, "_find", find := Mock(side_effect=InputError("It is not there.")))
+    main, reporter = header(("Q8_0", gigabytes * GB, False)), Mock()
+    main.metadata["tokenizer.ggml.pre"] = b"smaug-bpe"
+    assert siblings.choose_draft(main, Settings(offline=True, **options), reporter) is None
+    assert (find.called, "repeated text alone" in reporter.note.call_args[0][0]) == (is_sought, not is_sought)

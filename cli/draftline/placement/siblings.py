@@ -1,17 +1,17 @@
-"""Chooses a known small model of the main model's family, for `--draft auto`."""
+"""Chooses a known small model with the main model's vocabulary, for `--draft auto`."""
 
 import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from draftline.backend.kernels.instruction_sets import cpu
 from draftline.errors import WITHOUT_DRAFT, DraftlineError, InputError, RunError
 from draftline.models import hub, sources
 from draftline.models.header import Header
 from draftline.models.vocabularies import compare
-from draftline.placement.draft_quant import four_bits_win
+from draftline.placement.draft_quant import borrowing_pays, four_bits_win
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 from draftline.storage import records
@@ -25,6 +25,11 @@ class Sibling(NamedTuple):
 
 
 def known_draft(main: Header) -> Sibling | None:
+    family = _family_of(main)
+    return Sibling(family["draft"], family["four-bits"]) if family else None
+
+
+def _family_of(main: Header) -> dict[str, Any]:
     facts = {
         "architecture": main.architecture,
         "tokenizer": main.text("tokenizer.ggml.pre"),
@@ -32,8 +37,8 @@ def known_draft(main: Header) -> Sibling | None:
     }
     for family in _families():
         if all(re.search(family.get(fact, ""), value) for fact, value in facts.items()):
-            return Sibling(family["draft"], family["four-bits"])
-    return None
+            return family
+    return {}
 
 
 def is_known(name: str) -> bool:
@@ -46,6 +51,14 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
     if (sibling := known_draft(main)) is None:
         reporter.note(
             f"{_FALLBACK}, as no small sibling of {main.path.name} is known: name one with --draft."
+        )
+        return None
+    if (size := _family_of(main).get("borrowed-bytes")) and not borrowing_pays(
+        main, size, settings, reporter
+    ):
+        reporter.note(
+            f"{_FALLBACK}, as {sibling.eight_bits} has the same vocabulary but should cost more time here "
+            "than it saves."
         )
         return None
     # The verdict is cached, so that a second run needs no network.
@@ -91,6 +104,8 @@ def choose_draft(main: Header, settings: Settings, reporter: Reporter) -> source
 def on_disk(main: Header, reporter: Reporter) -> str | None:
     """Returns the name of a sibling that suits and needs no download."""
     damage = None
+    if "borrowed-bytes" in _family_of(main):  # Only `auto` weighs up another family's model.
+        return None
     for name in known_draft(main) or ():
         with suppress(DraftlineError):  # It is not on disk.
             source = sources.find(name, sources.DRAFT_QUANTS, offline=True)
@@ -104,7 +119,7 @@ def on_disk(main: Header, reporter: Reporter) -> str | None:
     return None
 
 
-def _families() -> list[dict[str, str]]:
+def _families() -> list[dict[str, Any]]:
     return [*tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["family"]]
 
 
