@@ -18,6 +18,7 @@ from lab.flat import flat
 from lab.fresh import fresh
 from lab.lengths import lengths
 from lab.load_test import load_test
+from lab.long_context import long_context
 from lab.overhead import overhead
 from lab.picture import picture
 from lab.random_model import random_model
@@ -26,18 +27,23 @@ from lab.rows import rows
 from lab.schemas import schemas
 from lab.soak import soak
 from lab.start import start
+from lab.templated import templated
+from lab.wait import wait
 from lab.workers import workers
 
 app = typer.Typer(add_completion=False, help="draftline's benchmarks. Run them on an idle machine.")
 _MEASURING = (
     cost,
     fresh,
+    wait,
+    long_context,
     lengths,
     batching,
     clients,
     workers,
     disk,
     edit,
+    templated,
     rows,
     start,
     draft_step,

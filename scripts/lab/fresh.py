@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -44,24 +45,31 @@ class OneShot:
 
     name: str
     command: list[str]
-    _peak: int = 0
+    waits: list[float] = field(default_factory=list)
+    """For each answer, the seconds from starting the command until it printed."""
+    peaks: list[int] = field(default_factory=list)
 
     def run(self, prompt: str, max_tokens: int) -> Sample:
         command = [*self.command, "--json", f"--max-tokens={max_tokens}", f"--prompt={prompt}"]
-        with tempfile.TemporaryFile() as said, tempfile.TemporaryFile() as printed:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=printed, stderr=said)
+        with tempfile.TemporaryFile() as said:
+            began = time.perf_counter()
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=said)
+            assert child.stdout
+            with child.stdout:
+                printed = child.stdout.read(1)
+                self.waits.append(time.perf_counter() - began)
+                printed += child.stdout.read()
             _, child.returncode, usage = os.wait4(child.pid, 0)
             said.seek(0)
-            printed.seek(0)
             if child.returncode:
                 raise RunError(f"{self.name} failed: {said.read().decode(errors='replace').strip()}")
-            reply = json.load(printed)
-        self._peak = max(self._peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        reply = json.loads(printed)
+        self.peaks.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
         timed = ("text", "generated_tokens", "prompt_tokens", "prompt_seconds", "decode_seconds", "tokens")
         return Sample(**{name: reply[name] for name in (*timed, "drafters")})
 
     def peak_memory(self) -> int | None:
-        return self._peak
+        return max(self.peaks, default=None)
 
 
 @with_options(PAIR_OPTIONS)
