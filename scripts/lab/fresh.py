@@ -72,7 +72,7 @@ class OneShot:
         return max(self.peaks, default=None)
 
 
-@with_options(PAIR_OPTIONS)
+@with_options([*PAIR_OPTIONS, "ctx_size", "think"])
 def fresh(
     profile: str | None,
     flags: dict[str, object],
@@ -93,6 +93,7 @@ def fresh(
     commands = peers.filled_in(peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **options))
     with ExitStack() as running:
         tokenizer = running.enter_context(Engine(profile, reporter=reporter, **options, strategy="off"))
+        settings = tokenizer.with_model_defaults(settings)
         others = [
             running.enter_context(peers.running(name, command, settings, tokenizer.tokenize))
             for name, command in commands.items()

@@ -46,6 +46,7 @@ def long_context(
     Each system reads the longest prompt once, in steps that stay in its cache, and they take turns at each
     step. A length's time is that of the steps up to it. `read` counts all that a system read, which shows
     whether its cache worked. A draft model may put off its reading until it writes: see `each_answer`.
+    Our peak memory is that of this process, which has also imported the other benchmarks.
     """
     reporter, options = TerminalReporter(), for_engine(flags) | {"seed": 1, "prompt_cache": False}
     settings, ends = resolve(profile, flags), sorted(whole_numbers(lengths, "--lengths", MAX_CONTEXT))

@@ -48,6 +48,7 @@ def templated(
     """Print the passes and seconds of two jobs, one request at a time, with and without earlier answers.
 
     Each way has an engine of its own, and they take turns at each row. A job starts with no earlier answers.
+    `without` carries no text from row to row, so it starts each with an empty phrase pool too.
     """
     reporter = TerminalReporter()
     options = {"max_tokens": USUAL_TOKENS, **for_engine(flags), "seed": 1, "prompt_cache": False}
