@@ -224,9 +224,9 @@ def test_a_copy_is_drafted_at_length_with_no_draft_model():
 
 def test_phrases_outlive_a_request_until_they_are_forgotten():
     rig = rig_of(None)
-    first, second = (rig.reply(LONG_PROMPT, n=100, strategy="auto") for _ in range(2))
+    first, second = (rig.reply(LONG_PROMPT, n=100, strategy="auto", drafters=("phrases",)) for _ in range(2))
     rig.forget()
-    third = rig.reply(LONG_PROMPT, n=100, strategy="auto")
+    third = rig.reply(LONG_PROMPT, n=100, strategy="auto", drafters=("phrases",))
     assert second.drafters["phrases"]["accepted"] > 80 > 5 > first.accepted
     assert (third.drafters, third.cached_tokens) == (first.drafters, 0)
     assert third.tokens == second.tokens == by_hand(MAIN, 100, prompt=LONG_PROMPT)
