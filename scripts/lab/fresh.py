@@ -18,7 +18,7 @@ from draftline.bench import peer as peers
 from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
 from draftline.bench.run import USUAL_TOKENS, interleave, warm_up
-from draftline.bench.systems import AUTO, PLAIN, Sample
+from draftline.bench.systems import AUTO, PLAIN, Sample, peak_memory_of
 from draftline.commands.options import for_engine, whole_numbers, with_options
 from draftline.commands.terminal.bench_report import show
 from draftline.commands.terminal.reporter import TerminalReporter
@@ -58,13 +58,14 @@ class OneShot:
             with child.stdout:
                 printed = child.stdout.read(1)
                 self.waits.append(time.perf_counter() - began)
+                peak = peak_memory_of(child.pid)  # On Linux, `ru_maxrss` is never below this process's own.
                 printed += child.stdout.read()
             _, child.returncode, usage = os.wait4(child.pid, 0)
             said.seek(0)
             if child.returncode:
                 raise RunError(f"{self.name} failed: {said.read().decode(errors='replace').strip()}")
         reply = json.loads(printed)
-        self.peaks.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        self.peaks.append(peak or usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
         timed = ("text", "generated_tokens", "prompt_tokens", "prompt_seconds", "decode_seconds", "tokens")
         return Sample(**{name: reply[name] for name in (*timed, "drafters")})
 
