@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,7 @@ from draftline.bench import peer as peers
 from draftline.bench.prompts import read_prompts
 from draftline.bench.report import report_on
 from draftline.bench.run import USUAL_TOKENS, interleave, warm_up
-from draftline.bench.systems import AUTO, PLAIN, Sample
+from draftline.bench.systems import AUTO, PLAIN, Sample, peak_memory_of
 from draftline.commands.options import for_engine, whole_numbers, with_options
 from draftline.commands.terminal.bench_report import show
 from draftline.commands.terminal.reporter import TerminalReporter
@@ -44,27 +45,35 @@ class OneShot:
 
     name: str
     command: list[str]
-    _peak: int = 0
+    waits: list[float] = field(default_factory=list)
+    """For each answer, the seconds from starting the command until it printed."""
+    peaks: list[int] = field(default_factory=list)
 
     def run(self, prompt: str, max_tokens: int) -> Sample:
         command = [*self.command, "--json", f"--max-tokens={max_tokens}", f"--prompt={prompt}"]
-        with tempfile.TemporaryFile() as said, tempfile.TemporaryFile() as printed:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=printed, stderr=said)
+        with tempfile.TemporaryFile() as said:
+            began = time.perf_counter()
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=said)
+            assert child.stdout
+            with child.stdout:
+                printed = child.stdout.read(1)
+                self.waits.append(time.perf_counter() - began)
+                peak = peak_memory_of(child.pid)  # On Linux, `ru_maxrss` is never below this process's own.
+                printed += child.stdout.read()
             _, child.returncode, usage = os.wait4(child.pid, 0)
             said.seek(0)
-            printed.seek(0)
             if child.returncode:
                 raise RunError(f"{self.name} failed: {said.read().decode(errors='replace').strip()}")
-            reply = json.load(printed)
-        self._peak = max(self._peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        reply = json.loads(printed)
+        self.peaks.append(peak or usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
         timed = ("text", "generated_tokens", "prompt_tokens", "prompt_seconds", "decode_seconds", "tokens")
         return Sample(**{name: reply[name] for name in (*timed, "drafters")})
 
     def peak_memory(self) -> int | None:
-        return self._peak
+        return max(self.peaks, default=None)
 
 
-@with_options(PAIR_OPTIONS)
+@with_options([*PAIR_OPTIONS, "ctx_size", "think"])
 def fresh(
     profile: str | None,
     flags: dict[str, object],
@@ -85,6 +94,7 @@ def fresh(
     commands = peers.filled_in(peers.parse_commands(peer or ()), *pull(profile, reporter=reporter, **options))
     with ExitStack() as running:
         tokenizer = running.enter_context(Engine(profile, reporter=reporter, **options, strategy="off"))
+        settings = tokenizer.with_model_defaults(settings)
         others = [
             running.enter_context(peers.running(name, command, settings, tokenizer.tokenize))
             for name, command in commands.items()
