@@ -26,6 +26,7 @@ class InsideGgml:
     def __init__(self, kernels):
         self.product = lambda *arguments: self._taken(probe.product(kernels, *arguments))
         self.attention = lambda *arguments: self._taken(probe.attention(kernels, *arguments))
+        self.small_ops = lambda *arguments: self._taken(probe.small_ops(kernels, *arguments))
 
     @staticmethod
     def _taken(result):
@@ -277,3 +278,31 @@ def test_attention_over_a_cache_in_q8_0(runner, size):
     assert reference.error(whole, expected) < ATTENTION_TOLERANCE
     for width in (1, 7):
         assert np.array_equal(runner.attention(queries[-width:], stored, mask[-width:], 3), whole[-width:])
+
+
+@pytest.mark.parametrize("row", [64, 96, 576])
+def test_the_operations_between_products(runner, row):
+    if isinstance(runner, InsideGgml):
+        x = np.random.default_rng(row).standard_normal((9, row // 32, 64), np.float32)
+        assert reference.error(runner.small_ops(x, 3), probe.small_ops(None, x, 1).values) < 0.005
+        return
+    a, b = 4 * np.random.default_rng(0).standard_normal((2, 7, row), np.float32)
+    a[0, :2] = -200, 200
+    x = a.astype(np.float64)
+    expected = {
+        "ADD": x + b,
+        "MULTIPLY": x * b,
+        "WEIGH": x * b[:, :1],
+        "SCALE": x / 4,
+        "NORMALIZE": x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + 0.25),
+        "SWIGLU": x / (1 + np.exp(-x)) * b,
+        "GEGLU": x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) * b,
+    }
+    for kind, values in expected.items():
+        assert np.allclose(runner.row_op(kind, a, b), values, rtol=1e-5, atol=1e-5), kind
+    for by_halves, (real, imaginary) in enumerate([np.s_[:32:2, 1:32:2], np.s_[:16, 16:32]]):
+        turned, values = (x[:, real] + 1j * x[:, imaginary]) * (b[:, real] + 1j * b[:, imaginary]), x.copy()
+        values[:, real], values[:, imaginary] = turned.real, turned.imag
+        assert np.allclose(runner.row_op("ROTATE", a, b, 32, by_halves), values, rtol=1e-5, atol=1e-4)
+    stored = runner.row_op("STORE", a, b).reshape(-1).view(np.float16)
+    assert np.array_equal(stored[: a.size], a.reshape(-1).astype(np.float16))

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -124,6 +125,12 @@ class Harness:
         sizes = (*mask.shape, queries.shape[1], cache[0].shape[1], *numbers)
         words = [threads, "attention", *sizes, variant.soft_cap, variant.max_bias, len(sinks), int(quantized)]
         return self._run(words, [queries, *cache, mask, *sinks]).reshape(*queries.shape[:2], -1)
+
+    def row_op(self, kind, a, b, rotated=0, by_halves=False):
+        """`kind` is a name in row_ops.h. The operation's own number is 0.25."""
+        kinds = re.search(r"enum \{([^}]*)\} op_kind", (build.SOURCES / "row_ops.h").read_text())[1]
+        number = re.findall(r"\w+", kinds).index(kind)
+        return self._run([1, "op", number, *a.shape, rotated, int(by_halves)], [a, b]).reshape(a.shape)
 
     def close(self):
         if self._process:

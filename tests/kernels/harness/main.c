@@ -3,6 +3,7 @@
 //
 //   THREADS FORMAT ROWS COLUMNS ROW_BYTES TOKENS [EXPERTS CHOICES INPUTS_PER_TOKEN]
 //   THREADS attention TOKENS CELLS QUERY_HEADS CACHE_HEADS KEY_SIZE VALUE_SIZE SOFT_CAP MAX_BIAS HAS_SINKS IS_Q8_0
+//   1 op KIND ROWS ROW ROTATED BY_HALVES
 //
 // The answer on standard output is a line with the result's size in bytes, followed by the result.
 #include <math.h>
@@ -14,7 +15,7 @@
 #include <unistd.h>
 
 #include "cell_order.h"
-#include "kernels.h"
+#include "row_ops.h"
 
 enum { MAX_THREADS = 64, MAX_ARRAYS = 5, SECONDS_FOR_A_CALL = 120 };
 
@@ -65,6 +66,27 @@ static void run_on_all_threads(void) {
     for (int i = 1; i < threads; i++) sem_wait(&done);
 }
 
+static void send(void *out, size_t bytes) {
+    printf("%zu\n", bytes);
+    fwrite(out, 1, bytes, stdout);
+    fflush(stdout);
+    free(out);
+    while (array_count) free(arrays[--array_count]);
+}
+
+// Runs a row operation on one token, span by span if it allows that.
+static void answer_op(const long *n) {
+    const size_t row_bytes = n[2] * sizeof(float), bytes = n[1] * row_bytes;
+    const location a = {IN_GRAPH, (uintptr_t)take(bytes), 0}, b = {IN_GRAPH, (uintptr_t)take(bytes), 0};
+    void *out = calloc(1, bytes);
+    const row_op op = {n[0], n[2], n[1] * n[2], {{&a, row_bytes}, {&b, row_bytes}}, {IN_GRAPH, (uintptr_t)out, 0},
+                       .number = 0.25f, .rotated = n[3], .by_halves = n[4]};
+    const int each = is_local(&op) ? SPAN : op.width;
+    for (int first = 0; first < op.width; first += each)
+        run_row_ops(&op, (uintptr_t[REGIONS]){0}, 0, first, first + each);
+    send(out, bytes);
+}
+
 static void answer(const char *name, const long *n) {
     size_t out_bytes;
     needs wanted = {0};
@@ -89,7 +111,8 @@ static void answer(const char *name, const long *n) {
         a->queries = take_heads(tokens, a->query_heads, 4 * a->key_size);
         a->keys = take_cache(cells, a->cache_heads, a->key_size, n[9]);
         a->values = take_cache(cells, a->cache_heads, a->value_size, n[9]);
-        order_cells(a, &(attention_mask){take(tokens * 2 * cells), 2 * cells, 0, NULL, 1, tokens, cells}, NULL, &memory);
+        const attention_mask mask = {take(tokens * 2 * cells), 2 * cells, 0, NULL, 1, tokens, cells};
+        order_cells(a, &mask, NULL, &memory);
         if (n[8]) a->sinks = take(a->query_heads * sizeof(float));
         out = a->out = malloc(out_bytes = tokens * a->query_heads * a->value_size * sizeof(float));
         wanted = attention_needs(a, threads);
@@ -102,13 +125,9 @@ static void answer(const char *name, const long *n) {
         memset(out, 0xFF, out_bytes);
         run_on_all_threads();
     }
-    printf("%zu\n", out_bytes);
-    fwrite(out, 1, out_bytes, stdout);
-    fflush(stdout);
     team_free(the_team);
     arena_free(&memory);
-    free(out);
-    while (array_count) free(arrays[--array_count]);
+    send(out, out_bytes);
 }
 
 int main(void) {
@@ -118,7 +137,7 @@ int main(void) {
         sscanf(line, "%d %15s %ld %ld %ld %ld %ld %ld %ld %ld %ld %ld", &threads, name, n, n + 1, n + 2, n + 3, n + 4,
                n + 5, n + 6, n + 7, n + 8, n + 9);
         alarm(SECONDS_FOR_A_CALL);
-        answer(name, n);
+        strcmp(name, "op") ? answer(name, n) : answer_op(n);
         alarm(0);
     }
     return 0;

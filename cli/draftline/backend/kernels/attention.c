@@ -61,7 +61,8 @@ static own_memory lay_out(const attention *a, uintptr_t at) {
     own.block.scores = take_lines(&at, column * longest);
     own.block.copies = take_lines(&at, CHUNK * bytes);
     own.block.panel = take_lines(&at, CHUNK * bytes);
-    own.block.wanted = take_lines(&at, CHUNK * (pieces(RUN, a->key_size) * bytes / WANTED_BYTES + 2) * sizeof(uintptr_t));
+    const size_t run_bytes = pieces(RUN, a->key_size) * bytes;
+    own.block.wanted = take_lines(&at, CHUNK * (run_bytes / WANTED_BYTES + 2) * sizeof(uintptr_t));
     own.latest = take_lines(&at, column * partial_size(a));
     own.merged = take_lines(&at, column * partial_size(a));
     own.end = at;
@@ -119,7 +120,8 @@ static void finish(const block *b, const float *merged) {
         const int64_t token = b->g->slice * a->slice_tokens + b->g->first_token + token_of(b, query);
         float *out = a->out + (token * a->query_heads + head_of(b, query)) * a->value_size;
         const float total = merged[padded(a->value_size) + TOTAL], factor = total ? 1 / total : 0;
-        for (int d = 0; d < a->value_size; d += LANES) store_some(out + d, load(merged + d) * factor, a->value_size - d);
+        for (int d = 0; d < a->value_size; d += LANES)
+            store_some(out + d, load(merged + d) * factor, a->value_size - d);
     }
 }
 
@@ -134,7 +136,8 @@ static bool sees(const block *b, int64_t segment) {
 static destination destination_of(const attention *a, const cut *c, int64_t item) {
     const int64_t first_head = item / c->token_blocks % c->head_blocks * c->heads;
     if (item == items_of(c)) return (destination){0};
-    return (destination){item / c->token_blocks / c->head_blocks, first_head, smaller(c->heads, a->cache_heads - first_head)};
+    const int64_t segment = item / c->token_blocks / c->head_blocks;
+    return (destination){segment, first_head, smaller(c->heads, a->cache_heads - first_head)};
 }
 
 static void run_item(const own_memory *own, const cut *c, int64_t item, float *partials, team *t) {
@@ -159,7 +162,8 @@ static void run_item(const own_memory *own, const cut *c, int64_t item, float *p
         if (is_split) {
             merge(&b, own->merged, partials + s * step);
         } else if (sees(&b, s)) {
-            attend_segment(&b, s, s + 1 < g->segments ? (destination){s + 1, b.first_head, b.heads} : next, own->latest);
+            const destination onward = {s + 1, b.first_head, b.heads};
+            attend_segment(&b, s, s + 1 < g->segments ? onward : next, own->latest);
             merge(&b, own->merged, own->latest);
         }
     }

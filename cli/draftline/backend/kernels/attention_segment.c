@@ -169,7 +169,8 @@ INLINE void add_chunk(const block *b, int cell, int cells, table weights, table 
     const uint16_t *rows[CHUNK];
     for (int64_t h = 0, row = 0; h < b->heads; h++, row += b->rows) {
         find_rows(b, &b->a->values, b->first_head + h, cell, cells, b->rows > 2 * ROWS, rows, size);
-        multiply(&(small_product){from(weights, row, 0), from(sums, row, 0), rows, b->rows, cells, padded(size), adds}, q);
+        const small_product p = {from(weights, row, 0), from(sums, row, 0), rows, b->rows, cells, padded(size), adds};
+        multiply(&p, q);
     }
 }
 

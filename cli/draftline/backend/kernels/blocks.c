@@ -89,7 +89,8 @@ void multiply_panels(const matrix *m, place tile, lookahead ahead, tile_totals *
         prefetch_bytes((uintptr_t)tile.extra + extra_bytes, span_pieces * extras_of(f->bytes) * TILE);
         for (w.vector = 0; w.vector < TILE / LANES; w.vector += VECTORS) {
             for (int v = 0; v < VECTORS; v++)
-                f->arithmetic->unpack(after_rows(tile, (w.vector + v) * LANES, f->bytes), w.count, w.blocks + v * BLOCKS);
+                f->arithmetic->unpack(after_rows(tile, (w.vector + v) * LANES, f->bytes), w.count,
+                                      w.blocks + v * BLOCKS);
             UNROLL for (int kind = 0; kind < 4; kind++) {
                 const int runs = 1 + kind / 2, mins = kind % 2;
                 if (runs == f->coding.runs && mins == f->coding.mins)

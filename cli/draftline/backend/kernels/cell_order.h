@@ -28,7 +28,7 @@ typedef struct {
     int64_t slices, tokens, columns;
 } attention_mask;
 
-// Writes each token's position into its key. That is needed before sorting, and again once the pass has stored its keys.
+// Writes each token's position into its key. Call it before sorting, and again once the keys are stored.
 void mark_positions(const pass_tokens *tokens);
 
 // Gives `a` its groups. Without `tokens`, each slice is one request, and a cell's position is its column.

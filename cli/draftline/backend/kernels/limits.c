@@ -1,4 +1,4 @@
-// Reads memory and multiplies bytes as fast as the CPU can, so that benchmarks can compare the kernels with both limits.
+// Reads memory and multiplies bytes as fast as the CPU can, for benchmarks to compare the kernels with.
 #include "kernels.h"
 #include "simd.h"
 

@@ -111,11 +111,13 @@ bool is_covered(const tensor *node) {
     return is_product(node) ? in_host_memory(node->src[0]) && covers_product(node) : covers_attention(node);
 }
 
-// Whether a source has rows of floats like those of `shape`, each its own or shared.
-static bool has_rows_of(const tensor *t, const tensor *shape) {
-    if (t->type != GGML_TYPE_F32 || t->nb[0] != sizeof(float) || t->ne[0] != shape->ne[0] || t->ne[3] != 1) return false;
+// Whether a source has `count` floats for each row of `shape`. Rows may share them.
+static bool has_floats_for(const tensor *t, const tensor *shape, int64_t count) {
+    if (t->type != GGML_TYPE_F32 || t->nb[0] != sizeof(float) || t->ne[0] != count || t->ne[3] != 1) return false;
     return (t->ne[1] == 1 || t->ne[1] == shape->ne[1]) && (t->ne[2] == 1 || t->ne[2] == shape->ne[2]);
 }
+
+static bool has_rows_of(const tensor *t, const tensor *shape) { return has_floats_for(t, shape, shape->ne[0]); }
 
 static bool as_rotation(const tensor *node, row_op *op) {
     const int mode = node->op_params[2], first_rotated = node->op_params[15];
@@ -139,7 +141,7 @@ bool as_row_op(const tensor *node, row_op *op) {
     if (!has_own_floats(node)) return false;
     switch (node->op) {
     case GGML_OP_ADD: return op->kind = ADD, has_rows_of(b, a);
-    case GGML_OP_MUL: return op->kind = MULTIPLY, has_rows_of(b, a);
+    case GGML_OP_MUL: return op->kind = b->ne[0] == 1 ? WEIGH : MULTIPLY, has_floats_for(b, a, 1) || has_rows_of(b, a);
     case GGML_OP_SCALE: return op->kind = SCALE, float_parameter(node, 1) == 0;
     case GGML_OP_RMS_NORM: return op->kind = NORMALIZE, true;
     case GGML_OP_ROPE: return op->kind = ROTATE, as_rotation(node, op);

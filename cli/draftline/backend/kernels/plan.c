@@ -45,7 +45,6 @@ static void plan_product(walk *k, const tensor *node) {
     product taken = product_of(node);
     taken.copy = w->memory.copies && is_mapped(weights) ? copy_for(w->memory.copies, &taken) : NULL;
     const bool skipped = is_skipped(w, weights), listed = is_shortlisted(w, weights, &taken);
-    w->taken++;
     if (!taken.chosen.data && !listed) {
         const matrix m = matrix_of(&taken);
         const bool fresh = m.copy && !skipped && !m.format->method->is_packed(&m);
@@ -53,10 +52,12 @@ static void plan_product(walk *k, const tensor *node) {
         return;
     }
     taken.release = release_mapped;
-    taken.same_input = !listed && p->last && p->last->kind == ALONE && !p->last->skipped && last->src[1] == node->src[1] &&
-                       last->src[2] == node->src[2] && last->src[0]->type == weights->type;
+    const bool follows = !listed && p->last && p->last->kind == ALONE && !p->last->skipped;
+    taken.same_input = follows && last->src[1] == node->src[1] && last->src[2] == node->src[2] &&
+                       last->src[0]->type == weights->type;
     add_stage(p, (stage){ALONE, .product = taken, .shortlist = listed ? w->shortlist : NULL, .skipped = skipped});
-    need(p, (needs){listed ? shortlist_scratch(w->shortlist, &taken, w->threads) : product_scratch(&taken, w->threads), 0});
+    need(p, (needs){.scratch = listed ? shortlist_scratch(w->shortlist, &taken, w->threads)
+                                      : product_scratch(&taken, w->threads)});
     k->alone = node;
 }
 
@@ -95,7 +96,6 @@ static void plan_attention(walk *k, const tensor *node) {
     const stage *added = add_stage(&k->planner, (stage){ATTENTION, .attention = a});
     if (!same) k->orders = NEW(k->planner.memory, shared, node, &added->attention, k->orders);
     need(&k->planner, attention_needs(&a, k->w->threads));
-    k->w->taken++;
 }
 
 // RoPE's angles have many variants. ggml works them out for us, once a pass, by turning a row of unit vectors.
@@ -112,16 +112,23 @@ static const location *turns_for(walk *k, const tensor *node, const row_op *op) 
     table->src[0] = units, table->data = arena_take(p->memory, table->nb[3]);
     p->first = NEW(p->memory, stage, LEFT_TO_GGML, .node = table, .next = p->first);
     if (!p->last) p->last = p->first;
-    k->turns = NEW(p->memory, shared, node, NEW(p->memory, location, IN_GRAPH, (uintptr_t)table->data, bytes), k->turns);
-    return k->turns->value;
+    const location *turns = NEW(p->memory, location, IN_GRAPH, (uintptr_t)table->data, bytes);
+    k->turns = NEW(p->memory, shared, node, turns, k->turns);
+    return turns;
 }
 
 static void plan_node(walk *k, tensor *node) {
     row_op op;
-    if (is_covered(node)) return is_product(node) ? plan_product(k, node) : plan_attention(k, node);
-    if (as_row_op(node, &op)) return fuse_op(&k->planner, op, op.kind == ROTATE ? turns_for(k, node, &op) : NULL);
-    if (!k->w->left[0] && !is_repeatable_in_ggml(node)) describe(node, k->w->left, sizeof k->w->left);
-    add_stage(&k->planner, (stage){LEFT_TO_GGML, .node = node});
+    if (is_covered(node)) {
+        is_product(node) ? plan_product(k, node) : plan_attention(k, node);
+    } else if (as_row_op(node, &op)) {
+        fuse_op(&k->planner, op, op.kind == ROTATE ? turns_for(k, node, &op) : NULL);
+    } else {
+        if (!k->w->left[0] && !is_repeatable_in_ggml(node)) describe(node, k->w->left, sizeof k->w->left);
+        add_stage(&k->planner, (stage){LEFT_TO_GGML, .node = node});
+        return;
+    }
+    k->w->taken++;
 }
 
 stage *plan_pass(workspace *w, tensor **nodes, int count, pass_tokens tokens) {

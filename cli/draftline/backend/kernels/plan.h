@@ -17,7 +17,7 @@ typedef struct {
     shortlist *shortlist;
     bool shortlisting;
 
-    int64_t taken;  // products and attention nodes, in all passes
+    int64_t taken;  // nodes, in all passes
     char left[256]; // the first node that made a pass not repeatable
 } workspace;
 

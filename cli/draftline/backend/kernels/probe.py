@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -72,14 +72,36 @@ def attention(
     return _run(kernels, inputs, make, (*queries.shape[:2], _columns(*inputs[2])), threads)
 
 
+def small_ops(kernels: Kernels | None, x: NDArray[np.float32], threads: int) -> Result:
+    """Runs a chain of the operations between products on `x`, which is [token, head, 64].
+
+    Without `kernels`, ggml computes them.
+    """
+
+    def make(context: int, given: int, positions: int) -> int:
+        node = call("rms_norm", context, given, ctypes.c_float(1e-5))
+        for mode, gate in ((0, "swiglu_split"), (2, "geglu_split")):  # RoPE on neighbours, then on halves.
+            node = call("rope", context, call("add", context, node, given), positions, 32, mode)
+            node = call(gate, context, call("scale", context, node, ctypes.c_float(1.5)), given)
+        return int(call("mul", context, node, given))
+
+    positions = np.arange(len(x), dtype=np.int32) * 7
+    inputs: list[Input] = [(GGMLQuantizationType.F32, x), (GGMLQuantizationType.I32, positions)]
+    return _run(kernels, inputs, make, x.shape, threads)
+
+
 def _run(
-    kernels: Kernels, inputs: Sequence[Input], make: Callable[..., int], shape: Sequence[int], threads: int
+    kernels: Kernels | None,
+    inputs: Sequence[Input],
+    make: Callable[..., int],
+    shape: Sequence[int],
+    threads: int,
 ) -> Result:
     with ExitStack() as cleanup:
         context = new_context()
         cleanup.callback(call, "free", context)
-        workspace = cleanup.enter_context(closing(Workspace(kernels, threads)))
-        with workspace.adopting():
+        workspace = kernels and cleanup.enter_context(closing(Workspace(kernels, threads)))
+        with workspace.adopting() if workspace else nullcontext():
             backend = call("backend_init_by_type", 0, None)
         cleanup.callback(call, "backend_free", backend)
         call("backend_cpu_set_n_threads", backend, threads)
@@ -95,7 +117,7 @@ def _run(
         call("backend_sched_graph_compute", scheduler, graph)
         values = np.empty(shape, np.float32)
         call("backend_tensor_get", node, values.ctypes.data, 0, values.nbytes)
-        return Result(values, workspace.nodes_taken > 0)
+        return Result(values, bool(workspace and workspace.nodes_taken))
 
 
 def _columns(kind: GGMLQuantizationType, array: NDArray[Any]) -> int:

@@ -82,7 +82,8 @@ INLINE void quantize(const float *x, int blocks, coding c, activation_block *out
     limits l = limits_of(c, BLOCK / runs / 8);
     const float unit = out->unit[0] = span_unit(x, blocks * BLOCK, l);
     for (int block = 0; block < blocks; block++)
-        UNROLL for (int run = 0; run < runs; run++) quantize_run(x + block * BLOCK + 16 * run, unit, c, l, out + block, run);
+        UNROLL for (int run = 0; run < runs; run++)
+            quantize_run(x + block * BLOCK + 16 * run, unit, c, l, out + block, run);
 }
 
 void quantize_blocks(const float *x, int blocks, coding c, activation_block *out) {

@@ -32,7 +32,8 @@ INLINE float finest_step(const float *x, const coding c) {
 }
 
 INLINE void offset_for_winograd(activation_span *out) {
-    const byte_lanes offsets = (byte_lanes)choose(lane_numbers() % 2 == 0, (vf)same_bytes(EVEN_OFFSET), (vf)same_bytes(ODD_OFFSET));
+    const vi even = lane_numbers() % 2 == 0;
+    const byte_lanes offsets = (byte_lanes)((even & same_bytes(EVEN_OFFSET)) | (~even & same_bytes(ODD_OFFSET)));
     for (int at = 0; at < SPAN; at += 4 * LANES) {
         const pair_lanes both = (pair_lanes)((byte_lanes)load(out->values + at) + offsets);
         const vi products = dot_add((vi){0}, (vu)(both >> 32), (vi)both); // in the even lanes
@@ -57,11 +58,11 @@ INLINE void prepare(const matrix *m, int64_t token, int64_t span, const float *x
     sum_runs(whole, sums, BLOCKS * c.runs);
     if (DOT_IN_16_BITS && c.zero) sum_runs(first_pairs, firsts, BLOCKS * c.runs);
     for (int run = 0; run < BLOCKS * c.runs; run++) {
-        const int32_t sum = sums[run];
+        const int32_t sum = sums[run], first = DOT_IN_16_BITS && c.zero ? firsts[run] : 0;
         if (c.mins)
             out->sums[(run & 4) + (run & 1) * 2 + (run & 2) / 2] = sum;
         else if (DOT_IN_16_BITS)
-            out->starts[run] = (uint16_t)((int)firsts[run] * -c.zero) | (uint32_t)((sum - (int)firsts[run]) * -c.zero) << 16;
+            out->starts[run] = (uint16_t)(first * -c.zero) | (uint32_t)((sum - first) * -c.zero) << 16;
         else
             out->starts[run] = sum * -c.zero;
     }

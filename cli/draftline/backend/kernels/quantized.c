@@ -14,7 +14,9 @@ static void prepare(const matrix *m, int64_t token, int64_t span, const float *x
 // A copy begins with a byte for each tile, which says whether it is there yet.
 static size_t copy_bytes(const matrix *m) { return whole_lines(tiles_of(m)) + packed_bytes(m, tiles_of(m)); }
 static bool is_packed(const matrix *m) { return m->copy[tiles_of(m) - 1]; }
-static void forget_rows(const matrix *m, int64_t first) { memset(m->copy + first / TILE, 0, tiles_of(m) - first / TILE); }
+static void forget_rows(const matrix *m, int64_t first) {
+    memset(m->copy + first / TILE, 0, tiles_of(m) - first / TILE);
+}
 static place in_copy(const matrix *m, int64_t tile) {
     return tile_in(m, m->copy + whole_lines(tiles_of(m)), tiles_of(m), tile);
 }
@@ -25,7 +27,9 @@ static size_t spare_bytes(const matrix *m) { return whole_lines(TILE * m->row_by
 static size_t own_bytes(const matrix *m) { return totals_bytes(m) + spare_bytes(m) + packed_bytes(m, 1); }
 
 // With few tokens, prefetching leads by a span, which may be read in any order, and then some.
-static size_t lead(const matrix *m) { return SPAN / m->format->columns * chunks_of(m->format->bytes) * LINE + DISTANCE; }
+static size_t lead(const matrix *m) {
+    return SPAN / m->format->columns * chunks_of(m->format->bytes) * LINE + DISTANCE;
+}
 
 static void multiply(const matrix *m, int64_t first, int64_t count, void *own) {
     const arithmetic *how = m->format->arithmetic;

@@ -46,6 +46,7 @@ static void run_on_row(const row_op *op, const uintptr_t regions[REGIONS], int64
     switch (op->kind) {
     case ADD: EACH_VECTOR(load(a + i) + load(b + i)); break;
     case MULTIPLY: EACH_VECTOR(load(a + i) * load(b + i)); break;
+    case WEIGH: EACH_VECTOR(load(a + i) * b[0]); break;
     case SCALE: EACH_VECTOR(load(a + i) * op->number); break;
     case SWIGLU: EACH_VECTOR(silu(load(a + i)) * load(b + i)); break;
     case GEGLU: EACH_VECTOR(gelu(load(a + i)) * load(b + i)); break;
@@ -68,8 +69,10 @@ void run_row_ops(const row_op *op, const uintptr_t regions[REGIONS], int64_t tok
         for (int column = first, row = first / op->row, count; column < last; column += count, row++) {
             const int offset = column - row * op->row;
             const float *in[2] = {0};
-            for (int i = 0; i < 2 && op->in[i].at; i++)
-                in[i] = (float *)((uint8_t *)address_of(op->in[i].at, regions, token) + row * op->in[i].row_stride) + offset;
+            for (int i = 0; i < 2 && op->in[i].at; i++) {
+                const uint8_t *start = address_of(op->in[i].at, regions, token);
+                in[i] = (const float *)(start + row * op->in[i].row_stride) + (i && op->kind == WEIGH ? 0 : offset);
+            }
             run_on_row(op, regions, token, column, count = smaller(op->row - offset, last - column), in[0], in[1]);
         }
     }

@@ -25,7 +25,8 @@ typedef struct {
     size_t row_stride;
 } operand;
 
-typedef enum { ADD, MULTIPLY, SCALE, NORMALIZE, ROTATE, SWIGLU, GEGLU, STORE, PREPARE } op_kind;
+// WEIGH multiplies each row by a number of its own, as a mixture does with its experts' results.
+typedef enum { ADD, MULTIPLY, WEIGH, SCALE, NORMALIZE, ROTATE, SWIGLU, GEGLU, STORE, PREPARE } op_kind;
 
 typedef struct row_op {
     op_kind kind;

@@ -15,7 +15,7 @@ from draftline.backend.kernels.native import Kernels
 # Quantizing activations to bytes costs about 0.005.
 PRODUCT_TOLERANCE, ATTENTION_TOLERANCE = 0.02, 1e-5
 
-_TOKENS = 11
+_TOKENS = 18  # Enough for the loops that many tokens take.
 
 
 def _main(path: str) -> None:
@@ -23,6 +23,7 @@ def _main(path: str) -> None:
     for name in FORMATS:
         _check_product(kernels, GGMLQuantizationType[name], rng)
     _check_experts(kernels, rng)
+    _check_small_ops(kernels, rng)
     _check_attention(kernels, 64, reference.PLAIN, rng)
     _check_attention(kernels, 80, reference.Variant(soft_cap=2, sinks=rng.random(6, np.float32)), rng)
 
@@ -40,6 +41,16 @@ def _check_attention(
         ),
         reference.attention(queries, cache, mask, variant),
         ATTENTION_TOLERANCE,
+    )
+
+
+def _check_small_ops(kernels: Kernels, rng: np.random.Generator) -> None:
+    x = rng.standard_normal((_TOKENS, 3, 64), np.float32)
+    _compare(
+        "the chain of small operations",
+        lambda count, threads: probe.small_ops(kernels, x[:count], threads),
+        probe.small_ops(None, x, 1).values.astype(np.float64),
+        0.005,  # ggml's GELU is a table of F16s.
     )
 
 

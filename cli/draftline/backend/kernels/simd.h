@@ -83,7 +83,7 @@ INLINE int32_t load32(const void *from) {
     return x;
 }
 
-// Prefetches into L2, which can wait for more lines than L1. The address is an integer, as it may lie past an array's end.
+// Prefetches into L2, which can wait for more lines than L1. The address may lie past an array's end.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 INLINE void prefetch_bytes(uintptr_t address, const int bytes) {

@@ -1,4 +1,4 @@
-// Multiplies by Q4_K and Q6_K weights on x86. These two make up Q4_K_M, the commonest quant, so they have their own loop.
+// Multiplies by Q4_K and Q6_K weights on x86. They make up Q4_K_M, the commonest quant, so have their own loop.
 //
 // Activations have one scale for 256 columns, as in llama.cpp. The small scales of the weights can then stay whole
 // numbers, and one instruction applies each to a 16-bit dot product. The minimums become one small product with the
@@ -112,8 +112,7 @@ INLINE vf add_span(const unpacker f, const span *w, int v, const activation_span
     return multiply_add(unscaled, splat(x->scale), total);
 }
 
-// The first group of a span prefetches the first half of the planes, a little at each block. If it is alone, or else
-// the second group, prefetches the other half.
+// Meanwhile it prefetches 0, 2 or 4 planes of a span further on, a little at each block.
 INLINE void multiply_group(const unpacker f, span *w, const activation_span *x, tile_totals *totals, int planes,
                            const source from, const int tokens) {
     const int step = chunks_of(f.bytes) * LINE / BLOCKS, unrolled = from == PACKED ? 4 : 1;
@@ -135,7 +134,8 @@ INLINE void multiply_group(const unpacker f, span *w, const activation_span *x, 
 INLINE void multiply_tile(const unpacker f, const matrix *m, place at, lookahead ahead, tile_totals *totals,
                           const source from) {
     const int most = from == UNPACKED && suits_winograd(f.coding) ? WINOGRAD_AT_ONCE : AT_ONCE;
-    const int tokens = m->tokens, groups = pieces(tokens, most), size = tokens / groups, larger_groups = tokens % groups;
+    const int tokens = m->tokens, groups = pieces(tokens, most);
+    const int size = tokens / groups, larger_groups = tokens % groups;
     const activation_span *x = (const activation_span *)m->prepared;
     for (int64_t left = m->row_pieces; left; left--, x += tokens, at = after_pieces(at, 1, f.bytes)) {
         span w;
@@ -144,7 +144,8 @@ INLINE void multiply_tile(const unpacker f, const matrix *m, place at, lookahead
         EACH(v, VECTORS) unpack_scales(f, &w, v);
         if (from == UNPACKED) unpack_bytes(f, &w);
         for (int group = 0, t = 0; group < groups; group++) {
-            const int count = size + (group < larger_groups), planes = groups == 1 ? PLANES : group < 2 ? PLANES / 2 : 0;
+            const int count = size + (group < larger_groups);
+            const int planes = groups == 1 ? PLANES : group < 2 ? PLANES / 2 : 0;
             UNROLL for (int n = AT_ONCE; n > 0; n--)
                 if (n == count && n <= most && (from == PACKED || n >= 3))
                     multiply_group(f, &w, x + t, totals + t, planes, from, n);

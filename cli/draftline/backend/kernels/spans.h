@@ -16,7 +16,7 @@
 #define HAS_WINOGRAD 0
 #endif
 
-// These are added to the activations of even and odd words, so that w0 + x1 is an unsigned byte and w1 + x0 a signed one.
+// These are added to the activations in even and odd words, to make w0 + x1 an unsigned byte and w1 + x0 a signed one.
 enum { EVEN_OFFSET = -8, ODD_OFFSET = 120 };
 
 enum {

@@ -50,13 +50,14 @@ static void run_products(const stage *s, uintptr_t regions[REGIONS], team *t, in
         for (int64_t item = work.next, count; item < work.end; item += count) {
             const int64_t tile = seek(s, &c, item), all = s->ops ? all_tiles(s, &c) : 0;
             count = smaller(work.end, c.first_item + tiles_in(s, &c, c.product)) - item;
-            // A round that no other thread has a part in uses the memory of an earlier one, which is still in the cache.
+            // A round that no other thread has a part in reuses an earlier one's memory, which is still in the cache.
             const bool whole = all && work.next <= c.round_item && c.round_item + all <= work.end;
             if (whole) warm = smaller(warm, c.round);
             regions[SHARED] = shared - (whole ? (c.round - warm) * SPAN * sizeof(float) : 0);
             multiply(s->products[c.product], regions, tile, count);
-            if (!all || !(whole ? item + count == c.round_item + all : team_completes(t, c.round, count, all))) continue;
-            for (int64_t token = 0; token < s->tokens; token++)
+            if (!all) continue;
+            const bool done = whole ? item + count == c.round_item + all : team_completes(t, c.round, count, all);
+            for (int64_t token = 0; done && token < s->tokens; token++)
                 run_row_ops(s->ops, regions, token, c.round * SPAN, (c.round + 1) * SPAN);
         }
     }
@@ -83,9 +84,12 @@ static void run_fused(const stage *s, const stage_memory *memory, int thread, in
         [TO_WRITE] = prepared + s->odd * memory->prepared_bytes,
         [OWN] = prepared + 2 * memory->prepared_bytes + thread * memory->own_bytes,
     };
-    if (!s->product_count) return run_ops(s, regions, thread, threads);
-    if (thread == 0 && !s->products[0]->skipped) stream_from(memory->copies, s->products[0]->matrix.weights);
-    run_products(s, regions, memory->team, thread, threads);
+    if (s->product_count && thread == 0 && !s->products[0]->skipped)
+        stream_from(memory->copies, s->products[0]->matrix.weights);
+    if (s->product_count)
+        run_products(s, regions, memory->team, thread, threads);
+    else
+        run_ops(s, regions, thread, threads);
 }
 
 static void run_alone(const stage *s, const stage_memory *memory, int thread, int threads) {

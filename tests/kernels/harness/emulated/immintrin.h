@@ -71,5 +71,6 @@ static inline __m512i _mm512_cvtepi8_epi32(__m128i x) {
 #undef _mm512_cvtps_ph
 static inline __m256i _mm512_cvtps_ph(__m512 x, int rounding) {
     const float *numbers = (const float *)&x;
-    return _mm256_set_m128i(_mm256_cvtps_ph(_mm256_loadu_ps(numbers + 8), 0), _mm256_cvtps_ph(_mm256_loadu_ps(numbers), 0));
+    return _mm256_set_m128i(_mm256_cvtps_ph(_mm256_loadu_ps(numbers + 8), 0),
+                            _mm256_cvtps_ph(_mm256_loadu_ps(numbers), 0));
 }
