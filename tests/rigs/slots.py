@@ -18,8 +18,9 @@ class Text:
         self.cache, self.slot, self.width = cache, cache.acquire([]), 0
         self.rewind = self.slot.rewind
 
-    def score(self, *arguments):
-        return self._run(self.slot.scoring(*arguments))
+    def score(self, history, outputs, *tree):
+        self.rewind(history[: len(history) - outputs])
+        return self._run(self.slot.scoring(history, outputs, *tree))
 
     def grow(self, *arguments):
         return self._run(self.slot.growing(*arguments))

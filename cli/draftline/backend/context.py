@@ -179,22 +179,30 @@ class Context:
         batch.clear()
         for read in reads:
             batch.add(read, self._slots.place(read.slot, read.start, read.parents), self.states_as)
-        if self._tuner and (threads := self._tuner.choose(width)) != self.threads:
-            llama_cpp.llama_set_n_threads(self.handle, threads, threads)
-            self.threads = threads
-        began, cpu_began, disk_reads = time.monotonic(), time.process_time(), _disk_reads()
-        self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        if self._tuner:
+            self._process_tuned(self._tuner, width)
+        else:
+            self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
         states = self.tap(width) if self.tap else None
         for read in reads:
             self._slots.note_read(read)
             if states is not None:
                 self._tapped.setdefault(read.slot, []).append(states[: len(read.tokens)])
                 states = states[len(read.tokens) :]
-        # A pass that waited for the disk or for a device says nothing about the thread count.
-        if self._tuner and _disk_reads() == disk_reads and not self.weights.offload:
-            self._tuner.record(width, time.monotonic() - began, time.process_time() - cpu_began)
         if self.weights.packed:
             self.weights.packed.read_ahead()
+
+    def _process_tuned(self, tuner: ThreadTuner, width: int) -> None:
+        """Decodes the batch on as many threads as the tuner says, and tells it how that went."""
+        if (threads := tuner.choose(width)) != self.threads:
+            llama_cpp.llama_set_n_threads(self.handle, threads, threads)
+            self.threads = threads
+        began, before = time.monotonic(), _usage()
+        self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        after = _usage()
+        # A pass that waited for the disk or for a device says nothing about the thread count.
+        if after[1] == before[1] and not self.weights.offload:
+            tuner.record(width, time.monotonic() - began, after[0] - before[0])
 
     def _process(self, kind: int) -> None:
         """Runs the batch through the decoder or the encoder, or raises."""
@@ -295,6 +303,7 @@ def _type_number(name: str) -> int:
     return next(n for n in numbers if library.call("type_name", n, result=ctypes.c_char_p) == name.encode())
 
 
-def _disk_reads() -> int:
+def _usage() -> tuple[float, int]:
+    """Returns the process's CPU seconds and reads from disk so far."""
     used = resource.getrusage(resource.RUSAGE_SELF)
-    return used.ru_majflt + used.ru_inblock
+    return used.ru_utime + used.ru_stime, used.ru_majflt + used.ru_inblock

@@ -136,19 +136,18 @@ def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
         best = logits.argmax()
         _check(logits[best])
         return np.array([best])
-    whole = len(logits) // _GROUPS * _GROUPS if count < _GROUPS else 0
-    candidates = np.arange(whole, len(logits))
-    if whole:
-        # One walk finds each group's peak. Only the `count` highest groups can hold a winner.
+    if count < _GROUPS <= len(logits):
+        # One walk finds each group's peak, and no winner is below the `count` highest peaks.
+        whole = len(logits) // _GROUPS * _GROUPS
         peaks = logits[:whole].reshape(-1, _GROUPS).max(axis=0)
-        _check(peaks.max())
-        floor = np.partition(peaks, -count)[-count]
-        members = np.arange(0, whole, _GROUPS)[:, None] + np.flatnonzero(peaks >= floor)
-        candidates = np.concatenate([members.ravel(), candidates])
-        candidates = candidates[~(logits[candidates] < floor)]
-    scores = logits[candidates]
-    _check(scores.max())
-    return candidates[np.argsort(-scores, kind="stable")[:count]]
+        if whole < len(logits):
+            np.maximum(peaks[: len(logits) - whole], logits[whole:], out=peaks[: len(logits) - whole])
+        peaks.sort()
+        _check(peaks[-1])
+        candidates: NDArray[np.intp] = (logits >= peaks[-count]).nonzero()[0]
+        return candidates[(-logits[candidates]).argsort(kind="stable")[:count]]
+    _check(logits.max())
+    return np.argsort(-logits, kind="stable")[:count]
 
 
 def _check(highest: float) -> None:

@@ -37,6 +37,11 @@ class _Running:
     """How many tokens of its history are in cells that another running job has, or will have."""
     is_writing: bool = False
 
+    def advance(self) -> int:
+        """Keeps the drafts that were accepted. Returns how many tokens of the history are yet to be read."""
+        history = self.job.history
+        return len(history) - self.slot.advance(history, len(history) - 1)
+
     def cells_until(self, length: int) -> int:
         return max(length - max(len(self.slot.tokens), self.borrowed), 0)
 
@@ -154,7 +159,7 @@ class Scheduler:
 
     def _run(self, active: Sequence[_Running]) -> None:
         writers = [one for one in active if one.is_writing]
-        roots = sum(len(one.job.history) - one.slot.rewind(one.job.history[:-1]) for one in writers)
+        roots = sum(one.advance() for one in writers)
         room = self.cache.room - roots
         chunks = self._chunks([one for one in active if not one.is_writing], room, shared=bool(writers))
         read = sum(reading.width for _, reading in chunks)
@@ -219,7 +224,7 @@ class Scheduler:
             self._finish(one, error)
             return
         if goes_on:
-            one.slot.rewind(one.job.history[:-1])
+            one.advance()
         else:
             self._finish(one)
 

@@ -53,10 +53,19 @@ class Slot:
 
     def rewind(self, history: Sequence[int]) -> int:
         """Drop whatever is not a prefix of `history`, and return how many tokens are left."""
-        length = shared_length(self.tokens, history)
+        return self._keep(history, shared_length(self.tokens, history), len(history))
+
+    def advance(self, history: Sequence[int], end: int) -> int:
+        """Like `rewind(history[:end])`, but compares nothing: the slot's text must start `history`."""
+        return self._keep(history, min(len(self.tokens), end), end)
+
+    def _keep(self, history: Sequence[int], length: int, end: int) -> int:
+        """Keeps `length` tokens, and the nodes of the tree that continue them as `history[:end]` does."""
         path: list[int] = []
         root, row = length - 1, 0
-        for token in history[length : length + len(self._rows)] if length == len(self.tokens) else ():
+        for token in (
+            history[length : min(length + len(self._rows), end)] if length == len(self.tokens) else ()
+        ):
             if not (row := self._rows.get((row, token), 0)):
                 break
             if root + row == length and not path:
@@ -70,8 +79,8 @@ class Slot:
     def scoring(
         self, history: Sequence[int], outputs: int, tokens: Sequence[int] = (), parents: Sequence[int] = ()
     ) -> Reading:
-        """Rewinds the slot, and returns a reading that scores the last `outputs` tokens and then a tree."""
-        start = self.rewind(history[: len(history) - outputs])
+        """Advances the slot, and returns a reading that scores the last `outputs` tokens and then a tree."""
+        start = self.advance(history, len(history) - outputs)
         return Reading(self, history[start:], outputs, tokens, parents)
 
     def growing(self, tokens: Sequence[int], parents: Sequence[int]) -> Reading:
@@ -102,13 +111,15 @@ class Slot:
     def restore(self, history: Sequence[int], end: int, state: bytes) -> bool:
         """Extends the slot to `history[:end]` with a state from `Model.save`. Returns whether that worked."""
         if restored := self.model.restore(self.number, end, state):
+            self.tokens = []
             self._hold(history, end)
         else:
             self.rewind(self.tokens if self.model.can_branch else ())
         return restored
 
     def _hold(self, history: Sequence[int], length: int) -> None:
-        self.tokens = list(history[:length])
+        del self.tokens[length:]
+        self.tokens += history[len(self.tokens) : length]
         self._fit_spans()
 
     def _fit_spans(self) -> None:
