@@ -46,11 +46,7 @@ def _own_user_state(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
-    """What `auto` learnt in one test, perhaps on a made-up clock, must not reach the next.
-
-    Nor must prompts.
-    """
-    shutil.rmtree(folders.cache("planner"), ignore_errors=True)
+    """The prompts of one test must not reach the next."""
     shutil.rmtree(folders.cache("prompts"), ignore_errors=True)
 
 

@@ -1,14 +1,11 @@
 """What one command leaves for the next, and what the next then does without."""
 
-import json
 import sys
-from dataclasses import replace
 
 import gguf
 import pytest
 
 from draftline import Engine
-from draftline.drafting.cost_model import roofline
 from draftline.models import formats
 from draftline.models.header import read_model
 from draftline.storage import folders
@@ -47,24 +44,17 @@ def test_a_warm_run_imports_nothing_for_downloads_conversions_or_schemas(
     }
 
 
-def known(main, draft, **options):
-    with Engine(model=main, draft=draft, **options) as engine:
-        start = engine._pair.planner.known
-        engine.generate("Hi", max_tokens=40)
-        return start, engine._pair.planner.state.saved()
+def test_a_command_leaves_nothing_that_could_mislead_the_next_planner(own_cache, main_gguf, draft_gguf):
+    def start():
+        with Engine(model=main_gguf, draft=draft_gguf) as engine:
+            state = engine._pair.planner.state
+            stats = state.drafters["model"]
+            first = state.main.of(4), stats.costs.of(1), stats.acceptance, state.read.weights
+            engine.generate("Hi", max_tokens=40)
+            assert state.main.timed
+            return first
 
-
-def test_the_planner_goes_on_from_the_last_process_with_the_same_pair(own_cache, main_gguf, draft_gguf):
-    first_start, learnt = known(main_gguf, draft_gguf)
-    assert not first_start.main_seconds
-    assert learnt.main_seconds
-    curves = {
-        "main_seconds": roofline(learnt.main_seconds),
-        "draft_seconds": {"model": roofline(learnt.draft_seconds["model"])},
-    }
-    assert known(main_gguf, draft_gguf)[0] == replace(learnt, **curves)
-    assert not known(main_gguf, None)[0].main_seconds
-    assert not known(main_gguf, draft_gguf, kernels="off")[0].main_seconds
+    assert start() == start()
 
 
 @pytest.mark.parametrize(
@@ -72,13 +62,9 @@ def test_the_planner_goes_on_from_the_last_process_with_the_same_pair(own_cache,
     [
         lambda _: "",
         lambda _: "[[1], null, 3]",
-        lambda _: '{"24": [1, 2], "main_seconds": 3}',
+        lambda _: '{"24": [1, 2]}',
         lambda text: text.replace("0.", "-9e999, 0.", 1),
-        lambda text: (
-            json.dumps({key: {"1": -1} if "seconds" in key else ["x"] for key in json.loads(text)})
-            if "seconds" in text
-            else "[[-5], [999999], 0]"
-        ),
+        lambda _: "[[-5], [999999], 0]",
     ],
 )
 def test_damaged_records_are_made_again(own_cache, tmp_path, damage):
@@ -89,7 +75,7 @@ def test_damaged_records_are_made_again(own_cache, tmp_path, damage):
             return engine.generate("Hi", max_tokens=20, seed=1).tokens
 
     expected = answer()
-    for name in ("planner", "headers", "vocabularies"):
+    for name in ("headers", "vocabularies"):
         (record,) = folders.cache(name).iterdir()
         record.write_text(damage(record.read_text()))
     assert answer() == expected

@@ -1,4 +1,4 @@
-"""`scripts/bench fit`: the starting values in drafting/state.py and drafting/stats.py."""
+"""`scripts/bench fit`: the starting values in drafting/planner_state.py and drafting/drafter_stats.py."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from draftline.bench.prompts import read_prompts
 from draftline.commands.options import for_engine, with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.drafting.calibration import Calibration, Observations, Outcome
-from draftline.drafting.planner_state import SavedState
 from draftline.engine.engine import Engine
 
 _PROMPTS = Path(__file__).with_name("fit_prompts.txt")
@@ -29,22 +28,21 @@ def fit(
         Path, typer.Argument(metavar="FILE", help="Default: our own.", show_default=False)
     ] = _PROMPTS,
 ) -> None:
-    """Fit the calibrations by maximum likelihood, on every node that `auto` has scored for some prompts."""
+    """Fit the calibrations by maximum likelihood, on every token that `auto` has written for some prompts."""
     reporter, cases = TerminalReporter(), read_prompts(prompts)
     seen: dict[str, list[Outcome]] = {"unread": [], "read": []}
     hits = []
     options = {"max_tokens": 64, "prompt_cache": False} | for_engine(flags)
     with Engine(profile, reporter=reporter, **options) as engine, reporter.progress("Answering") as advance:
         planner = engine._pair.planner
-        costs_only = SavedState(planner.known.main_seconds, planner.known.draft_seconds)
         for number, case in enumerate(cases):
             advance(number, len(cases))
-            planner.start_from(costs_only)
+            planner.start_from(planner.priors)
             for name, outcomes in seen.items():
                 _record(getattr(planner.state, name), outcomes)
             engine.generate(case.prompt, temperature=_TEMPERATURES[number % 2], seed=number)
             hits += [stats.acceptance for stats in planner.state.drafters.values()]
-    found = {name: maximum_likelihood(outcomes) for name, outcomes in seen.items()} | {
+    found = {name: maximum_likelihood(outcomes, planner.state.read) for name, outcomes in seen.items()} | {
         "hits": np.mean(hits, 0)
     }
     rounded = {name: np.round(numbers, 3).tolist() for name, numbers in found.items()}
@@ -55,17 +53,17 @@ def _record(calibration: Calibration, outcomes: list[Outcome]) -> None:
     learn = calibration.learn
 
     def recording(more: Sequence[Outcome]) -> None:
-        outcomes.extend(outcome for outcome in more if outcome[0])
+        outcomes.extend(outcome for outcome in more if any(outcome[0].values()))
         learn(more)
 
     calibration.learn = recording  # type: ignore[method-assign,assignment]
 
 
-def maximum_likelihood(outcomes: Sequence[Outcome]) -> list[float]:
+def maximum_likelihood(outcomes: Sequence[Outcome], like: Calibration) -> list[float]:
     """Fit by Newton's method. Returns the bias, followed by each drafter's `calibration.Weights`."""
     if not outcomes:
         return []
-    seen = Observations(outcomes)
+    seen = Observations(outcomes, like.columns)
     weights = np.zeros(seen.evidence.shape[1])
     for _ in range(_STEPS):
         _, slope, curvature = seen.likelihood(weights)

@@ -19,7 +19,7 @@ from draftline.commands.bench import BENCH_OPTIONS
 from draftline.commands.options import with_options
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.decoding.model import Logits, Read
-from draftline.drafting.planner_state import SavedState
+from draftline.drafting.planner_state import Priors
 from draftline.engine.engine import Engine
 from draftline.settings.resolve import resolve
 
@@ -55,8 +55,7 @@ def flat(
     with Engine.from_settings(replace(settings, prompt_cache=False), reporter) as engine:
         pair = engine._pair
         pair.scheduler.clock = pair.planner.clock = _Flat(pair.main, seconds).clock
-        pair.planner.start_from(SavedState())
-        pair.planner_cache = None  # What it learns on this clock must not reach real commands.
+        pair.planner.start_from(Priors())
         with reporter.progress("Measuring") as advance:
             for done, case in enumerate(cases):
                 advance(done, len(cases))

@@ -51,9 +51,7 @@ def lengths(
             for name, engine in engines.items():
                 pair = engine._pair
                 pair.loop.close()  # This thread steps the scheduler itself.
-                if pair.planner_cache and pair.planner.state.main.timed:
-                    pair.planner_cache.keep(pair.planner.state.saved())
-                    pair.planner.start_from(pair.planner_cache.recall())
+                pair.planner.start_from(pair.planner.priors)
                 outputs[name] = engine._prepare(case.prompt, ways[name])
                 pair.scheduler.submit(outputs[name].job)
                 while not outputs[name].tally.passes and not outputs[name].has_ended:

@@ -1,4 +1,4 @@
-"""`scripts/bench overhead`: the time our Python takes for each scored row, with instant fake models."""
+"""`scripts/bench overhead`: the time our Python takes in a round, with instant fake models."""
 
 import json
 import time
@@ -16,13 +16,13 @@ from draftline.decoding.model import MAX_WIDTH, Logits, Read
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.planner import Planner
-from draftline.drafting.planner_state import SavedState
+from draftline.drafting.planner_state import Priors
 from draftline.engine.output import ModelFacts, Output
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import OPTIONS, Settings
 from draftline.text.detokenizer import Detokenizer
 
-_TOKENS, _PROMPT = 400, list(range(100))
+_TOKENS, _CONTEXTS = 400, (100, 8000)
 _PATTERNS = 512
 
 # The seconds that the planner is told a pass costs: for its first token, and for each further one.
@@ -33,7 +33,7 @@ _DRAFT_SHARE = 0.1
 class _Instant:
     """Implements `decoding.model.Model`, for one slot.
 
-    A row of logits depends on its token and its position.
+    A row of logits depends on its token, and on how far that is from the prompt's end, which is token 0.
     """
 
     context_size = cells = 2**16
@@ -47,19 +47,19 @@ class _Instant:
         self._buffer = np.ones((MAX_WIDTH, self.vocab_size), np.float32)
 
     def extend(self, reads: Sequence[Read]) -> Logits:
-        began, (read,) = time.perf_counter(), reads
-        for parent in read.parents:
-            self._positions.append(self._positions[parent] + 1 if parent >= 0 else 0)
+        began, (read,) = time.thread_time(), reads
+        for token, parent in zip(read.tokens, read.parents, strict=True):
+            self._positions.append(self._positions[parent] + 1 if token and parent >= 0 else 0)
         for row in range(read.outputs):
             at = row - read.outputs
             self._buffer[row] = self._patterns[(read.tokens[at] * 31 + self._positions[at]) % _PATTERNS]
         self.rows += read.outputs
         self.pretended += self._cost[0] + self._cost[1] * (len(read.tokens) - 1)
-        self.real += time.perf_counter() - began
+        self.real += time.thread_time() - began
         return self._buffer[: read.outputs]
 
     def truncate(self, slot: int, length: int, path: Sequence[int] = ()) -> int:
-        self._positions = list(range(length + len(path)))
+        self._positions[length:] = [self._positions[cell] for cell in path]
         return len(self._positions)
 
     def open_slot(self) -> int:
@@ -87,7 +87,10 @@ def overhead(
     flags: dict[str, object],
     vocabulary: Annotated[int, typer.Option(min=1000, max=300_000, help="Logits in a row.")] = 128_256,
 ) -> None:
-    """Time the loop, the planner and the sampler alone, at the widths that three kinds of machine get."""
+    """Time the loop, the planner and the sampler alone, at the widths that three kinds of machine get.
+
+    It counts the thread's CPU time from the first token to the last.
+    """
     settings = resolve(profile, flags)
     settings = replace(settings, max_tokens=settings.max_tokens or _TOKENS, seed=settings.seed or 0)
     rng = np.random.default_rng(0)
@@ -97,16 +100,26 @@ def overhead(
         likely, logits = rng.choice(vocabulary, 60, replace=False), 6 + rng.exponential(2, 60)
         main[row, likely], draft[row, likely] = logits, logits + rng.standard_normal(60)
 
-    results = {"plain": _measure(main, draft, _MACHINES["CPU"], replace(settings, strategy="off"))}
-    results |= {name: _measure(main, draft, cost, settings) for name, cost in _MACHINES.items()}
+    ways = {"plain": (_MACHINES["CPU"], replace(settings, strategy="off"))}
+    ways |= {name: (cost, settings) for name, cost in _MACHINES.items()}
+    results = {
+        name: {context: _measure(main, draft, *way, context) for context in _CONTEXTS}
+        for name, way in ways.items()
+    }
     if settings.json:
         print(json.dumps(results))
     else:
-        rows = [[name, *(f"{value:.3g}" for value in own.values())] for name, own in results.items()]
-        print_table(["planned for", "rows a pass", "draft's rows a pass", "ms a row"], rows)
+        rows = [
+            [name, f"{context:,}", *(f"{value:.3g}" for value in own.values())]
+            for name, by_context in results.items()
+            for context, own in by_context.items()
+        ]
+        print_table(["planned for", "context", "rows a round", "draft's rows", "ms a round"], rows)
 
 
-def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: Settings) -> dict[str, float]:
+def _measure(
+    main: Logits, draft: Logits, cost: tuple[float, float], settings: Settings, context: int
+) -> dict[str, float]:
     models = (
         _Instant(main, cost),
         _Instant(draft, (min(cost[0], 0.05) * _DRAFT_SHARE, cost[1] * _DRAFT_SHARE)),
@@ -117,19 +130,24 @@ def _measure(main: Logits, draft: Logits, cost: tuple[float, float], settings: S
 
     planner = Planner(models[0], clock)
     planner.sources[DraftModel.name] = DraftModel(KvCache(models[1]), models[0].vocab_size)
-    planner.start_from(SavedState())
+    planner.start_from(Priors())
     scheduler = Scheduler(KvCache(models[0]), planner, clock)
     facts = ModelFacts(models[0].context_size, (), lambda _: b"word ", (), False, lambda: True)
-    answer = Output(_PROMPT, settings, facts, Detokenizer())
+    answer = Output(
+        [at % models[0].vocab_size for at in reversed(range(context))], settings, facts, Detokenizer()
+    )
     scheduler.submit(answer.job)
-    began = time.perf_counter()
+    while not answer.tally.passes and scheduler.has_work:
+        scheduler.step()
+    began = time.thread_time() - sum(one.real for one in models)
     while scheduler.has_work:
         scheduler.step()
     if isinstance(answer.outcome, BaseException):
         raise answer.outcome
-    seconds = time.perf_counter() - began - sum(one.real for one in models)
+    seconds = time.thread_time() - began - sum(one.real for one in models)
+    rounds = max(len(answer.tally.passes) - 1, 1)
     return {
-        "rows_per_pass": models[0].rows / len(answer.tally.passes),
-        "draft_rows_per_pass": models[1].rows / len(answer.tally.passes),
-        "milliseconds_per_row": 1e3 * seconds / sum(one.rows for one in models),
+        "rows_per_round": (models[0].rows - 1) / rounds,
+        "draft_rows_per_round": models[1].rows / rounds,
+        "milliseconds_per_round": 1e3 * seconds / rounds,
     }

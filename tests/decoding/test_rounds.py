@@ -184,7 +184,7 @@ def test_a_draft_that_fails_halfway_fails_no_request(strategy):
     answers = [rig.queue(prompt, strategy=strategy) for prompt in (PROMPT, [5, 6])]
     rig.run()
     assert [one.result().tokens for one in answers] == [by_hand(chaotic()), by_hand(chaotic(), prompt=[5, 6])]
-    assert (rig.planner.has_lost_draft, rig.reply(strategy=strategy).cached_tokens > 0) == (True, True)
+    assert (rig.planner.sources, rig.reply(strategy=strategy).cached_tokens > 0) == ({}, True)
 
 
 @pytest.mark.parametrize("failing", ["main", "draft"])

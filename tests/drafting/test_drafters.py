@@ -106,7 +106,7 @@ def test_calibration_learns_what_a_confidence_is_worth(sure, unsure):
     calibration, rng = Calibration(0, {"a": (0, 0, 1, 1)}), np.random.default_rng(0)
     truths = {0.9: sure, 0.2: unsure}
     for _ in range(40):
-        options = [(calibration.options({"a": [(1, own)]}), truths[own]) for own in [*truths] * 8]
+        options = [({"a": [(1, own)]}, truths[own]) for own in [*truths] * 8]
         calibration.learn([(each, int(rng.random() < truth)) for each, truth in options])
     for own, truth in truths.items():
-        assert calibration.options({"a": [(1, own)]})[0].share == pytest.approx(truth, abs=0.12)
+        assert calibration.options({"a": [(1, own)]})[0][0] == pytest.approx(truth, abs=0.12)

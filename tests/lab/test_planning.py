@@ -4,9 +4,10 @@ from tests.rigs.in_process import json_of
 
 def test_overhead_is_timed_at_the_widths_that_each_machine_gets():
     result = json_of("overhead", "--vocabulary", 2000, "-n", 60, app=lab)
-    widths = [result[machine]["rows_per_pass"] for machine in ("plain", "CPU", "GPU", "disk")]
-    assert 1 == widths[0] < widths[1] < widths[2] < widths[3]
-    assert all(own["milliseconds_per_row"] > 0 for own in result.values())
+    for context in ("100", "8000"):
+        widths = [result[machine][context]["rows_per_round"] for machine in ("plain", "CPU", "GPU", "disk")]
+        assert 1 == widths[0] < widths[1] < widths[2] < widths[3]
+        assert all(own[context]["milliseconds_per_round"] > 0 for own in result.values())
 
 
 def test_a_flat_cost_is_planned_for_without_being_waited_for(kernels, main_gguf, draft_gguf, tmp_path):

@@ -40,7 +40,18 @@ def test_a_remote_pair_is_judged_without_its_weights(hub, tmp_path, kernels):
     hub.add("o/st", {path.name: path for path in tiny.write_folder(tmp_path / "st").iterdir()})
     found = findings("-m", "o/m", "-md", "o/st", "-c", 1000)
     assert {name: status for name, (status, _) in found.items()} == dict.fromkeys(
-        ["vocabulary", "rollback", "memory", "disk", "device", "threads", "kernels", "repeatable"], "ok"
+        [
+            "vocabulary",
+            "rollback",
+            "memory",
+            "disk",
+            "device",
+            "threads",
+            "kernels",
+            "drafting",
+            "repeatable",
+        ],
+        "ok",
     )
     weights = size(read_model(tmp_path / "m-00001-of-00003.gguf").weight_bytes)
     assert f"main: {weights} of weights and 1.0 MB of cache; draft: 1.4 MB" in found["memory"][1]

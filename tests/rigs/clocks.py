@@ -1,6 +1,6 @@
 """Made-up time for a real engine, so that what `auto` drafts does not depend on this machine."""
 
-from draftline.drafting.planner_state import SavedState
+from draftline.drafting.planner_state import Priors
 
 
 def counted_clock(engine, cost):
@@ -16,9 +16,9 @@ def counted_clock(engine, cost):
         spent[0] += 0.003
         return spent[0]
 
-    pair.main.extend, pair.planner_cache = counted, None
+    pair.main.extend = counted
     pair.scheduler.clock = pair.planner.clock = clock
-    pair.planner.start_from(SavedState())
+    pair.planner.start_from(Priors())
 
 
 def flat_clock(engine):

@@ -15,7 +15,7 @@ from draftline.decoding.sampler import Sampler
 from draftline.decoding.scheduler import Scheduler
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.planner import Planner
-from draftline.drafting.planner_state import SavedState
+from draftline.drafting.planner_state import Priors
 from draftline.engine.handle import Handle
 from draftline.engine.notes import Notes
 from draftline.engine.output import ModelFacts, Output
@@ -178,7 +178,7 @@ class Rig:
         self.planner = Planner(self.main, self.clock)
         for name, model in self._drafts.items():
             self.planner.sources[name] = DraftModel(KvCache(model), self.main.vocab_size, name=name)
-        self.planner.start_from(SavedState())
+        self.planner.start_from(Priors())
         self.scheduler = Scheduler(KvCache(self.main), self.planner, self.clock, parallel)
         self._latest = None
 

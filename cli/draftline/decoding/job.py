@@ -45,6 +45,9 @@ class Tally:
     """The passes that gave it tokens, starting with the one that read the end of the prompt."""
     drafted: Counter[str] = field(default_factory=Counter)
     accepted: Counter[str] = field(default_factory=Counter)
+    undrafted: int = 0
+    why_undrafted: str = ""
+    """The rounds in which `auto` left the draft model unused, and the reason for the last of them."""
     started: float = 0.0
     first_token: float = 0.0
     last_token: float = 0.0

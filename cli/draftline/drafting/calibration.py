@@ -8,7 +8,6 @@ nothing to learn from.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +25,8 @@ _MEMORY = 0.999
 _LONGEST_STEP = 2.0
 """The most that one round may change the log-odds of an option."""
 _SUREST = 0.999
-_LEAST_BATCH = 8
-"""The outcomes to collect for each step, once the pair is known. A step takes nearly 1% of a CPU round."""
+_BATCH, _RAMP = 16, 4
+"""The outcomes to collect for each step. It starts at one, and grows by one every `_RAMP` steps."""
 
 _BLIND_WEIGHTS: Weights = (-2.0, 5.5, 0.0, 0.0)
 """Starting weights that ignore confidence. They give a first guess about 0.8, and the others nearly 0."""
@@ -35,26 +34,33 @@ _FIRST_LEAD, _MOST_LEAD = 1.0, 8.0
 """The first value and the limit of the full regression's lead over the blind one, in log-likelihood."""
 
 
-class Option(NamedTuple):
-    share: float
-    """The chance that the main model picks this token, given that it reaches the node."""
-    token: int
-    evidence: list[float]
+Guesses = Mapping[str, Sequence[Guess]]
+"""Each drafter's guesses at one node."""
 
+Option = tuple[float, int]
+"""The chance that the main model picks a token, given that it reaches the node, and that token."""
 
-Outcome = tuple[Sequence[Option], int]
-"""The options at a node, and the token that was picked there."""
+Outcome = tuple[Guesses, int]
+"""The guesses at a node, and the token that was picked there."""
 
 
 class Observations:
-    """Outcomes as arrays, with a row for each option."""
+    """Outcomes as arrays, with a row for each guessed token."""
 
-    def __init__(self, outcomes: Sequence[Outcome]) -> None:
-        """Each outcome must have at least one option."""
-        self.evidence = np.array([option.evidence for options, _ in outcomes for option in options])
-        self._picked = np.array([option.token == token for options, token in outcomes for option in options])
-        self._counts = [len(options) for options, _ in outcomes]
-        self._starts = np.cumsum([0, *self._counts[:-1]])
+    def __init__(self, outcomes: Sequence[Outcome], columns: Mapping[str, int]) -> None:
+        """Each outcome must have at least one guess. `columns` says where each drafter's weights start."""
+        rows: dict[tuple[int, int], list[float]] = {}
+        blank, starts = [1.0] + [0.0] * len(_DEVIATIONS) * len(columns), []
+        for number, (guesses, _) in enumerate(outcomes):
+            starts.append(len(rows))
+            for name, own in guesses.items():
+                at = columns[name]
+                for rank, (token, sure) in enumerate(own):
+                    row = rows.setdefault((number, token), blank.copy())
+                    row[at : at + 4] = 1.0, not rank, math.log(sure), -math.log1p(-min(sure, _SUREST))
+        self.evidence = np.array([*rows.values()])
+        self._picked = np.array([token == outcomes[number][1] for number, token in rows])
+        self._starts, self._counts = np.array(starts), np.diff([*starts, len(rows)])
 
     def likelihood(self, weights: Vector) -> tuple[float, Vector, Vector]:
         """Returns the log-likelihood of the outcomes, its gradient, and its negated Hessian."""
@@ -95,52 +101,42 @@ class Calibration:
     """
 
     def __init__(self, bias: float, weights: Mapping[str, Weights], doubted: str | None = None) -> None:
-        self._columns = {name: 1 + len(_DEVIATIONS) * at for at, name in enumerate(weights)}
+        self.columns = {name: 1 + len(_DEVIATIONS) * at for at, name in enumerate(weights)}
         start = np.array([bias, *(weight for own in weights.values() for weight in own)], np.float64)
         deviations = np.array([_BIAS_DEVIATION, *_DEVIATIONS * len(weights)])
         self._full, self._blind = _Regression(start, deviations), None
         if doubted:
-            at, blind_start, blind_deviations = self._columns[doubted], start.copy(), deviations.copy()
+            at, blind_start, blind_deviations = self.columns[doubted], start.copy(), deviations.copy()
             blind_start[at : at + 4], blind_deviations[at + 2 : at + 4] = _BLIND_WEIGHTS, 0
             self._blind = _Regression(blind_start, blind_deviations)
         self._lead = _FIRST_LEAD
         self._unlearnt: list[Outcome] = []
-        self._is_resumed = False
+        self._steps = 0
         self.weights: list[float] = start.tolist()
         """The weights of the regression that is in use."""
 
-    def resume(self, weights: Sequence[float]) -> None:
-        """Starts from the `weights` that an earlier calibration reached on this pair."""
-        if len(weights) == len(self.weights):
-            self.weights, self._lead = list(weights), _MOST_LEAD / 2
-            self._is_resumed = True
-            self._full.weights, self._full.covariance = np.array(weights), self._full.covariance / 4
-
-    def options(self, guesses: Mapping[str, Sequence[Guess]]) -> list[Option]:
+    def options(self, guesses: Guesses) -> list[Option]:
         """Merges the drafters' guesses at one node into options, likeliest first."""
         weights = self.weights
         scores: dict[int, float] = {}
-        evidence: dict[int, list[float]] = {}
         for name, own in guesses.items():
-            at = self._columns[name]
-            made, first, of_low, of_high = weights[at : at + 4]
-            for rank, (token, confidence) in enumerate(own):
-                if token not in scores:
-                    scores[token], evidence[token] = weights[0], [1.0] + [0.0] * (len(weights) - 1)
-                low, high = math.log(confidence), -math.log1p(-min(confidence, _SUREST))
-                evidence[token][at : at + 4] = 1.0, not rank, low, high
-                scores[token] += made + first * (not rank) + of_low * low + of_high * high
-        odds = {token: math.exp(min(score, 50)) for token, score in scores.items()}
-        total = 1 + sum(odds.values())
-        return sorted(
-            (Option(own / total, token, evidence[token]) for token, own in odds.items()), reverse=True
-        )
+            if own:
+                made, first, of_low, of_high = weights[(at := self.columns[name]) : at + 4]
+                for token, sure in own:
+                    score = made + first + of_low * math.log(sure) - of_high * math.log1p(-min(sure, _SUREST))
+                    scores[token], first = scores.get(token, weights[0]) + score, 0.0
+        if not scores:
+            return []
+        odds = [math.exp(min(score, 50)) for score in scores.values()]
+        total = 1 + sum(odds)
+        return sorted(zip([own / total for own in odds], scores, strict=True), reverse=True)
 
     def learn(self, outcomes: Sequence[Outcome]) -> None:
-        self._unlearnt += [outcome for outcome in outcomes if outcome[0]]
-        if len(self._unlearnt) < (_LEAST_BATCH if self._is_resumed else 1):
+        self._unlearnt += [outcome for outcome in outcomes if any(outcome[0].values())]
+        if len(self._unlearnt) < min(1 + self._steps // _RAMP, _BATCH):
             return
-        seen, self._unlearnt = Observations(self._unlearnt), []
+        self._steps += 1
+        seen, self._unlearnt = Observations(self._unlearnt, self.columns), []
         logarithm = self._full.learn(seen)
         if self._blind:
             self._lead = min(max(self._lead + logarithm - self._blind.learn(seen), -_MOST_LEAD), _MOST_LEAD)

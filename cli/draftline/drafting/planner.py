@@ -10,10 +10,9 @@ width is worth and the less they draft, until on a CPU they do not draft at all.
 objective for one round.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-
-import numpy as np
 
 from draftline.decoding.job import Job
 from draftline.decoding.model import MAX_WIDTH, Logits, Model
@@ -21,11 +20,11 @@ from draftline.decoding.proposal import Proposal
 from draftline.decoding.proposer import Load
 from draftline.drafting.calibration import Calibration, Outcome
 from draftline.drafting.chains import fixed_chains, sampled_chains
-from draftline.drafting.cost_model import GENTLE
+from draftline.drafting.cost_model import GENTLE, CostModel
 from draftline.drafting.draft_passes import DraftPasses, Pick
-from draftline.drafting.drafter_stats import DrafterStats
+from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.drafters.drafter import SHORTLIST, Node, Source
-from draftline.drafting.planner_state import PlannerState, SavedState
+from draftline.drafting.planner_state import PlannerState, Priors
 from draftline.drafting.policies import Policy, policy_for
 from draftline.drafting.round import Round
 from draftline.drafting.search import chances, deepen
@@ -43,8 +42,16 @@ _EXPLORATION = 0.01
 """The share of the time that goes to trying what is believed to lose: no drafts, or a paused drafter."""
 _FIRST_EXPLORATION, _LEAST_EXPLORATION = 0.15, 0.1
 
+_HORIZON = 16
+"""A draft model starts only if this many tokens of the answer would repay its reading."""
+
 _FEWEST_REQUESTS, _SATURATION = 8, 1.05
 """More requests are admitted until a token costs at most this many times what it would in the widest pass."""
+
+# Why a draft model was left unused, besides its cost.
+_CROWDED = "other requests filled the passes"
+_NO_ROOM = "its context was full"
+_TOO_SHORT = "the answer had too few tokens left to repay reading the prompt"
 
 
 class Planner:
@@ -61,49 +68,61 @@ class Planner:
         note: Callable[[str], None] = lambda text: None,
     ) -> None:
         self._main, self.clock, self.slope, self._note = main, clock, slope, note
-        self.has_lost_draft = False
         self.sources: dict[str, Source] = {}
         self._policies: dict[Job, Policy] = {}
+        self._trees: dict[Job, Tree] = {}
+        """Each job's last tree, until what the job picked from it has been learnt."""
         self._rows: list[tuple[Tree, list[Node]] | None] = []
         """For each of the last proposals: its tree and the node behind each row, or None for no tree."""
         self._plain_width = 0
         """The last pass's width without its drafts, or 0 if none of its jobs had a planned policy."""
-        self.start_from(SavedState())
+        self.start_from(Priors())
 
-    def start_from(self, known: SavedState) -> None:
-        """Restarts learning from `known`. It must also be called after any change to `sources`."""
-        self.known, self.state = known, PlannerState(known, self.sources, self.slope)
+    def start_from(self, priors: Priors) -> None:
+        """Restarts learning. It must also be called after any change to `sources`."""
+        self.priors, self.state = priors, PlannerState(priors, self.sources, self.slope)
+        self._trees.clear()
         for name, source in self.sources.items():
             self.state.drafters[name].reach = source.reach
-        self._exploration = 0.0 if known.main_seconds else _FIRST_EXPLORATION
+        self._start_timing()
+
+    def _start_timing(self) -> None:
+        self.state.main = CostModel(self.slope, self.priors.main_shape)
+        for stats in self.state.drafters.values():
+            stats.start_again()
+        self._was_unused = False
+        """Whether a model drafter has since been judged not to pay."""
+        self._exploration = 0.0 if self.priors.main_shape else _FIRST_EXPLORATION
         """The time that may be lost on timing a pass without drafts, in units of such passes."""
 
     def forget(self) -> None:
-        self.start_from(self.known)
+        self.start_from(self.priors)
         for source in self.sources.values():
             source.forget()
 
     def useful_requests(self) -> int:
-        counts = np.arange(_FEWEST_REQUESTS, MAX_PARALLEL + 1)
-        each = self.state.main.of_each(counts) / counts
-        return int(counts[np.argmax(each <= _SATURATION * each.min())])
+        each = {n: self.state.main.of(n) / n for n in range(_FEWEST_REQUESTS, MAX_PARALLEL + 1)}
+        enough = _SATURATION * min(each.values())
+        return next(count for count, cost in each.items() if cost <= enough)
 
     def join(self, job: Job) -> None:
+        # What is not tried is not timed again, so timings that may be wrong do not outlast a run of requests.
+        costs = [self.state.main, *(stats.costs for stats in self.state.drafters.values())]
+        if not self._policies and (self._was_unused or any(one.was_surprised for one in costs)):
+            self._start_timing()
         with self._surviving_the_draft():
             self._start_policy(job)
         if job not in self._policies:
             self._start_policy(job)
 
     def leave(self, job: Job, *, store: bool) -> None:
+        self._trees.pop(job, None)
         with self._surviving_the_draft():
             for name in self._policies.pop(job).models:
                 self.sources[name].leave(job, store=store)
 
     def read_prompts(self, lengths: Mapping[Job, int], batch_size: int) -> None:
-        """Lets the model drafters read the prompts, unless the jobs are too many for drafting to pay.
-
-        A drafter that skips a prompt can catch up later.
-        """
+        """Lets a model drafter read the prompts now, if it is sure to be used or cannot start late."""
         if lengths:
             with self._surviving_the_draft():
                 self._read_prompts(lengths, batch_size)
@@ -122,8 +141,8 @@ class Planner:
             if not self.sources:
                 raise
             self._note(f"{WITHOUT_DRAFT} {error}")
-            self.sources, self.has_lost_draft = {}, True
-            self.start_from(self.known)
+            self.sources = {}
+            self.start_from(self.priors)
             for job in self._policies:
                 self._start_policy(job)
 
@@ -133,20 +152,20 @@ class Planner:
             drafter.follow(job.history)
 
     def _read_prompts(self, lengths: Mapping[Job, int], batch_size: int) -> None:
-        for name in self.sources:
-            stats, load = self.state.drafters[name], Load(batch_size, batch_size, MAX_WIDTH, MAX_WIDTH)
-            will_draft = batch_size == 1 or self._best_chain(stats, load, batch_size, _LONGEST_CHAIN, 0)[0]
-            self._passes(name).read_prompts(
+        load = Load(batch_size, batch_size, MAX_WIDTH, MAX_WIDTH)
+        for name, source in self.sources.items():
+            is_due = not source.can_start_late and self._best_chain(name, load, batch_size, _LONGEST_CHAIN)[0]
+            source.read_prompts(
                 {
                     job: length
                     for job, length in lengths.items()
-                    if name in self._policies[job].models
-                    and (will_draft or not self._policies[job].is_planned)
+                    if name in self._policies[job].models and (is_due or not self._policies[job].is_planned)
                 }
             )
 
     def _propose(self, jobs: Sequence[Job], load: Load) -> list[Proposal]:
         self._plain_width = load.width if any(self._policies[job].is_planned for job in jobs) else 0
+        self._learn([self._trees.pop(job) for job in jobs if job in self._trees])
         for job in jobs:
             for drafter in self._policies[job].drafters:
                 drafter.follow(job.history)
@@ -156,28 +175,33 @@ class Planner:
                 proposals |= (chains := draft(own, load))
                 added = sum(len(chain.tokens) for chain in chains.values())
                 load = load._replace(width=load.width + added, room=load.room - added)
-        grown = self._trees([job for job in jobs if self._policies[job].shape == "tree"], load)
+        grown = self._grow([job for job in jobs if self._policies[job].shape == "tree"], load)
         proposals |= {job: proposal for job, (proposal, _) in grown.items()}
         self._rows = [grown[job][1] if job in grown else None for job in jobs]
         return [proposals.get(job) or Proposal() for job in jobs]
 
     def observe(self, rows: Sequence[Logits], width: int, seconds: float, *, had_prompts: bool) -> None:
         began, main = self.clock(), self.state.main
-        self._learn([(*grown, own) for grown, own in zip(self._rows, rows, strict=True) if grown])
-        self._rows = []
+        for grown, own in zip(self._rows, rows, strict=True):
+            if grown and grown[0].learners:
+                _teach(*grown, own)
+        self._rows, restarts = [], main.restarts
         if had_prompts:  # Few of its rows were scored, so it says little about other passes.
             main.record_prompt(width, seconds)
         elif self._plain_width:
             main.record(width, seconds + self.clock() - began)
             allowance = _EXPLORATION * main.of(width) / main.of(self._plain_width)
             for stats in self.state.drafters.values():
+                if main.restarts > restarts:  # Whatever slowed the main model has misled the drafter too.
+                    stats.start_again()
                 stats.allow(allowance)
             self._exploration += allowance / (4 if self._plain_width in main.timed else 1)
             if width <= self._plain_width:  # A pass without drafts has just been timed.
                 self._exploration = 0.0
 
     def _passes(self, name: str) -> DraftPasses:
-        return DraftPasses(self.sources[name], self.state.drafters[name], self._policies, self.clock)
+        state = self.state
+        return DraftPasses(self.sources[name], state.drafters[name], state.main, self._policies, self.clock)
 
     def _fixed_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
         return fixed_chains({job: self._policies[job] for job in jobs}, map(self._passes, self.sources), load)
@@ -185,17 +209,10 @@ class Planner:
     def _planned_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
         """Returns chains of the length that should be fastest, for jobs that use the rejection rule."""
         chains: dict[Job, Proposal] = {}
-        plain_seconds = self.state.main.of(load.width)
         for name in self.sources:
             self._judge_last_chains(name, jobs)
-            if not (own := [job for job in jobs if self._has_room(name, job)]):
-                continue
-            longest = max(job.settings.longest_draft for job in own)
-            length, rate = self._chain_plan(name, own, load, longest)
-            if not length:
-                roots = {job: Node(job.history, len(job.history)) for job in own}
-                self._passes(name).probe(roots, plain_seconds)
-            elif not self._should_go_plain(rate * plain_seconds - load.tokens, rate):
+            own, length, rate = self._choose_jobs(name, jobs, load)
+            if own and not self._should_go_plain(rate * self.state.main.of(load.width) - load.tokens, rate):
                 depths = {job: min(job.depth, job.settings.longest_draft, length) for job in own}
                 chains |= sampled_chains(self._passes(name), depths)
                 load = load._replace(room=load.room - sum(depths.values()))
@@ -215,31 +232,38 @@ class Planner:
             if name in policy.models and policy.last_chain:
                 start, chain = policy.last_chain
                 tested = zip(chain.draws.values(), job.history[start:], strict=False)
-                stats.record_ranks([0 if draw.token == token else None for draw, token in tested])
+                ranks = [0 if draw.token == token else None for draw, token in tested]
+                stats.record_ranks(ranks)
+                self.state.seen += len(ranks)
 
-    def _trees(self, jobs: Sequence[Job], load: Load) -> dict[Job, tuple[Proposal, tuple[Tree, list[Node]]]]:
+    def _grow(self, jobs: Sequence[Job], load: Load) -> dict[Job, tuple[Proposal, tuple[Tree, list[Node]]]]:
         """Returns, for each job, its proposal, and its tree with the node behind each row."""
         if not jobs:
             return {}
-        model, state = self._main, self.state
+        model = self._main
+        load = load._replace(room=min(load.room, load.leaves) if model.can_branch else load.room)
+        round_ = self._round(jobs, load)
+        if len(jobs) > 1 and round_.least_floor() > _HOPELESS:
+            for job in jobs:
+                self._note_unused(job, _CROWDED)
+            return {}
+        users: dict[str, list[Job]] = {}
+        for name in self.sources:
+            users[name], _, rate = self._choose_jobs(name, jobs, load)
+            round_.rate = max(round_.rate, rate)
         trees = [
             Tree(
                 job,
                 self._policies[job],
-                state,
-                # Every node takes a cell of the request's context.
-                most=min(job.settings.longest_draft, model.context_size - len(job.history)),
+                self.state,
+                [name for name, own in users.items() if job in own],
+                most=self._most_nodes(job),
                 can_branch=model.can_branch,
             )
             for job in jobs
         ]
-        load = load._replace(room=min(load.room, load.leaves) if model.can_branch else load.room)
-        round_ = self._round(trees, load)
-        if len(jobs) > 1 and min(round_.floors(), default=1) > _HOPELESS:
-            return {}
-        in_use = self._choose_drafters(trees, load, round_)
-        branches = [] if in_use else likeliest_nodes(trees, round_.floors())
-        for name in in_use:
+        branches = [] if any(users.values()) else likeliest_nodes(trees, round_)
+        for name in filter(users.get, users):
             branches = deepen(trees, round_, self._passes(name))
         plan = round_.plan(chances(branches))
         chosen = [] if self._should_go_plain(round_.lead(plan), round_.rate) else branches[: plan.size]
@@ -247,69 +271,80 @@ class Planner:
         for tree in trees:
             nodes = [node for owner, node, _ in chosen if owner is tree]
             proposal, rows = tree.as_proposal(nodes if len(nodes) >= tree.job.settings.draft_min else [])
-            grown[tree.job] = proposal, (tree, rows)
+            grown[tree.job], self._trees[tree.job] = (proposal, (tree, rows)), tree
         return grown
 
-    def _choose_drafters(self, trees: Sequence[Tree], load: Load, round_: Round) -> list[str]:
-        """Returns the model drafters that should pay in this round, and probes the others if that is due.
+    def _choose_jobs(self, name: str, jobs: Sequence[Job], load: Load) -> tuple[list[Job], int, float]:
+        """Returns the jobs that a model drafter is to draft for, the best chain length, and its rate.
 
-        It also raises the round's rate to what a chain from each drafter would reach.
+        If it would not pay, there are none, and it is probed when that is due.
         """
-        chosen = []
-        for name in self.sources:
-            if not (own := [tree for tree in trees if tree.job.depth and self._has_room(name, tree.job)]):
-                continue
-            longest = max(tree.most for tree in own)
-            length, rate = self._chain_plan(name, [tree.job for tree in own], load, longest)
-            round_.rate = max(round_.rate, rate)
-            if length:
-                chosen.append(name)
+        stats, able = self.state.drafters[name], []
+        for job in jobs:
+            if job.depth and (drafter := self._policies[job].models.get(name)):
+                if drafter.room > 0:
+                    able.append(job)
+                else:
+                    self._note_unused(job, _NO_ROOM, name)
+        if not able:
+            return [], 0, 0.0
+        length, rate = self._best_chain(
+            name, load, len(able), max(map(self._most_nodes, able)), _fewest(able)
+        )
+        saved_each, chosen = self.state.main.of(load.width) - load.tokens / rate, []
+        for job in able:
+            unread = self._policies[job].models[name].fewest_unread() if length else 0
+            repaid_after = (
+                (stats.costs.of(unread) - stats.costs.of(2)) / saved_each
+                if length and saved_each > 0
+                else math.inf
+            )
+            if repaid_after <= min(job.depth, _HORIZON):
+                chosen.append(job)
+            elif repaid_after <= _HORIZON:
+                self._note_unused(job, job.tally.why_undrafted or _TOO_SHORT, name)
+            elif load.tokens > 1 and not stats.is_paused:
+                self._note_unused(job, _CROWDED, name)
             else:
-                self._probe_and_calibrate(name, own, load)
-        return chosen
+                self._was_unused = True
+                self._note_unused(job, stats.figures(self.state.main), name)
+        if not chosen:
+            self._probe(name, able)
+        return chosen, length, rate if chosen else 0.0
 
-    def _probe_and_calibrate(self, name: str, trees: Sequence[Tree], load: Load) -> None:
-        roots, calibration = {tree.job: tree.root for tree in trees}, self.state.read
-        outcomes: list[Outcome] = []
-        for job, node, pick in self._passes(name).probe(roots, self.state.main.of(load.width)):
-            guesses = self._policies[job].models[name].guess(node)
-            outcomes.append((calibration.options({name: guesses}), pick))
-        calibration.learn(outcomes)
+    def _note_unused(self, job: Job, why: str, name: str = DraftModel.name) -> None:
+        if name == DraftModel.name and name in self._policies[job].models:
+            job.tally.undrafted, job.tally.why_undrafted = job.tally.undrafted + 1, why
 
-    def _has_room(self, name: str, job: Job) -> bool:
-        """Returns whether the job uses this model drafter, and the drafter can read another node for it."""
-        drafter = self._policies[job].models.get(name)
-        return drafter is not None and drafter.room > 0
+    def _probe(self, name: str, jobs: Sequence[Job]) -> None:
+        if picks := self._passes(name).probe(jobs):
+            drafter = self._policies[picks[0][0]].models[name]
+            self.state.read.learn([({name: drafter.guess(at)}, pick) for _, at, pick in picks])
 
-    def _chain_plan(self, name: str, jobs: Sequence[Job], load: Load, longest: int) -> tuple[int, float]:
-        """Like `_best_chain`, but the length is 0 while the drafter is paused."""
-        stats = self.state.drafters[name]
-        return self._best_chain(stats, load, len(jobs), 0 if stats.is_paused else longest, _fewest(jobs))
+    def _most_nodes(self, job: Job) -> int:
+        """Every node takes a cell of the request's context."""
+        return min(job.settings.longest_draft, self._main.context_size - len(job.history))
 
-    def _round(self, trees: Sequence[Tree], load: Load) -> Round:
-        main, fewest = self.state.main, _fewest([tree.job for tree in trees])
-        most = min(sum(tree.most for tree in trees), load.room, self._most_added(fewest))
-        widths = load.width + np.arange(most + 1)
-        extra = np.maximum(main.cheapest_extra()[np.minimum(widths[:-1], MAX_WIDTH - 1)], 0)
-        seconds = main.of_each(widths)
-        seconds[1:fewest] = np.inf
-        return Round(load.tokens, seconds, extra, rate=load.tokens / seconds[0])
+    def _round(self, jobs: Sequence[Job], load: Load) -> Round:
+        main, fewest = self.state.main, _fewest(jobs)
+        most = min(sum(map(self._most_nodes, jobs)), load.room, self._most_added(fewest))
+        costs = self._costs(load, 1, most, fewest)
+        return Round(load.tokens, costs, main.cheapest_extra(load.width, most), rate=load.tokens / costs[0])
 
     def _best_chain(
-        self, stats: DrafterStats, load: Load, jobs: int, longest: int, fewest: int
+        self, name: str, load: Load, jobs: int, longest: int, fewest: int = 0
     ) -> tuple[int, float]:
-        """Returns the best chain length for `jobs` jobs, and its tokens a second.
-
-        The formula is that of Leviathan et al. (arXiv 2211.17192).
-        """
+        """Returns the best chain length for `jobs` jobs, and its rate. It is 0 if the drafter is paused."""
+        stats = self.state.drafters[name]
         longest = min(longest, min(load.room, self._most_added(fewest)) // jobs, max(_LONGEST_CHAIN, fewest))
-        lengths = np.arange(longest + 1)
-        seconds = stats.passes_for(lengths) * stats.costs.of(jobs) + self.state.main.of_each(
-            load.width + jobs * lengths
-        )
-        rates = (load.tokens + jobs * ((stats.acceptance[0] ** lengths).cumsum() - 1)) / seconds
-        rates[1:fewest] = 0
-        return int(rates.argmax()), float(rates.max())
+        costs = self._costs(load, jobs, 0 if stats.is_paused else longest, fewest)
+        return stats.best_chain(costs, self.state.trust, load.tokens, jobs)
+
+    def _costs(self, load: Load, jobs: int, longest: int, fewest: int) -> list[float]:
+        """Returns the main model's cost if each job adds 0 to `longest` tokens. Too few are ruled out."""
+        costs = self.state.main.of_each(range(load.width, load.width + jobs * max(longest, 0) + 1, jobs))
+        costs[1:fewest] = [math.inf] * len(costs[1:fewest])
+        return costs
 
     def _most_added(self, fewest: int) -> int:
         return min(_EXTRAPOLATION * max(self.state.main.widest, 4, fewest), MAX_WIDTH) - 1
@@ -319,24 +354,27 @@ class Planner:
         passes_lost = tokens_lost / (rate * self.state.main.of(self._plain_width))
         return self._exploration > max(passes_lost, _LEAST_EXPLORATION)
 
-    def _learn(self, scored: Sequence[tuple[Tree, list[Node], Logits]]) -> None:
-        """Learns from every scored row whether the guesses at its node were right."""
+    def _learn(self, trees: Sequence[Tree]) -> None:
+        """Learns from the tokens that the jobs have picked whether the guesses at them were right."""
         picks: list[Pick] = []
         outcomes: dict[Calibration, list[Outcome]] = {}
-        for tree, nodes, rows in scored:
-            sampler, drafters = tree.job.sampler, tree.policy.drafters
-            # The likeliest rows come first, and are learnt last so that their phrases prevail.
-            for node, logits in zip(reversed(nodes), rows[::-1], strict=True):
-                shortlist = sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
-                pick = sampler.draw(sampler.filtered(shortlist), node.position)
+        for tree in trees:
+            for node, pick in tree.taken():
                 picks.append((tree.job, node, pick))
-                outcomes.setdefault(tree.calibration_at(node), []).append((tree.options(node), pick))
-                for drafter in drafters:
-                    drafter.learn(node, shortlist, by_main=True)
+                outcomes.setdefault(tree.calibration_at(node), []).append((tree.guesses[node], pick))
+        self.state.seen += len(picks)
         for calibration, own in outcomes.items():
             calibration.learn(own)
         for name in self.sources:
             self._passes(name).judge(picks)
+
+
+def _teach(tree: Tree, nodes: Sequence[Node], rows: Logits) -> None:
+    # The likeliest rows come first, and are learnt last so that their phrases prevail.
+    for node, logits in zip(reversed(nodes), rows[::-1], strict=True):
+        shortlist = tree.job.sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
+        for drafter in tree.learners:
+            drafter.learn(node, shortlist, by_main=True)
 
 
 def _fewest(jobs: Sequence[Job]) -> int:

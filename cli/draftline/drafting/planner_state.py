@@ -1,6 +1,9 @@
-"""The planner's state: pass costs and acceptance rates. Part of it is saved between commands."""
+"""The planner's state: pass costs and acceptance rates. It lasts only as long as the engine.
 
-from collections.abc import Iterable
+Nothing is saved, so what one command met, such as a busy machine, cannot mislead the next.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from draftline.drafting.calibration import Calibration, Weights
@@ -8,6 +11,11 @@ from draftline.drafting.cost_model import GENTLE, CostModel
 from draftline.drafting.drafter_stats import DrafterStats
 from draftline.drafting.drafters.phrases import Pool
 from draftline.drafting.policies import LOOKUP_DRAFTERS
+
+USUAL_STEP = 0.1
+
+_FIRST_DOUBT, _HALF_SURE = 0.3, 100
+"""Drafted tokens are discounted by this share at first, and by half of it after this many tokens."""
 
 # The starting weights, as `scripts/bench fit` prints them for the SmolLM2 pair. UNREAD is for nodes that no
 # model drafter has read, and READ for the others. Another pair moves them within a few rounds. An unlisted
@@ -31,29 +39,25 @@ _READ: dict[str, Weights] = {
 
 
 @dataclass(frozen=True)
-class SavedState:
-    """What is known of a pair on this machine before a request. Any part may be empty. No text is in it."""
+class Priors:
+    """What is expected of a pair before any of its passes has been timed. No absolute time is in it."""
 
-    main_seconds: dict[int, float] = field(default_factory=dict)
-    """The seconds of a pass of the main model, by width."""
-    draft_seconds: dict[str, dict[int, float]] = field(default_factory=dict)
-    acceptance: dict[str, list[float]] = field(default_factory=dict)
-    """`draft_seconds` and `acceptance` are keyed by the name of a model drafter."""
-    unread: list[float] = field(default_factory=list)
-    read: list[float] = field(default_factory=list)
-    """The calibrations' weights: `read` for nodes that a model drafter has read, `unread` for the rest."""
+    main_shape: Mapping[int, float] = field(default_factory=dict)
+    draft_shape: Mapping[int, float] = field(default_factory=dict)
+    """The cost of a pass by width, in any unit. Either shape may be empty."""
+    draft_step: float = USUAL_STEP
+    """The cost of a draft model's pass of one token, as a share of the main model's."""
 
 
 class PlannerState:
     """`models` names the model drafters. `slope` is assumed for costs that are not known."""
 
-    def __init__(self, known: SavedState, models: Iterable[str], slope: float = GENTLE) -> None:
-        self.main = CostModel(slope, known.main_seconds)
-        self.drafters = {
-            name: DrafterStats(slope, known.draft_seconds.get(name, {}), known.acceptance.get(name, ()))
-            for name in models
-        }
+    def __init__(self, priors: Priors, models: Iterable[str], slope: float = GENTLE) -> None:
+        self.main = CostModel(slope, priors.main_shape)
+        self.drafters = {name: DrafterStats(slope, priors.draft_shape, priors.draft_step) for name in models}
         self.pool = Pool()
+        self.seen = 0
+        """How many of the main model's picks it has learnt from."""
         like = dict.fromkeys(self.drafters, "model") | dict.fromkeys(LOOKUP_DRAFTERS, "repeats")
         self.unread = Calibration(
             _UNREAD_BIAS, {name: _UNREAD.get(name, _UNREAD[like[name]]) for name in like}
@@ -63,14 +67,12 @@ class PlannerState:
             {name: _READ.get(name, _READ[like[name]]) for name in like},
             doubted=next(iter(self.drafters), None),
         )
-        self.unread.resume(known.unread)
-        self.read.resume(known.read)
 
-    def saved(self) -> SavedState:
-        return SavedState(
-            self.main.curve(),
-            {name: stats.costs.curve() for name, stats in self.drafters.items()},
-            {name: stats.acceptance.tolist() for name, stats in self.drafters.items()},
-            self.unread.weights,
-            self.read.weights,
-        )
+    @property
+    def trust(self) -> float:
+        """What a drafted token counts for, beside a sure one.
+
+        While little is known, the guesses that look best do worse than they look. Where drafts barely pay,
+        that would lose time.
+        """
+        return 1 - _FIRST_DOUBT * _HALF_SURE / (_HALF_SURE + self.seen)

@@ -33,7 +33,7 @@ class Policy:
     models: dict[str, ModelDrafter] = field(default_factory=dict)
     lookups: list[Drafter] = field(default_factory=list)
     reserves: tuple[str, ...] = ()
-    """Lookup drafters that guess only while every model one is paused, but learn all the time."""
+    """Lookup drafters that guess and learn only while no model one is in use."""
     last_chain: tuple[int, Proposal] | None = None
     """The length of the history when the last planned chain was drafted, and that chain."""
 

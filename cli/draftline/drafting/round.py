@@ -6,15 +6,10 @@ the draft model makes another pass, only if the tokens that it should add are wo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from draftline.drafting.drafter_stats import DrafterStats
-
-_CATCH_UP_SHARE = 0.1
-"""The share of a draft model's catch-up time that is charged to one round. The rest serves later ones."""
 
 _YIELD = 1.15
 """Reading a node gains more than its children, as the other drafters continue from them.
@@ -22,66 +17,72 @@ _YIELD = 1.15
 This factor was chosen on the scripted drafts of tests/drafting/test_planner.py, as were the settings in
 calibration.py.
 """
+_LEAST_CHANCE = 1e-4
 
 
 class Plan(NamedTuple):
     size: int
     """How many drafted nodes to verify."""
     tokens: float
-    seconds: float
+    cost: float
 
 
 @dataclass
 class Round:
-    """In every method, `chances` are those of all the requests' drafted nodes, likeliest first."""
+    """Times are in plain passes. `chances` are those of all the requests' drafted nodes, likeliest first."""
 
     _sure: float
     """The tokens that the pass gives with no drafts."""
-    _seconds: NDArray[np.float64]
-    """The seconds of the main model's pass, indexed by the number of drafted nodes."""
-    _extra: NDArray[np.float64]
-    """The fewest seconds that each further node can cost, indexed by the number of nodes so far."""
+    _costs: Sequence[float]
+    """The cost of the main model's pass, indexed by the number of drafted nodes."""
+    _extra: Sequence[float]
+    """The least that each further node can cost, indexed by the number of nodes so far."""
     rate: float
-    """The best expected tokens a second found so far, which is the price of time."""
+    """The most expected tokens for a unit of time found so far, which is the price of time."""
     spent: float = 0.0
-    """The seconds spent on model drafters in this round."""
+    """The time spent on model drafters in this round."""
 
-    def floors(self) -> list[float]:
-        """Returns, for each n, the chance below which no node from the nth on is worth verifying."""
-        return list(np.maximum(self.rate * self._extra, 1e-4).tolist())
+    def floor(self, nodes: int) -> float:
+        """Returns the chance below which nothing is worth verifying beyond that many nodes."""
+        return max(self.rate * self._extra[nodes], _LEAST_CHANCE) if nodes < len(self._extra) else 1.0
+
+    def least_floor(self) -> float:
+        return self.rate * min(self._extra) if self._extra else 1.0
 
     def plan(self, chances: Sequence[float]) -> Plan:
         """Chooses how many of the nodes to verify. It also raises `rate`, if they allow a better one."""
-        tokens, seconds = np.cumsum([self._sure, *chances]), self._seconds[: len(chances) + 1]
-        self.rate = max(self.rate, float((tokens / (seconds + self.spent)).max()))
-        best = int((tokens - self.rate * seconds).argmax())
-        return Plan(best, float(tokens[best]), float(seconds[best]))
+        sizes = [*zip(accumulate(chances, initial=self._sure), self._costs, strict=False)]
+        self.rate = rate = max(self.rate, *[tokens / (cost + self.spent) for tokens, cost in sizes])
+        profits = [tokens - rate * cost for tokens, cost in sizes]
+        return Plan(best := profits.index(max(profits)), *sizes[best])
 
     def lead(self, plan: Plan) -> float:
         """Returns how many tokens the plan gains over plain decoding, after paying for its extra time."""
-        return plan.tokens - self._sure - self.rate * (plan.seconds - float(self._seconds[0]))
+        return plan.tokens - self._sure - self.rate * (plan.cost - self._costs[0])
 
-    def saving(self, tokens: float, seconds: float) -> float:
-        """Returns the time saved by gaining `tokens` at a cost of `seconds`, in passes without drafts."""
-        return tokens / self._sure - seconds / float(self._seconds[0])
+    def saving(self, tokens: float, cost: float) -> float:
+        """Returns the time saved by gaining `tokens` at that cost, in passes without drafts."""
+        return tokens / self._sure - cost / self._costs[0]
 
-    def worth_reading(
-        self, chances: Sequence[float], stats: DrafterStats, unknown: Sequence[float], missed: Sequence[int]
-    ) -> int:
+    def worth_reading(self, chances: Sequence[float], stats: DrafterStats, unknown: Sequence[float]) -> int:
         """Returns how many nodes a model drafter should read in its next pass, which may be none.
 
         For each node that it could read, `unknown` has the chance that the main model gets there and picks a
-        token that no drafter has guessed. `missed` has the tokens that the drafter must catch up on first.
+        token that no drafter has guessed.
         """
-        if not unknown or not len(self._extra):
+        if not unknown or not self._extra:
             return 0
         size = self.plan(chances).size
         price = chances[-1] if len(chances) >= len(self._extra) else self.rate * self._extra[size]
         if size:  # A new node need not widen the pass: it can take the place of the least likely one.
             price = min(price, chances[size - 1])
-        gains = np.maximum(np.outer(unknown, stats.acceptance * _YIELD) - price, 0).sum(axis=1).cumsum()
-        gains *= stats.tokens_each()
-        seconds = stats.costs.seconds[1 : len(unknown) + 1]
-        catching_up = stats.costs.of_each(np.cumsum(missed) + 1) - seconds[0]
-        profits = gains - self.rate * (seconds + _CATCH_UP_SHARE * catching_up)
-        return int(profits.argmax()) + 1 if profits.max() > 0 else 0
+        best, most, gain, each = 0, 0.0, 0.0, stats.tokens_each()
+        shares = sorted(stats.acceptance, reverse=True)
+        for count, chance in enumerate(unknown, 1):
+            for share in shares:
+                if (surplus := chance * share * _YIELD - price) <= 0:
+                    break
+                gain += surplus * each
+            if (profit := gain - self.rate * stats.costs.of(count)) > most:
+                best, most = count, profit
+        return best

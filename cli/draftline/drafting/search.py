@@ -13,27 +13,23 @@ from draftline.drafting.tree import Branch, Tree, likeliest_nodes
 def deepen(trees: Sequence[Tree], round_: Round, passes: DraftPasses) -> list[Branch]:
     """Runs a model drafter while that pays, and records its gain. Returns the trees' likeliest nodes."""
     name, stats = passes.source.name, passes.stats
-    drafters = {tree: tree.policy.models[name] for tree in trees if name in tree.policy.models}
-    missed = {tree.root: max(drafter.settle() - 1, 0) for tree, drafter in drafters.items()}
-    roots = sorted((Branch(tree, tree.root, 1.0) for tree in drafters), key=lambda root: missed[root.node])
-    branches = likeliest_nodes(trees, round_.floors())
+    roots = [tree.trunk for tree in trees if name in tree.models]
+    branches = likeliest_nodes(trees, round_)
     before, spent_before = round_.plan(chances(branches)), round_.spent
     while True:
         unread = _unread([*roots, *branches], name)
         unknown = [chance * tree.unguessed(node) for tree, node, chance in unread]
-        behind = [missed.get(node, 0) for _, node, _ in unread]
-        if not (chosen := unread[: round_.worth_reading(chances(branches), stats, unknown, behind)]):
+        if not (chosen := unread[: round_.worth_reading(chances(branches), stats, unknown)]):
             break
-        seconds = passes.read(_by_job(chosen))
-        # Catching up serves later rounds too.
-        round_.spent += min(seconds, stats.costs.of(len(chosen) + 1))
+        # Catching up serves later rounds too, and `DraftPasses` keeps it small.
+        round_.spent += min(passes.read(_by_job(chosen)), stats.costs.of(len(chosen) + 1))
         for tree, node, _ in chosen:
             for read in tree.asked_about() if stats.reach > 1 else [node]:
-                tree.revise(read, drafters[tree])
-        branches = likeliest_nodes(trees, round_.floors())
+                tree.revise(read, tree.policy.models[name])
+        branches = likeliest_nodes(trees, round_)
     if spent := round_.spent - spent_before:
         after = round_.plan(chances(branches))
-        stats.record_gain(round_.saving(after.tokens - before.tokens, after.seconds - before.seconds + spent))
+        stats.record_gain(round_.saving(after.tokens - before.tokens, after.cost - before.cost + spent))
     return branches
 
 
@@ -45,7 +41,7 @@ def _unread(branches: Sequence[Branch], name: str) -> list[Branch]:
     """Returns the branches that the drafter could read in its next pass, in the same order."""
     nodes: dict[Tree, list[Node]] = {}
     for tree, node, _ in branches:
-        if name in tree.policy.models and tree.depth_below(node):
+        if name in tree.models and tree.depth_below(node):
             nodes.setdefault(tree, []).append(node)
     readable: set[Node] = set()
     for tree, own in nodes.items():

@@ -19,7 +19,7 @@ from draftline.errors import WITHOUT_DRAFT, DraftlineError
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair, fetch_pair, may_drop_draft
-from draftline.placement.planner_cache import PlannerCache
+from draftline.placement.priors import priors_for
 from draftline.settings.schema import MAX_CONTEXT, Settings
 
 
@@ -30,7 +30,6 @@ class LoadedPair:
         self._settings, self._notes = settings, notes
         self._contexts: list[Context] = []
         self._draft_sought, self._seeking_draft = settings.drafts_with("model"), threading.Lock()
-        self.planner_cache: PlannerCache | None = None
         self.prompt_cache = PromptCache(settings.prompt_cache_size * 1e9 if settings.prompt_cache else 0)
         with ExitStack() as undo:
             self._resources = undo
@@ -50,7 +49,7 @@ class LoadedPair:
             self.loop = EngineLoop(self.scheduler, self._loader.abort.set)
             with guard():
                 self._load_drafters(pair)
-            if not self.planner_cache:  # The draft was dropped.
+            if pair.draft and not self.planner.sources:  # The draft was dropped.
                 self._load_drafters(Pair(pair.main))
             self._resources = undo.pop_all()
 
@@ -98,7 +97,6 @@ class LoadedPair:
         finally:
             self.prompt_cache.is_written = False
             self.loop.close()
-            self._save_planner_state()
             self._resources.close()
 
     @contextmanager
@@ -126,26 +124,20 @@ class LoadedPair:
             self.loop.call(load)  # This draft uses the main model's weights, so load it between passes.
         elif pair.draft:
             load()
-        self.planner_cache = PlannerCache(pair, self._loader, self.main.weights)
-        known = self.planner_cache.recall()
+        priors = priors_for(pair, self._loader)
 
         def start() -> None:
             for cache in caches:
                 source = model_drafter(pair, self.scheduler.cache, cache)
                 self.planner.sources[source.name] = source
-            self.planner.start_from(known)
+            self.planner.start_from(priors)
 
         self.loop.call(start)
 
     def _load_draft_late(self, settings: Settings) -> None:
         try:
             pair = fetch_pair(settings, self._notes.reporter, with_draft=True)
-            self.loop.call(self._save_planner_state)
             self._load_drafters(pair)
         except DraftlineError as error:
             self._notes.once(f"{WITHOUT_DRAFT} {error}")
         self._draft_sought = True
-
-    def _save_planner_state(self) -> None:
-        if self.planner_cache and self.planner.state.main.timed and not self.planner.has_lost_draft:
-            self.planner_cache.keep(self.planner.state.saved())

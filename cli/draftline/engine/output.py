@@ -130,6 +130,7 @@ class Output:
             },
             prompt_seconds=tally.first_token - tally.started,
             decode_seconds=tally.last_token - tally.first_token,
+            draft_unused=tally.why_undrafted if 2 * tally.undrafted >= len(tally.passes) else "",
             logprobs=None if settings.logprobs is None else self.logprobs(),
             tool_calls=self._calls.calls if self._calls else [],
         )

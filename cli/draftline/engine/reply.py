@@ -38,6 +38,8 @@ class Reply:
     """Each drafter's share of `drafted` and `accepted`."""
     prompt_seconds: float
     decode_seconds: float
+    draft_unused: str = ""
+    """Why `auto` left the draft model unused, if it did so in most rounds, or else empty."""
     logprobs: list[dict[str, Any]] | None = None
     """If they were requested, a dict with `token`, `id`, `logprob` and `top` for each of `tokens`."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)

@@ -10,6 +10,8 @@ from draftline.backend.kernels.native import Kernels
 from draftline.backend.solo import Solo
 from draftline.backend.threads import default_threads
 from draftline.backend.weights import Weights
+from draftline.drafting.drafters.draft_model import DraftModel
+from draftline.drafting.planner_state import PlannerState
 from draftline.errors import DraftlineError
 from draftline.models import disk
 from draftline.models.adapters import check_adapter
@@ -17,6 +19,7 @@ from draftline.placement import kernel_choice, memory, notes
 from draftline.placement.loading import Loader
 from draftline.placement.pair import add_draft, find_main, pair_notes
 from draftline.placement.placer import device_needs
+from draftline.placement.priors import priors_for
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 from draftline.text.sizes import size
@@ -56,6 +59,8 @@ class PairCheck:
         self._add("device", self._device)
         self._add("threads", self._threads)
         self._add("kernels", self._kernels)
+        if self._pair.draft:
+            self._add("drafting", self._drafting)
         self._add("repeatable", self._repeatable)
 
     @property
@@ -152,6 +157,21 @@ class PairCheck:
                 is_as_asked = not one.computes_on_cpu or self._settings.kernels == "off"
                 (reasons if is_as_asked else warnings).append(f"The {model} runs on llama.cpp's, as {cause}.")
         return " ".join(reasons), warnings
+
+    def _drafting(self) -> _Result:
+        """Says whether `auto` will start with the draft model, from the same priors."""
+        priors = priors_for(self._pair, self._loader)
+        if not priors.main_shape:
+            return "There are no timings to go by, so auto will try the draft model and time it.", []
+        state = PlannerState(priors, [DraftModel.name])
+        stats = state.drafters[DraftModel.name]
+        passes = [state.main.of(width) for width in range(1, state.main.widest + 1)]
+        expected = f"Expected of the draft model: {stats.figures(state.main)}."
+        if not stats.best_chain(passes, state.trust)[0]:
+            return expected, [
+                "That loses time, so auto will leave it unused: choose a smaller --draft, or none."
+            ]
+        return f"{expected} That would write {stats.best_chain(passes, 1)[1]:.1f} times as fast.", []
 
     def _repeatable(self) -> _Result:
         """Predicts a reply's `repeatable` field."""

@@ -107,7 +107,8 @@ class Loader:
         if streamed := self.streaming(placement, pair):
             return streaming.pass_seconds(curve, placement, streamed) if curve is ours else {}
         # If it started from a very steep curve, `auto` would never try a draft, and so never learn better.
-        return {width: min(seconds, curve[1] * (1 + STEEP * (width - 1))) for width, seconds in curve.items()}
+        most = 2 * STEEP if curve is ours else STEEP
+        return {width: min(seconds, curve[1] * (1 + most * (width - 1))) for width, seconds in curve.items()}
 
     def _load_fitted(self, pair: Pair, main: Context | None) -> tuple[Placement, Context]:
         """Loads the main model or, given `main`, the draft.

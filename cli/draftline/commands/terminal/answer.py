@@ -144,6 +144,8 @@ def summary(reply: Reply) -> str:
         line += f", prompt read in {reply.prompt_seconds:.1f} s"
     if reply.changed:
         line += ", text changed by --accept lenient"
+    if reply.draft_unused:
+        line += f", draft model {'mostly ' if 'model' in reply.drafters else ''}unused: {reply.draft_unused}"
     return line
 
 

@@ -98,7 +98,7 @@ class _BlockDrafter(HeadDrafter):
 
     def text_reading(self, back: int) -> Reading:
         assert self.slot
-        self.slot.rewind(self.slot.tokens)
+        self.slot.advance(self.history, len(self.slot.tokens))
         reading = self.slot.scoring(self.history[: len(self.history) - back], 0)
         return self._with_states(reading, len(self.slot.tokens))
 

@@ -1,5 +1,6 @@
 """The draft model: a small model whose likeliest tokens are the guesses."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -15,12 +16,19 @@ from draftline.drafting.drafters.likely_tokens import LikelyTokens
 _CONFIDENCE_CANDIDATES = 10
 _FAR_BEHIND = 64
 
+_OPENING = 4
+"""A text's first tokens are never left out, as attention relies on them (arXiv 2309.17453)."""
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 1024
+_WIDENING = 3
+"""Taking old text back means reading it all again, so the window must grow this many times, or be whole."""
+_CUTS_REMEMBERED = 16
+
 
 class DraftModel:
     """Implements `drafter.Source`."""
 
     name = "model"
-    reach, most_probed = 1, 12
+    reach, most_probed, can_start_late = 1, 12, True
 
     def __init__(
         self, cache: KvCache, main_vocab_size: int, likely: LikelyTokens | None = None, name: str = name
@@ -28,6 +36,8 @@ class DraftModel:
         self.cache, self.likely, self.name, self.width = cache, likely, name, 0
         self.main_vocab_size = main_vocab_size
         self._drafters: dict[Job, DraftSequence] = {}
+        self.cuts: deque[tuple[int, list[int]]] = deque(maxlen=_CUTS_REMEMBERED)
+        """Where the latest windows start, and their first tokens. A chat's next turn starts there too."""
 
     def join(self, job: Job) -> ModelDrafter:
         self._drafters[job] = self._new_drafter(job)
@@ -37,10 +47,11 @@ class DraftModel:
         drafter = self._drafters.pop(job)
         if drafter.slot:
             drafter.follow(job.history)
-            self.cache.release(drafter.slot, drafter.history, store=store)
+            self.cache.release(drafter.slot, drafter.history, store=store and not drafter.left_out)
 
     def forget(self) -> None:
         self.cache.forget()
+        self.cuts.clear()
         if self.likely:
             self.likely.forget()
 
@@ -101,6 +112,8 @@ class DraftSequence(ModelDrafter):
         self.name, self._source, self._model = source.name, source, source.cache.model
         self._sampler, self._min_probability = job.sampler, job.settings.draft_p_min
         self.history: list[int] = []
+        """The text that it reads: the job's, without the tokens `left_out` after the opening."""
+        self.left_out: list[int] = []
         self.slot: Slot | None = None
         """This is None until it is needed, and while another request has a recurrent model's only slot."""
         self.is_shut_out = False
@@ -109,8 +122,12 @@ class DraftSequence(ModelDrafter):
         self._guesses: dict[Node, list[Guess]] = {}
 
     @property
+    def length(self) -> int:
+        return len(self.history) + len(self.left_out)
+
+    @property
     def room(self) -> int:
-        room = min(self._model.context_size - len(self.history) + 1, MAX_WIDTH) - len(self._rows)
+        room = min(self._model.context_size - self.length + 1, MAX_WIDTH) - len(self._rows)
         if room > 0 and not self.slot:
             self.slot = self._source.cache.acquire(self.history)
         return room if self.slot and not self.is_shut_out else 0
@@ -124,10 +141,39 @@ class DraftSequence(ModelDrafter):
         self.is_shut_out = False
 
     def settle(self) -> int:
-        held = self.slot.rewind(self.history) if self.slot else 0
+        held = self.slot.advance(self.history, len(self.history)) if self.slot else 0
         if self.slot and len(self.history) - held > _FAR_BEHIND:  # Another request may have read its prompt.
             held = self._source.cache.reuse(self.slot, self.history)
         return len(self.history) - held
+
+    def fewest_unread(self) -> int:
+        return min(self.settle(), self._shortest_window())
+
+    def read_at_most(self, tokens: int) -> int:
+        tokens = max(min(tokens, _LONGEST_WINDOW), self._shortest_window())
+        unread, has_cut = self.settle(), bool(self.left_out)
+        if unread > tokens and not has_cut:
+            for cut, start in self._source.cuts:
+                if self.history[cut : cut + len(start)] == start:
+                    unread = self._cut_at(cut)
+                    break
+        can_widen = has_cut and tokens >= min(_WIDENING * len(self.history), self.length)
+        if unread > tokens or can_widen:
+            unread = self._cut_at(cut := max(self.length - tokens, 0) + _OPENING)
+            if self.left_out:
+                self._source.cuts.appendleft((cut, self.history[_OPENING:_SHORTEST_WINDOW]))
+        return unread
+
+    def _shortest_window(self) -> int:
+        return _SHORTEST_WINDOW if self._source.can_start_late else self.length
+
+    def _cut_at(self, cut: int) -> int:
+        """Leaves out the text from the opening up to `cut`. Returns how many tokens are then unread."""
+        assert self.slot
+        opening = self.history[:_OPENING]
+        whole = [*opening, *self.left_out, *self.history[_OPENING:]]
+        self.left_out, self.history = whole[_OPENING:cut], opening + whole[cut:]
+        return len(self.history) - self._source.cache.reuse(self.slot, self.history)
 
     def own_length(self, length: int) -> int:
         """Converts a length in the main model's tokens to a length in the draft model's."""
@@ -174,7 +220,7 @@ class DraftSequence(ModelDrafter):
         return self._guesses.get(node, [])
 
     def _new_tokens(self, history: Sequence[int]) -> list[int]:
-        return self._known(history[len(self.history) :])
+        return self._known(history[self.length :])
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """Replaces ids that the draft's less padded vocabulary lacks with 0. That only worsens a guess."""

@@ -1,5 +1,6 @@
 """The drafters' interfaces. A drafter guesses the token that follows a node of the tree."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -37,6 +38,8 @@ class Drafter:
     """Guesses tokens for one request."""
 
     name: str
+    learns = False
+    """Whether it wants calls of `learn`, for which every scored row must be searched."""
 
     def follow(self, history: Sequence[int]) -> None:
         """Called at the start of each round. Each `history` extends the previous one."""
@@ -59,6 +62,14 @@ class ModelDrafter(Drafter):
 
     def settle(self) -> int:
         """Forget the last round's nodes. Returns how many tokens of the history it has yet to read."""
+        raise NotImplementedError
+
+    def fewest_unread(self) -> int:
+        """Returns the least that `settle` could give after `read_at_most`."""
+        raise NotImplementedError
+
+    def read_at_most(self, tokens: int) -> int:
+        """Leaves old text out, or takes it back, so that about `tokens` are unread. Returns how many are."""
         raise NotImplementedError
 
     def readable(self, nodes: Iterable[Node]) -> set[Node]:
@@ -96,6 +107,8 @@ class Source(Protocol):
     """How many tokens ahead one pass lets it guess."""
     most_probed: int
     """How many of the latest tokens it is tested on while it is paused."""
+    can_start_late: bool
+    """Whether it can leave a prompt unread until the answer has begun, and then read only its end."""
 
     def join(self, job: Job) -> ModelDrafter: ...
 
@@ -123,7 +136,11 @@ def guesses_from(scored: Shortlist, position: int, sampler: Sampler, trust: floa
         # Noise cannot save a token that the filters drop, so one below their cut here is marked down.
         cut = sampler.filtered(scored).scores[-1]
         scores = scores + np.minimum(scored.scores - cut, 0) / 2
-    weights = np.exp(scores - scores.max())
-    guesses = zip(scored.tokens.tolist(), (weights * (trust / weights.sum())).tolist(), strict=True)
-    likely = [guess for guess in guesses if guess[1] >= _LEAST_CONFIDENCE]
-    return sorted(likely, key=lambda guess: -guess[1])[:_MOST_GUESSES]
+    ranked = sorted(zip(scores.tolist(), scored.tokens.tolist(), strict=True), reverse=True)
+    weights = [math.exp(score - ranked[0][0]) for score, _ in ranked]
+    scale = trust / sum(weights)
+    return [
+        (token, weight * scale)
+        for (_, token), weight in zip(ranked[:_MOST_GUESSES], weights, strict=False)
+        if weight * scale >= _LEAST_CONFIDENCE
+    ]

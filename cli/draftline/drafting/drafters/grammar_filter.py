@@ -12,7 +12,7 @@ from draftline.drafting.drafters.drafter import Drafter, Guess, Node
 
 class GrammarFilter(Drafter):
     def __init__(self, drafter: Drafter, constraint: Constraint) -> None:
-        self.name = drafter.name
+        self.name, self.learns = drafter.name, drafter.learns
         self._drafter, self._constraint = drafter, constraint
 
     def follow(self, history: Sequence[int]) -> None:

@@ -39,6 +39,8 @@ class Head(Protocol):
 
 
 class HeadModel(DraftModel):
+    can_start_late = False  # The main model's states are kept for a while only.
+
     def __init__(
         self,
         cache: KvCache,
@@ -85,7 +87,7 @@ class HeadDrafter(DraftSequence):
 
     def follow(self, history: Sequence[int]) -> None:
         if self.slot:  # Drop even the accepted nodes, as they were read with the head's own states.
-            self.slot.rewind(self.slot.tokens)
+            self.slot.advance(self.history, len(self.slot.tokens))
         super().follow(history)
         self._own.clear()
 

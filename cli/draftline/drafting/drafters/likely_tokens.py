@@ -34,6 +34,8 @@ class LikelyTokens:
 
     def forget(self) -> None:
         self._count, self._missed = len(self._start), 0.0
+        self._in_force: int | None = None
+        """How many rows the model was last given. Giving them again would copy them all."""
         self._rows[: self._count] = self._start
         self._listed.fill(False)
         self._listed[self._start] = True
@@ -51,8 +53,13 @@ class LikelyTokens:
                 self._rows[self._count], self._listed[token] = token, True
                 self._count += 1
         in_use = self._saves_enough and self._missed < _MOST_MISSED
-        self._limit(len(self._rows), self._rows[: self._count if in_use else 0])
+        self._give(self._count if in_use else 0)
 
     def score_all(self) -> None:
         """Scores the whole vocabulary until the next `follow`."""
-        self._limit(len(self._rows), self._rows[:0])
+        self._give(0)
+
+    def _give(self, count: int) -> None:
+        if count != self._in_force:
+            self._in_force = count
+            self._limit(len(self._rows), self._rows[:count])

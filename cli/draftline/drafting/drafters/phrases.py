@@ -26,7 +26,7 @@ _TRUST_IN_DRAFT = 0.7
 
 
 class Phrases(Drafter):
-    name = "phrases"
+    name, learns = "phrases", True
 
     def __init__(self, pool: Pool, sampler: Sampler) -> None:
         self._pool = pool

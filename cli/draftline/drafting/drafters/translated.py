@@ -62,7 +62,7 @@ class _TranslatedDrafter(DraftSequence):
         super().__init__(source, job)
         self._translation, self._prompt_length = source.translation, job.prompt_length
         self._ends: list[int] = []
-        """The length of `history` after the prompt, and after each later token of the main model's."""
+        """Its `length` after the prompt, and after each later token of the main model's."""
         self._grown: dict[tuple[int, int], int] = {}
         """The rows of this round's tree, by parent and token. The root is 0; earlier rows are negative."""
         self._tops: dict[int, _Top] = {}
@@ -83,6 +83,10 @@ class _TranslatedDrafter(DraftSequence):
             return length * self._ends[0] // self._prompt_length
         return self._ends[length - self._prompt_length]
 
+    def _shortest_window(self) -> int:
+        """It also holds the tokens of a probe, however many of the draft's spell them."""
+        return super()._shortest_window() + self.length - self._ends[-self._source.most_probed - 1 :][0]
+
     def reading(self, ask: Ask) -> Reading:
         assert self.slot
         first, tokens, parents = len(self._grown) + 1, [], []
@@ -96,7 +100,7 @@ class _TranslatedDrafter(DraftSequence):
                     tokens.append(token)
                     parents.append(row)
                 self._rows[node] = row = self._grown[row, token]
-        earlier = [end - len(self.history) for end in self._ends[-ask.earlier - 1 : -1]]
+        earlier = [end - self.length for end in self._ends[-ask.earlier - 1 : -1]]
         self._wanted = [*earlier, *(self._rows[node] for node in ask.nodes)]
         if ask.nodes[0].parent:
             self._scored = range(first, first + len(tokens))
@@ -124,5 +128,5 @@ class _TranslatedDrafter(DraftSequence):
         self._ends = self._ends or [len(new)]
         for token in history[self._prompt_length + len(self._ends) - 1 :]:
             new += self._translation.to_draft(token)
-            self._ends.append(len(self.history) + len(new))
+            self._ends.append(self.length + len(new))
         return new
