@@ -1,18 +1,21 @@
 """The stages that a pass is cut into: what they compute, and how many barriers they need."""
 
+import mmap
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from draftline.backend.context import Context
+from draftline.backend.heads import DFlashContext
 from draftline.backend.kernels import reference
 from draftline.backend.layout import Layout
 from draftline.backend.solo import Solo
 from draftline.backend.weights import Weights
 from draftline.decoding.model import Read
-from tests.rigs import architectures, tiny
+from tests.rigs import architectures, heads, tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
@@ -71,3 +74,34 @@ def test_a_further_layer_adds_six_barriers(kernels, tmp_path, name, requests, to
             return model.workspace.watch(partial(model.extend, reads), 4).barriers
 
     assert barriers(5) - barriers(3) == 2 * 6
+
+
+def test_keys_that_were_stored_without_attention_do_not_each_become_a_segment(kernels, tmp_path):
+    """A DFlash head's have no marks of their positions. Segments of one cell would need 60 MB here."""
+    main_path, head_path = heads.pair(tmp_path, "DFlash")
+    with closing(Weights(main_path, kernels=kernels)) as weights:
+        main = Context(weights, context_size=256, threads=1)
+        with closing(Weights(head_path, kernels=kernels, with_head=True)) as own:
+            head, count = DFlashContext(own, main, context_size=4096, threads=1), 4000
+            slot, states = (
+                head.open_slot(),
+                np.random.default_rng(0).standard_normal((count, 512), np.float32),
+            )
+            head.extend([Read(slot, [1] * count, 0, 0, range(-1, count - 1), states=states)])
+            before = resident_bytes()
+            head.extend([Read(slot, [256] * 16, count, 16, range(count - 1, count + 15))])
+            assert resident_bytes() - before < 20e6
+
+
+def resident_bytes():
+    if not (statm := Path("/proc/self/statm")).exists():
+        pytest.skip("needs Linux")
+    return int(statm.read_text().split()[1]) * mmap.PAGESIZE
+
+
+def test_a_cache_takes_memory_only_as_it_fills(kernels, main_gguf):
+    with closing(Weights(main_gguf, kernels=kernels)) as weights:
+        before = resident_bytes()
+        Solo(Context(weights, context_size=2**18, threads=1)).extend(TOKENS[:5], 0, 1)
+        whole = 2**18 * tiny.LAYERS * 2 * tiny.KV_HEADS * tiny.HEAD * 2
+        assert resident_bytes() - before < whole / 2

@@ -10,7 +10,7 @@ enum {
     MOST_QUERIES = 192, // in a block, unless one token has more for a cache head
     FEW_QUERIES = 96,   // the most for each cache head of a request that is cut by segments
     LEAST_QUERIES = 24, // in a block of a prompt, to repay the conversion of keys and values
-    RUN = 512,          // numbers of a cell that neighbouring heads should add up to
+    RUN = 512,          // a block takes neighbouring heads until it reads this many numbers of each cell in a row
 };
 
 // How a group is cut into items, and where its share of the job begins.

@@ -64,7 +64,7 @@ static void run_stretch(UNUSED tensor *node, int thread, int threads, void *argu
     team_leave(r->memory->team, thread, threads);
 }
 
-// ggml can stop a pass only between nodes, so a custom node has no more stages than a layer.
+// ggml can abort a pass only between nodes. To keep that prompt, a custom node has no more stages than a layer.
 enum { MOST_STAGES = 8 };
 
 static enum ggml_status run_stages(adopted *a, ggml_backend_t backend, const stage *s) {

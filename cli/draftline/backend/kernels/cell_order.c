@@ -63,11 +63,22 @@ static int64_t segment_length(const uint64_t *sorted, int64_t first, int64_t cou
     return end - first;
 }
 
-// Each of `sorted` has a position in its high 32 bits, and a column in the low.
-static void fill_group(group *g, const attention_mask *m, const uint64_t *sorted, int64_t count, arena *memory) {
+static void count_segments(group *g, const uint64_t *sorted, int64_t count) {
+    g->cells = g->segments = g->longest = 0;
     for (int64_t first = 0, length; first < count; first += length, g->segments++) {
         const int64_t cells = pieces(length = segment_length(sorted, first, count), GRAIN) * GRAIN;
         g->cells += cells, g->longest = larger(g->longest, cells);
+    }
+}
+
+// Each of `sorted` has a position in its high 32 bits, and a column in the low.
+static void fill_group(group *g, const attention_mask *m, uint64_t *sorted, int64_t count, arena *memory) {
+    count_segments(g, sorted, count);
+    // Each token sees one run of positions. If these are no such runs, some keys were stored without our attention
+    // and have no marks, as a DFlash head's are. Their order is still their own, so their ranks serve as positions.
+    if (g->segments > count / SEGMENT + 2 * g->tokens || g->longest > g->tokens * SEGMENT) {
+        for (int64_t i = 0; i < count; i++) sorted[i] = (uint64_t)i << 32 | (uint32_t)sorted[i];
+        count_segments(g, sorted, count);
     }
     int32_t *starts = arena_take(memory, (g->segments + 1) * sizeof *starts);
     int32_t *rows = arena_take(memory, g->cells * sizeof *rows);

@@ -58,7 +58,8 @@ static bool overlap(const tensor *a, size_t a_bytes, const tensor *b, size_t b_b
 // The size of a node that has its own memory.
 static size_t bytes_of(const tensor *node) { return node->ne[3] * node->nb[3]; }
 
-// An operation may write over an input number for number. A product is not in step with the operations, so it may not.
+// An operation may put its result in the very place of an input that has the same shape, as each number is read before
+// the same thread overwrites it. A product's rows are written at any time, so they may not overlap an input at all.
 static bool spoils_inputs(const fused *f, const tensor *node, bool in_order) {
     for (const use *in = f->inputs; in; in = in->next) {
         const size_t bytes = ggml_nbytes(in->tensor);
@@ -171,6 +172,7 @@ void fuse_product(planner *p, joint_product added, bool joins) {
     joint_product *kept = memcpy(arena_take(p->memory, sizeof added), &added, sizeof added);
     kept->prepared = prepare_in(p, f->earlier, &kept->matrix, input, f->stage);
     f->stage->products[f->stage->product_count++] = kept;
+    add_use(p, &f->inputs, (use){.tensor = node->src[0]});
     add_result(p, f, &kept->out, true);
     p->read_in[p->at] = f->earlier->stage;
 }
@@ -180,7 +182,7 @@ void fuse_product(planner *p, joint_product added, bool joins) {
 static bool is_read_elsewhere(const planner *p, const stage *s, const use *result) {
     for (int at = result->node + 1; at < smaller(p->node_count, result->node + FURTHEST); at++) {
         const tensor *node = p->nodes[at];
-        if (is_view(node)) continue;
+        if (is_view(node) || !bytes_of(node)) continue;
         for (int i = 0; i < GGML_MAX_SRC && p->read_in[at] != s; i++)
             if (node->src[i] && root_of(node->src[i]) == result->tensor) return true;
         if (!node->view_src && overlap(node, bytes_of(node), result->tensor, bytes_of(result->tensor))) return false;

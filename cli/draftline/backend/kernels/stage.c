@@ -3,8 +3,8 @@
 
 enum { SPAN_TILES = SPAN / TILE };
 
-// With operations to follow, the items are the first SPAN of each product's rows, then the second, and so on. One
-// thread then does most spans whole, and still has their results in its cache.
+// The items are tiles, in rounds. With operations to follow, round n has the nth SPAN of each product's rows. One
+// thread then does most rounds whole, and still has their results in its cache.
 typedef struct {
     int64_t each;       // tiles of each product in a round
     int64_t round;

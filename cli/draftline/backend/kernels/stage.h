@@ -24,7 +24,7 @@ typedef enum {
     FUSED,       // any products, and operations that follow for each SPAN of their rows as soon as it is done
     ALONE,       // a product that prepares its own input: one with experts, or a short list
     ATTENTION,
-    MARKS,       // the positions in a layer's keys
+    MARKS,       // writing positions into a layer's keys: see cell_order.h
     LEFT_TO_GGML,
 } stage_kind;
 

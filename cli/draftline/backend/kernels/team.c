@@ -69,7 +69,7 @@ void team_enter(team *t, int thread) {
     if (t->watched) t->members[thread].began = thread_seconds();
 }
 
-// This barrier stands for ggml's, which follows at once.
+// ggml's own barrier follows, which cannot be timed. So a team that is watched waits at ours first.
 void team_leave(team *t, int thread, int threads) {
     if (t->watched) team_barrier(t, thread, threads);
 }
