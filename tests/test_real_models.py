@@ -120,4 +120,6 @@ def test_a_layer_has_eight_barriers_however_many_requests_share_the_pass(kernels
     results = in_process.json_of(*asked, app=lab).values()
     (barriers,) = {result["barriers"] for result in results}
     assert barriers // 30 == 8
-    assert all(0 < one["least_share"] <= 1 / 4 <= one["most_share"] and 0 < one["busy"] <= 1 for one in results)
+    assert all(
+        0 < one["least_share"] <= 1 / 4 <= one["most_share"] and 0 < one["busy"] <= 1 for one in results
+    )
