@@ -79,6 +79,44 @@ def test_a_shared_prefix_is_read_once_in_whatever_order_the_requests_come(parall
     assert sum(rig.draft.widths) < 5 * 300 + 20 * 30
 
 
+def queue_for(rig, owner, prompt):
+    answer = rig.answer(prompt, n=4)
+    answer.job.owner = owner
+    rig.scheduler.submit(answer.job)
+    return answer
+
+
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_both_models_read_a_prefix_once_for_each_owner(parallel):
+    rig = rig_of(parallel, cells=2000)
+    answers = [queue_for(rig, owner, DOCUMENTS[0]) for owner in ("ann", "bob", "", "bob")]
+    rig.run()
+    assert [answer.result().cached_tokens for answer in answers] == [0, 0, 0, 299]
+    assert 900 < sum(rig.draft.widths) < 1000
+
+
+def test_a_request_does_not_wait_for_another_owners_prefix():
+    def widths(document):
+        rig = rig_of(2, cells=2000)
+        queue_for(rig, "ann", DOCUMENTS[0][:140])
+        queue_for(rig, "bob", document[:140])
+        rig.main.chunk_size = 512
+        rig.scheduler.step()
+        return rig.main.widths
+
+    assert widths(DOCUMENTS[0]) == widths(DOCUMENTS[1]) == [280]
+
+
+def test_another_owners_prefix_gives_no_room_and_no_earlier_turn():
+    rig = rig_of(2, cells=512)
+    first, older, same = (
+        queue_for(rig, owner, DOCUMENTS[at]) for owner, at in (("ann", 0), ("bob", 1), ("bob", 0))
+    )
+    rig.run()
+    assert first.tally.last_token <= older.tally.started < same.tally.started
+    assert max(rig.main.batch_sizes) == 1
+
+
 def test_a_long_prompt_is_read_in_chunks_beside_the_writing_of_others():
     rig = rig_of(2, 2048)
     writer = rig.queue(n=100, strategy="off")

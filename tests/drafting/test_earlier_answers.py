@@ -73,7 +73,7 @@ def test_the_work_of_a_lookup_does_not_grow_with_what_is_kept(alphabet):
 
 def accepted(rig, owner, **options):
     answer = rig.queue(**{"strategy": "auto", **options})
-    answer.job.owner = owner
+    answer.job.owner, answer.job.shares_drafts = owner or "", owner is not None
     rig.run()
     assert "accept" in options or answer.job.history[len(PROMPT) :] == by_hand(chaotic())
     return answer.result().accepted
@@ -108,5 +108,7 @@ def test_the_engine_takes_an_owner(main_gguf, kernels):
         first, other, again = (engine.generate("Hi", owner=owner) for owner in ("ann", "bob", "ann"))
         with pytest.raises(InputError, match="owner must be text"):
             engine.generate("Hi", owner=[])
+        with pytest.raises(InputError, match="share_drafts must be True or False"):
+            engine.generate("Hi", share_drafts="no")
     assert first.tokens == other.tokens == again.tokens
     assert first.rounds == other.rounds > 2 * again.rounds

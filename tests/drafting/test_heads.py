@@ -164,6 +164,15 @@ def test_a_head_has_its_part_in_the_prompt_cache(pairs, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_head_gets_the_hidden_states_of_its_own_owner_only(pairs, kind):
+    with Engine(model=pairs[kind, False][0], draft=pairs[kind, False][1]) as engine:
+        engine.generate(PROMPT, owner="ann", seed=1, max_tokens=9, draft_max=3)
+        states, text = engine._pair.planner.sources["model"].states, engine.tokenize(PROMPT)
+        known = [states.known_until(owner, text, 0, len(text)) for owner in ("ann", "bob", "")]
+    assert (known, states.missed) == ([len(text), 0, 0], 0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_head_is_loaded_by_the_first_request_that_drafts(pairs, kind):
     with Engine(model=pairs[kind, False][0], draft=pairs[kind, False][1], strategy="off") as engine:
         plain, drafted = (engine.generate(PROMPT, seed=1, max_tokens=9, draft_max=most) for most in (0, 2))

@@ -67,6 +67,15 @@ def test_the_longest_stored_prefix_is_used_and_texts_that_start_alike_share_file
     assert 384 < ask(DOCUMENT[:420] + OTHER[:99]).cached_tokens <= 430
 
 
+def test_a_stored_prompt_serves_only_its_owner(main_gguf):
+    def is_cached(**whose):
+        with Engine(model=main_gguf, ctx_size=1024, threads=1) as engine:
+            return engine.generate(DOCUMENT, **ASKED, **whose).cached_tokens > 0
+
+    assert [is_cached(), is_cached(owner="ann"), is_cached(owner="bob")] == [False] * 3
+    assert [is_cached(), is_cached(owner="ann"), is_cached(owner=None)] == [True] * 3
+
+
 def test_a_prompt_that_is_short_or_quick_is_not_kept(ask, monkeypatch):
     ask("Hi")
     monkeypatch.setattr("draftline.decoding.scheduler._SLOW_SECONDS", 1000)

@@ -13,6 +13,7 @@ import typer
 
 from draftline import Engine, InputError
 from draftline.commands.app import app
+from draftline.server.access import Access
 from draftline.server.listening import Server
 from draftline.storage import folders
 from lab.load_test import apply_load, raw_request
@@ -107,6 +108,23 @@ def test_answers_are_drafted_from_those_of_the_same_key_only(guarded):
     strangers += [accepted("second"), accepted("sesame", cache_prompt=False)]
     assert max(strangers) < 10 < again
     assert len(texts) == 1
+
+
+@pytest.mark.parametrize("cache_prompt", [True, False])
+def test_a_prompt_is_cached_for_its_own_key_only(guarded, cache_prompt):
+    def cached(key):
+        body = asking(f"{cache_prompt}. " * 20, cache_prompt=cache_prompt)
+        usage = guarded.client.post(CHAT, json=body, headers={"x-api-key": key}).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert max(cached("sesame"), cached("second")) < 50 < min(cached("sesame"), cached("second"))
+
+
+def test_an_only_key_is_the_default_owner_and_others_keep_theirs_when_the_list_changes():
+    def owner(*keys):
+        return Access(keys).check_key({"x-api-key": "a"})
+
+    assert owner() == owner("a") == owner("a", "a") == "" != owner("a", "b") == owner("c", "a")
 
 
 def test_foreign_hosts_and_origins_are_refused_unless_allowed(guarded):

@@ -114,8 +114,10 @@ class Job:
             DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
         )
         self.prediction = PredictedText()
-        self.owner: str | None = ""
-        """Text is drafted from earlier requests only if they had the same owner, and never for None."""
+        self.owner = ""
+        """Only jobs of one owner share cached prefixes, or are drafted from each other's text."""
+        self.shares_drafts = True
+        """If not, it is drafted from no other job, and none from it."""
         self.cancelled = False
         """Any thread may set this."""
 

@@ -41,7 +41,10 @@ class Store(Protocol):
 
 
 class KvCache:
-    """Keeps a finished request's slot until its cells are needed, as a later prompt may share its prefix."""
+    """Keeps a finished request's slot until its cells are needed, as a later prompt may share its prefix.
+
+    Only slots of one owner share cells, as a prompt that is read quickly reveals that it was sent before.
+    """
 
     def __init__(self, model: Model, store: Store | None = None) -> None:
         self.model, self.store = model, store
@@ -59,11 +62,11 @@ class KvCache:
         """The cells that are free, or that only idle slots hold."""
         return self.model.cells - cells_held(self._busy)
 
-    def acquire(self, tokens: Sequence[int]) -> Slot | None:
+    def acquire(self, tokens: Sequence[int], owner: str = "") -> Slot | None:
         """Returns a slot with the longest cached or stored prefix of `tokens`, or None if all are busy."""
         if len(self._busy) == self.model.most_slots:
             return None
-        shared, best = _longest_prefix(self._idle, tokens)
+        shared, best = _longest_prefix(self._idle, tokens, owner)
         is_spare = (
             best
             and len(best.tokens) - shared <= _WORTH_KEEPING
@@ -77,7 +80,7 @@ class KvCache:
         else:
             if len(self._idle) > _MOST_IDLE or len(self.slots) == self.model.most_slots:
                 self._drop(min(self._idle, key=lambda one: one is best))  # The oldest, sparing `best`.
-            slot = Slot(self.model)
+            slot = Slot(self.model, owner)
         self._busy.append(slot)
         slot.snapshot, slot.is_mid_prompt = None, False
         self.reuse(slot, tokens)
@@ -86,9 +89,9 @@ class KvCache:
         return slot
 
     def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
-        """Lets a slot share the longest prefix of `tokens` that any slot has. Returns its new length."""
+        """Lets a slot share the longest prefix of `tokens` that its owner has. Returns its new length."""
         held = slot.rewind(tokens)
-        shared, source = _longest_prefix(self.slots, tokens)
+        shared, source = _longest_prefix(self.slots, tokens, slot.owner)
         if source and shared > held and (shared := self.model.usable(source.number, shared)) > held:
             slot.share_from(source, shared)
         return len(slot.tokens)
@@ -153,7 +156,7 @@ class KvCache:
         self.model.close_slot(slot.number)
 
 
-def _longest_prefix(slots: Sequence[Slot], tokens: Sequence[int]) -> tuple[int, Slot | None]:
-    """Returns the longest prefix's length, and the slot that has it. The shortest slot wins a tie."""
-    found = ((shared_length(slot.tokens, tokens), slot) for slot in slots)
+def _longest_prefix(slots: Sequence[Slot], tokens: Sequence[int], owner: str) -> tuple[int, Slot | None]:
+    """Returns the longest prefix's length, and the owner's slot that has it. The shortest slot wins a tie."""
+    found = ((shared_length(slot.tokens, tokens), slot) for slot in slots if slot.owner == owner)
     return max(found, key=lambda one: (one[0], -len(one[1].tokens)), default=(0, None))

@@ -31,15 +31,15 @@ class Queue:
 
     def add(self, job: Job, *, first: bool = False) -> None:
         # A job that was set aside for lack of room goes first, and no other may overtake it.
-        entry = _Entry(job, _prefixes(job.history), _MOST_PASSED_OVER if first else 0)
+        entry = _Entry(job, _prefixes(job.owner, job.history), _MOST_PASSED_OVER if first else 0)
         self._entries.insert(0 if first else len(self._entries), entry)
 
-    def peek(self, cached: Iterable[Sequence[int]]) -> Job | None:
-        """Returns the next unpaused job. `cached` are the texts that the cache holds, or soon will."""
+    def peek(self, cached: Iterable[tuple[str, Sequence[int]]]) -> Job | None:
+        """Returns the next unpaused job. `cached` has each owner and text that is cached, or soon will be."""
         ready = [entry for entry in self._entries if not entry.job.listener.is_behind]
         if len(ready) < 2 or ready[0].passed_over >= _MOST_PASSED_OVER or not any(e.prefixes for e in ready):
             return ready[0].job if ready else None
-        known = {prefix for text in cached for prefix in _prefixes(text)}
+        known = {prefix for owner, text in cached for prefix in _prefixes(owner, text)}
         return max(ready, key=lambda entry: len(known.intersection(entry.prefixes))).job
 
     def remove(self, job: Job) -> None:
@@ -49,9 +49,9 @@ class Queue:
         del self._entries[at]
 
 
-def _prefixes(tokens: Sequence[int]) -> list[int]:
+def _prefixes(owner: str, tokens: Sequence[int]) -> list[int]:
     """Returns a hash of each prefix whose length is a multiple of `_STRETCH`."""
-    found = [0]
+    found = [hash(owner)]
     for end in range(_STRETCH, len(tokens) + 1, _STRETCH):
         found.append(hash((found[-1], *tokens[end - _STRETCH : end])))
     return found[1:]

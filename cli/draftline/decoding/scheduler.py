@@ -111,7 +111,7 @@ class Scheduler:
             if job.tally.unread is None:
                 job.tally.started = self.clock()
             borrowed = self._borrowed(job)
-            slot = self.cache.acquire(job.history[:-1])
+            slot = self.cache.acquire(job.history[:-1], job.owner)
             assert slot
             self._waiting.remove(job)
             self._running.append(_Running(job, slot, borrowed))
@@ -124,7 +124,8 @@ class Scheduler:
         paused = [one for one in self._running if one.job.listener.is_behind]
         if len(self._running) - len(paused) >= most:
             return None
-        job = self._waiting.peek([*(s.tokens for s in self.cache.slots), *(j.history for j in self.running)])
+        cached = [(slot.owner, slot.tokens) for slot in self.cache.slots]
+        job = self._waiting.peek([*cached, *((one.owner, one.history) for one in self.running)])
         while job and self._running and not (len(self._running) < most and self._has_room_for(job)):
             if not paused:
                 return None
@@ -140,7 +141,7 @@ class Scheduler:
         return rows <= MAX_WIDTH and promised + expected_end(job) - self._borrowed(job) <= self.cache.room
 
     def _borrowed(self, job: Job) -> int:
-        return max((shared_length(other.history, job.history[:-1]) for other in self.running), default=0)
+        return max((_shareable(other, job) for other in self.running), default=0)
 
     def _preempt(self) -> None:
         """While the cache is too full, sends jobs back to the queue: paused ones first, then the youngest.
@@ -201,7 +202,7 @@ class Scheduler:
             if quota <= 0 or room <= 0:
                 break
             history, start = one.job.history, len(one.slot.tokens)
-            coming = (shared_length(other.job.history, history[:-1]) for other in readers[:at])
+            coming = (_shareable(other.job, one.job) for other in readers[:at])
             if max(coming, default=0) >= start + _WORTH_WAITING_FOR:
                 continue
             end = max((start + quota) // ALIGNMENT, start // ALIGNMENT + 1) * ALIGNMENT
@@ -237,3 +238,8 @@ class Scheduler:
         self._running.remove(one)
         self.cache.release(one.slot, one.job.history, store=store)
         self.proposer.leave(one.job, store=store)
+
+
+def _shareable(source: Job, job: Job) -> int:
+    """Returns how many tokens `job` need not read once `source` has."""
+    return shared_length(source.history, job.history[:-1]) if source.owner == job.owner else 0

@@ -38,8 +38,8 @@ class _Span(NamedTuple):
 
 
 class Slot:
-    def __init__(self, model: Model) -> None:
-        self.model, self.number = model, model.open_slot()
+    def __init__(self, model: Model, owner: str) -> None:
+        self.model, self.number, self.owner = model, model.open_slot(), owner
         self.tokens: list[int] = []
         """The text that the cache holds."""
         self.snapshot: tuple[int, bytes] | None = None

@@ -22,13 +22,14 @@ class OwnText(NamedTuple):
 
 class SharedText:
     def __init__(self) -> None:
-        self._owners: OrderedDict[str | None, OwnText] = OrderedDict()
+        self._owners: OrderedDict[str, OwnText] = OrderedDict()
 
     def of(self, job: Job) -> OwnText:
-        """Returns the text of the job's owner. A job without one starts from nothing, and leaves nothing."""
+        """Returns the text of the job's owner. A job that shares no drafts gets none, and leaves none."""
+        if not job.shares_drafts:
+            return OwnText(Pool(), EarlierAnswers())
         own = self._owners.pop(job.owner, None) or OwnText(Pool(), EarlierAnswers())
-        if job.owner is not None:
-            self._owners[job.owner] = own
+        self._owners[job.owner] = own
         if len(self._owners) > _MOST_OWNERS:
             self._owners.popitem(last=False)
         # Under `lenient`, a draft can change the text, and one answer must not be steered towards another.
@@ -36,5 +37,5 @@ class SharedText:
 
     def keep(self, job: Job) -> None:
         """Adds the job's answer, unless the job is only set aside and will come back."""
-        if job.listener.has_ended and job.owner is not None and job.settings.drafts_with(Repeats.name):
+        if job.listener.has_ended and job.shares_drafts and job.settings.drafts_with(Repeats.name):
             self.of(job).answers.add(job.history, job.prompt_length)

@@ -84,17 +84,27 @@ class Engine:
         """Whether the chat template has a place for reasoning."""
         return bool(self._inputs.usual_template and self._inputs.usual_template.reasoning)
 
-    def submit(self, prompt: Prompt | Completion, *, owner: object = "", **options: object) -> Handle:
+    def submit(
+        self,
+        prompt: Prompt | Completion,
+        *,
+        owner: object = "",
+        share_drafts: object = True,
+        **options: object,
+    ) -> Handle:
         """Queue a prompt, or a list of messages. `options` hold for this request only.
 
         Bad input raises here. The answer is written in the background, whether or not anybody reads it.
-        It may be drafted from earlier answers with the same `owner`. With None, it shares no drafts.
+        It shares cached prompts only with requests of the same `owner`, and drafts too if `share_drafts`.
+        None stands for the default owner, with no drafts shared.
         """
         if not (owner is None or isinstance(owner, str)):
             raise InputError("owner must be text or None: give a name such as the user's.")
+        if not isinstance(share_drafts, bool):
+            raise InputError("share_drafts must be True or False: give one of the two.")
         with self._open():
             handle = Handle(output := self._prepare(prompt, options), self._pair.loop, self._notes, self)
-            output.job.owner = owner
+            output.job.owner, output.job.shares_drafts = owner or "", share_drafts and owner is not None
             try:
                 self._pair.loop.submit(output.job)
             except BaseException:

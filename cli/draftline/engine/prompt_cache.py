@@ -1,8 +1,9 @@
 """Keeps the KV cache of slow prompts on disk, so that later commands need not read them again.
 
 A text is stored in blocks of 32 tokens, one file each. A block's name is a hash of the model, of how it
-computes, and of every token up to the block's end. So texts that start alike share their files, and a stale
-block is never asked for. A recurrent model's state cannot be cut up, so there one file holds a whole prefix.
+computes, of the text's owner, and of every token up to the block's end. So an owner's texts that start alike
+share their files, and a stale block is never asked for. A recurrent model's state cannot be cut up, so there
+one file holds a whole prefix.
 
 The engine loop only copies blocks out of the model. Another thread writes and evicts the files.
 """
@@ -84,7 +85,7 @@ class _ModelStore:
         ).encode()
 
     def restore(self, cache: KvCache, slot: Slot, tokens: Sequence[int]) -> None:
-        names = self._names(tokens) if self._cache.is_read else []
+        names = self._names(slot.owner, tokens) if self._cache.is_read else []
         first = len(slot.tokens) // self._block
         wanted = range(first, len(names))
         if self._is_recurrent:
@@ -108,7 +109,7 @@ class _ModelStore:
             self._incomplete.update(names[max(end - self._window, 0) // self._block : end // self._block])
 
     def keep(self, slot: Slot) -> None:
-        names = self._names(slot.tokens)
+        names = self._names(slot.owner, slot.tokens)
         if not self._is_recurrent:
             self._cache.queue.append((slot, self._steps(names, names, self._blocks(slot, names))))
             return
@@ -159,9 +160,11 @@ class _ModelStore:
                 yield
         unwritten.append((0, partial(files.touch, used)))
 
-    def _names(self, tokens: Sequence[int]) -> list[str]:
+    def _names(self, owner: str, tokens: Sequence[int]) -> list[str]:
         """Returns the file name of each whole block of `tokens`."""
         digest, names = hashlib.sha256(self._identity), []
+        if owner:  # The default owner's files have the names that earlier releases gave them.
+            digest.update(ascii(owner).encode())
         for end in range(self._block, len(tokens) + 1, self._block):
             digest.update(array("i", tokens[end - self._block : end]))
             names.append(digest.hexdigest()[:40])

@@ -50,21 +50,24 @@ class Access:
                 403, "Requests from this Origin are not allowed: start the server with --allow-origin."
             )
 
-    def check_key(self, headers: Mapping[str, str]) -> int:
-        """Returns which of the keys was sent. Without keys, every client counts as the first."""
+    def check_key(self, headers: Mapping[str, str]) -> str:
+        """Returns the request's owner: its key if there are several, and otherwise the default owner.
+
+        A key's place in the list would not do, as the prompt cache on disk outlasts a change to that list.
+        """
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
         for one in offered:
-            for at, key in enumerate(self.keys):
+            for key in self.keys:
                 if hmac.compare_digest(one.encode("latin-1"), key.encode()):
-                    return at
+                    return key if len(set(self.keys)) > 1 else ""
         if self.keys:
             raise RefusedError(
                 401,
                 "The API key is missing or wrong: send the one that the server has.",
                 code="invalid_api_key",
             )
-        return 0
+        return ""
 
 
 def checked_access(

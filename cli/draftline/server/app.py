@@ -88,11 +88,11 @@ class App:
                 "access-control-allow-headers": request.headers.get("access-control-request-headers", "*"),
             }
             return Response(None, 204, allowed)
-        key = None if path == "/health" else self.access.check_key(request.headers)
+        owner = "" if path == "/health" else self.access.check_key(request.headers)
         match request.method, path:
             case "POST", _ if path in PROTOCOLS:
                 exchange = await self._exchange(PROTOCOLS[path], request)
-                exchange.owner = str(key) if exchange.may_be_kept else None
+                exchange.owner = owner
                 return Answering(exchange, self.service, self._on_failure)
             case "POST", _ if path in _COUNTING:
                 return await self._count_tokens(await self._exchange(_COUNTING[path], request))

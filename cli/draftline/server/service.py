@@ -87,7 +87,7 @@ class Service:
 
     def _submit_each(self, exchange: Exchange) -> Iterator[Handle]:
         """Submits a request for each choice. The seeds of a prompt's choices count up from the first."""
-        options = self._options(exchange) | {"owner": exchange.owner}
+        options = self._options(exchange) | {"owner": exchange.owner, "share_drafts": exchange.may_be_kept}
         for prompt in exchange.prompts:
             yield (first := self.engine.submit(prompt, **options))
             for at in range(1, exchange.choices):

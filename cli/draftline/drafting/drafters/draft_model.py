@@ -99,6 +99,7 @@ class DraftModel:
 class DraftSequence(ModelDrafter):
     def __init__(self, source: DraftModel, job: Job) -> None:
         self.name, self._source, self._model = source.name, source, source.cache.model
+        self._owner = job.owner
         self._sampler, self._min_probability = job.sampler, job.settings.draft_p_min
         self.history: list[int] = []
         self.slot: Slot | None = None
@@ -112,7 +113,7 @@ class DraftSequence(ModelDrafter):
     def room(self) -> int:
         room = min(self._model.context_size - len(self.history) + 1, MAX_WIDTH) - len(self._rows)
         if room > 0 and not self.slot:
-            self.slot = self._source.cache.acquire(self.history)
+            self.slot = self._source.cache.acquire(self.history, self._owner)
         return room if self.slot and not self.is_shut_out else 0
 
     def follow(self, history: Sequence[int]) -> None:

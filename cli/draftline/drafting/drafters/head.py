@@ -92,7 +92,7 @@ class HeadDrafter(DraftSequence):
     def prompt_reading(self, start: int, length: int) -> Reading:
         """Reads only as far as the main model's states exist, as its pass for this chunk is yet to come."""
         offset = self._head.skipped - self.shift
-        known = self._states.known_until(self._text, max(start + offset, 0), length)
+        known = self._states.known_until(self._owner, self._text, max(start + offset, 0), length)
         end = min(known - offset, len(self.history)) if known > max(start + offset, 0) else start
         return self._with_states(super().prompt_reading(start, end), start)
 
@@ -114,7 +114,9 @@ class HeadDrafter(DraftSequence):
     def _with_states(self, reading: Reading, start: int) -> Reading:
         first = start + self._head.skipped - self.shift
         return reading._replace(
-            states=self._head.encode(self._states.of(self._text, first, first + len(reading.chain)))
+            states=self._head.encode(
+                self._states.of(self._owner, self._text, first, first + len(reading.chain))
+            )
         )
 
     def _new_tokens(self, history: Sequence[int]) -> list[int]:

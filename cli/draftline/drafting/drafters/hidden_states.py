@@ -14,7 +14,7 @@ _MOST_BYTES = 2**28
 
 
 class HiddenStates:
-    """Each state is keyed by a hash of the text up to its token, so it serves any request with that text."""
+    """Each state is keyed by a hash of its owner and the text up to its token, so requests can share it."""
 
     def __init__(self, width: int) -> None:
         self._rows: OrderedDict[int, States] = OrderedDict()
@@ -24,7 +24,7 @@ class HiddenStates:
 
     def add(self, reading: Reading, rows: States) -> None:
         """Keeps the states of one reading. Call this before the slot's `note_read`."""
-        keys = [*_keys(reading.slot.tokens, reading.chain)]
+        keys = [*_keys(reading.slot.owner, reading.slot.tokens, reading.chain)]
         of_rows = keys[-1:]
         for token, parent in zip(reading.tokens, reading.parents, strict=True):
             of_rows.append(_key([token], of_rows[parent]))
@@ -34,17 +34,17 @@ class HiddenStates:
         while len(self._rows) > self._most:
             self._rows.popitem(last=False)
 
-    def of(self, text: Sequence[int], start: int, end: int) -> States:
+    def of(self, owner: str, text: Sequence[int], start: int, end: int) -> States:
         """Returns the states of `text[start:end]`. A missing state is zeros, as is the one at position -1."""
         first = max(start, 0)
-        found = [self._rows.get(key) for key in _keys(text[:first], text[first : max(end, 0)])]
+        found = [self._rows.get(key) for key in _keys(owner, text[:first], text[first : max(end, 0)])]
         self.missed += sum(row is None for row in found)
         rows = [self._zeros if row is None else row for row in [*[None] * (min(first, end) - start), *found]]
         return np.array(rows, np.float32).reshape(-1, len(self._zeros))
 
-    def known_until(self, text: Sequence[int], start: int, end: int) -> int:
+    def known_until(self, owner: str, text: Sequence[int], start: int, end: int) -> int:
         """Returns the index after the last token of `text[start:end]` that has a state, or else `start`."""
-        keys = enumerate(_keys(text[:start], text[start:end]), start + 1)
+        keys = enumerate(_keys(owner, text[:start], text[start:end]), start + 1)
         return max((at for at, key in keys if key in self._rows), default=start)
 
     def forget(self) -> None:
@@ -52,11 +52,11 @@ class HiddenStates:
         self.missed = 0
 
 
-def _key(tokens: Sequence[int], before: int = 1) -> int:
+def _key(tokens: Sequence[int], before: int) -> int:
     return zlib.crc32(array("i", tokens), before)
 
 
-def _keys(before: Sequence[int], tokens: Sequence[int]) -> Iterator[int]:
-    key = _key(before)
+def _keys(owner: str, before: Sequence[int], tokens: Sequence[int]) -> Iterator[int]:
+    key = _key(before, zlib.crc32(ascii(owner).encode()))
     for token in tokens:
         yield (key := _key([token], key))

@@ -38,8 +38,8 @@ class Exchange:
         self.id, self.created, self.model = self.id_prefix + new_id(), int(time.time()), model
         self.is_streamed = fields.get("stream", bool, False)
         self.may_be_kept = fields.get("cache_prompt", bool, True)
-        self.owner: str | None = None
-        """Stands for the API key. Requests with the same owner are drafted from each other's answers."""
+        self.owner = ""
+        """Stands for the API key. Only requests with the same owner share cached prompts and drafts."""
         self.options = fields.options
         self.choices = 1
         """The number of answers to each prompt."""
