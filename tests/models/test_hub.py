@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from draftline.models import hub as cache
+from draftline.models.hub_client import RemoteFile
 from tests.rigs import heads, process, tiny
 from tests.rigs.in_process import draftline, json_of
 from tests.rigs.process import DRAFTLINE, SECONDS, assert_refused, on_terminal
@@ -160,6 +162,28 @@ def test_a_killed_download_is_never_used_and_two_at_once_make_one(hub, tmp_path,
         first, second = pool.map(lambda _: process.json_of("pull", "-m", "o/m"), range(2))
     assert (first, Path(first["model"]).read_bytes()) == (second, main_gguf.read_bytes())
     assert (len(hub.resumed), parts()) == (1, [])
+
+
+@pytest.mark.parametrize("late", ["o/m", "o/d"])
+def test_a_download_that_another_command_finishes_meanwhile_is_used(hub, monkeypatch, main_gguf, late):
+    def header_and_then_another_pull(remote):
+        found = header(remote)
+        process.json_of("pull", "-m", late)
+        return found
+
+    hub.add("o/m", {"m.gguf": main_gguf})
+    hub.add("o/d", {"d.gguf": main_gguf})
+    json_of("pull", "-m", "o/d" if late == "o/m" else "o/m")
+    header, pull = RemoteFile.header, ("pull", "-m", "o/m", "-md", "o/d")
+    monkeypatch.setattr(RemoteFile, "header", header_and_then_another_pull)
+    paths = json_of(*pull)
+    assert (paths, Path(paths["model"]).read_bytes()) == (json_of(*pull), main_gguf.read_bytes())
+
+
+def test_a_part_may_vanish_while_the_space_for_the_rest_is_worked_out(hub, monkeypatch, tmp_path, main_gguf):
+    hub.add("o/m", {"m.gguf": main_gguf})
+    monkeypatch.setattr(cache, "parts", lambda: [("o/m", "m.gguf", tmp_path / "renamed")])
+    assert Path(json_of("pull", "-m", "o/m")["model"]).read_bytes() == main_gguf.read_bytes()
 
 
 def test_no_network(hub, monkeypatch):

@@ -71,8 +71,11 @@ class Repo:
         """Returns the disk space for the files that are not cached. Raises if the Hub refuses one."""
         if not (missing := [name for name in names if not self.has(name)]):
             return []
-        begun = (part for repo, name, part in parts() if repo == self.name and name in missing)
-        left = sum(map(self.size, missing)) - sum(part.stat().st_size for part in begun)
+        left = sum(map(self.size, missing))
+        for repo, name, part in parts():
+            if repo == self.name and name in missing:
+                with suppress(FileNotFoundError):  # Another command has just finished it.
+                    left -= part.stat().st_size
         return [Need(Path(hf_constants.HF_HUB_CACHE), max(left, 0), "HF_HOME")]
 
     def size(self, name: str) -> int:

@@ -77,7 +77,9 @@ def fetch_pair(
             reporter.note(note)
         needs += [need for source in found.files[1:] for need in source.needs(reporter)]
         pair = found
-    if not needs:
+    # Another command may have finished a download since its header was read from the Hub.
+    headers = zip((pair.main, pair.draft), pair.files, strict=False)
+    if not needs and all(header and header.path == source.path for header, source in headers):
         return pair
     disk.check_room(needs)
     weights = sum(header.weight_bytes for header in (pair.main, pair.draft) if header)
