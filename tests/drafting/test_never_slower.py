@@ -132,6 +132,19 @@ def test_the_next_turn_of_a_chat_goes_on_from_the_same_window():
     assert len(rig.draft.cache) > held > 200
 
 
+def test_another_owners_window_is_not_taken_up():
+    def unread(owner, most):
+        job = rig.answer(prompt_of(4000)).job
+        job.owner = owner
+        drafter = rig.planner.sources["model"].join(job)
+        drafter.follow(job.history)
+        assert drafter.room
+        return drafter.read_at_most(most)
+
+    rig = rig_of()
+    assert [unread("ann", 100), unread("ann", 200), unread("bob", 200)] == [100, 100, 200]
+
+
 def test_a_draft_that_is_too_slow_reads_nothing_and_the_summary_says_why():
     rig = rig_of(step=0.9)
     reply = rig.reply(prompt_of(4000), n=20, strategy="auto")

@@ -36,8 +36,8 @@ class DraftModel:
         self.cache, self.likely, self.name, self.width = cache, likely, name, 0
         self.main_vocab_size = main_vocab_size
         self._drafters: dict[Job, DraftSequence] = {}
-        self.cuts: deque[tuple[int, list[int]]] = deque(maxlen=_CUTS_REMEMBERED)
-        """Where the latest windows start, and their first tokens. A chat's next turn starts there too."""
+        self.cuts: deque[tuple[str, int, list[int]]] = deque(maxlen=_CUTS_REMEMBERED)
+        """The owner, start and first tokens of the latest windows. A chat's next turn starts there too."""
 
     def join(self, job: Job) -> ModelDrafter:
         self._drafters[job] = self._new_drafter(job)
@@ -154,15 +154,15 @@ class DraftSequence(ModelDrafter):
         tokens = max(min(tokens, _LONGEST_WINDOW), self._shortest_window())
         unread, has_cut = self.settle(), bool(self.left_out)
         if unread > tokens and not has_cut:
-            for cut, start in self._source.cuts:
-                if self.history[cut : cut + len(start)] == start:
+            for owner, cut, start in self._source.cuts:
+                if owner == self._owner and self.history[cut : cut + len(start)] == start:
                     unread = self._cut_at(cut)
                     break
         can_widen = has_cut and tokens >= min(_WIDENING * len(self.history), self.length)
         if unread > tokens or can_widen:
             unread = self._cut_at(cut := max(self.length - tokens, 0) + _OPENING)
             if self.left_out:
-                self._source.cuts.appendleft((cut, self.history[_OPENING:_SHORTEST_WINDOW]))
+                self._source.cuts.appendleft((self._owner, cut, self.history[_OPENING:_SHORTEST_WINDOW]))
         return unread
 
     def _shortest_window(self) -> int:
