@@ -122,6 +122,8 @@ static ggml_backend_t init_backend(ggml_backend_dev_t device, const char *parame
     return (ggml_backend_t)backend;
 }
 
+enum { HUGE_CACHE = 512 << 20 }; // In a smaller cache, the first huge page of each layer would be most of it.
+
 // llama.cpp clears a KV cache when it makes one, which takes a second and commits all of its memory. Linux can supply
 // the zeros as they are needed instead. Huge pages spare attention a miss in the TLB for each cell.
 static void clear_lazily(ggml_backend_buffer_t buffer, uint8_t value) {
@@ -131,7 +133,7 @@ static void clear_lazily(ggml_backend_buffer_t buffer, uint8_t value) {
     const size_t page = sysconf(_SC_PAGESIZE), before = smaller(-(uintptr_t)start % page, bytes);
     const size_t whole = (bytes - before) / page * page;
     if (!value && !madvise(start + before, whole, MADV_DONTNEED)) {
-        if (whole >= 64 << 20) madvise(start + before, whole, MADV_HUGEPAGE);
+        if (whole >= HUGE_CACHE) madvise(start + before, whole, MADV_HUGEPAGE);
         memset(start + before + whole, 0, bytes - before - whole);
         bytes = before;
     }
