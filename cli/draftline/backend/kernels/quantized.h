@@ -34,6 +34,12 @@ typedef struct {
 
 enum { DISTANCE = 2048 }; // bytes by which prefetching leads in each stream, with few tokens
 
+// Also brings a line that is nearly due from L2 into L1, which makes a narrow pass a tenth faster on a Zen 4.
+INLINE void prefetch_twice(uintptr_t far) {
+    prefetch(far);
+    __builtin_prefetch((const void *)(far - DISTANCE - 4 * LINE), 0, 3);
+}
+
 // A few requests at every block keep memory busy all the time, where a burst of them would stall the core.
 INLINE void look_ahead(lookahead *l, int lines) {
     DO_NOT_UNROLL for (; lines > 0; lines--, l->at += LINE)

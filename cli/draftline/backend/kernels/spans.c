@@ -123,8 +123,11 @@ INLINE void multiply_group(const unpacker f, span *w, const activation_span *x, 
         UP_TO(quarter, unrolled, 4) {
             __asm__("" : "+r"(at.body), "+r"(at.plane), "+r"(ahead));
             const int lines = pieces((quarter + 1) * step, 64) - pieces(quarter * step, 64);
-            if (planes) EACH(i, 2) prefetch_bytes(ahead + i * w->ahead.plane, 64 * lines);
-            if (planes > 2) EACH(i, 2) prefetch_bytes(ahead + (2 + i) * w->ahead.plane, 64 * lines);
+            EACH(pair, 2)
+                if (planes > 2 * pair) UP_TO(line, lines, 4) EACH(i, 2) {
+                    const uintptr_t far = ahead + (2 * pair + i) * w->ahead.plane + 64 * line;
+                    from == PACKED ? prefetch_twice(far) : prefetch(far);
+                }
             ahead += quarter == unrolled - 1 ? unrolled * step - pieces(quarter * step, 64) * 64 : 64 * lines;
             add_block(f, w, (block){at, turn, quarter}, turn * unrolled + quarter, x, sums, from, tokens);
         }

@@ -91,7 +91,7 @@ INLINE void multiply_packed(const unpacker f, block b, void *state) {
     const int bytes_ahead = chunks_of(f.bytes) * LINE * BLOCK / f.columns;
     if (!b.half && !b.quarter) prefetch_bytes((uintptr_t)b.at.extra + DISTANCE, extras_of(f.bytes) * TILE);
     UNROLL for (int i = 0; i < PLANES * FEW_VECTORS * LANES / TILE; i++)
-        prefetch_bytes(p->ahead.at + i * p->ahead.plane, bytes_ahead);
+        UP_TO(line, pieces(bytes_ahead, 64), 4) prefetch_twice(p->ahead.at + i * p->ahead.plane + 64 * line);
     p->ahead.at += bytes_ahead;
 
     const block rows[VECTORS] = {b, {after_rows(b.at, LANES, f.bytes), b.half, b.quarter}};
