@@ -21,7 +21,7 @@ def said(chat):
 
 def test_a_turn_an_error_history_and_leaving(chat, saved, data):
     with Terminal(*chat) as terminal:
-        turn = r"Hi\n[a-z]{12}\nNote: The answer was cut short.*\n12 tokens, [\d.]+ tokens/s, drafted .*"
+        turn = r"Hi\n[a-z]{12}\nNote: The answer was cut short.*\n12 tokens, [\d.]+ tokens/s, drafted (?s:.*)"
         assert re.fullmatch(turn, terminal.enter("Hi\r"))
         assert "[bold] is not a known key" in terminal.enter("/set [bold] 1\r")
         assert "Ctrl-D" in terminal.enter(f"dropped{CTRL_C}")

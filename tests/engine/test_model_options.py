@@ -116,13 +116,13 @@ def test_a_profile_finds_its_adapter_beside_it_and_a_batch_knows_it_by_its_conte
 @pytest.mark.parametrize(
     ("keys", "values", "most"), [("q8_0", "q8_0", 0.3), ("bf16", "f16", 0.3), ("f16", "q4_0", 2)]
 )
-def test_another_format_of_cache_is_near_and_said_not_to_be_repeatable(kernels, tmp_path, keys, values, most):
+def test_another_format_of_cache_is_near_and_repeatable_only_in_q8_0(kernels, tmp_path, keys, values, most):
     path = tiny.write_gguf(tmp_path / "m.gguf", kind="F32")  # So that the cache is all that rounds.
     assert 0 < distance(scores(path), scores(path, cache_type_k=keys, cache_type_v=values)) < most
     options = ("-m", path, "-ctk", keys, "-ctv", values)
     reply = json_of("run", "Hi", "-n", 2, *options)
-    assert (reply["kernels"], reply["repeatable"]) == (True, False)
-    assert "llama.cpp runs" in json_of("check", *options)["checks"][-1]["reason"]
+    assert (reply["kernels"], reply["repeatable"]) == (True, keys == "q8_0")
+    assert ("llama.cpp runs" in json_of("check", *options)["checks"][-1]["reason"]) != reply["repeatable"]
 
 
 def test_a_cache_that_the_heads_do_not_divide_into_is_refused(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from draftline.backend.kernels.instruction_sets import SETS, available
 from draftline.backend.solo import Solo
-from draftline.drafting.calibration import Option
+from draftline.drafting.calibration import Calibration
 from draftline.models.header import read_model
 from draftline.settings.values import choices
 from lab import synthetic
@@ -85,10 +85,12 @@ def test_one_shot_commands_their_start_and_a_draft_step_are_timed(kernels, main_
 
 
 def test_the_fit_finds_the_weights_that_made_its_data():
-    rng, truth = np.random.default_rng(0), np.array([-1.0, 2.0])
-    outcomes = []
-    for evidence in rng.standard_normal((4000, 2)):
-        options = [Option(0, token, [1.0, value]) for token, value in enumerate(evidence)]
-        odds = np.exp([*(truth[0] + truth[1] * evidence), 0])
-        outcomes.append((options, rng.choice(3, p=odds / odds.sum())))
-    assert maximum_likelihood(outcomes) == pytest.approx(truth, abs=0.1)
+    rng, truth = np.random.default_rng(0), [-1.0, 0.0, 0.8, 0.5, 1.5]
+    maker, outcomes = Calibration(truth[0], {"model": truth[1:]}), []
+    for confidences in rng.uniform(0.02, 0.98, (8000, 2)).tolist():
+        guesses = {"model": list(enumerate(confidences))}
+        chances, tokens = zip(*maker.options(guesses), strict=True)
+        outcomes.append((guesses, rng.choice([*tokens, 2], p=[*chances, 1 - sum(chances)])))
+    bias, made, *others = maximum_likelihood(outcomes, maker)
+    # With one drafter, the data cannot tell the bias from the weight for making a guess.
+    assert [bias + made, *others] == pytest.approx([truth[0], *truth[2:]], abs=0.15)

@@ -102,4 +102,5 @@ def test_a_damaged_head_beside_the_model_is_passed_over(large, tmp_path):
 
 def test_the_draft_of_every_bundled_profile_may_be_dropped():
     layers = [bundled(path.stem).layer for path in folders.bundled_profiles().glob("*.toml")]
-    assert {siblings.is_known(layer["draft"]) for layer in layers if "draft" in layer} == {True}
+    drafts = {layer["draft"] for layer in layers if "draft" in layer} - {"auto"}
+    assert {siblings.is_known(draft) for draft in drafts} == {True}

@@ -93,7 +93,8 @@ def test_whole_and_partial_offload_give_the_cpus_text(
         )
         flat_clock(engine)
         for options in ({"strategy": "off"}, {"draft_max": 5}, {"strategy": "auto", "draft_max": 30}):
-            reply = engine.generate(PROMPT, **ASKED, **options)
+            # Drafts from the earlier answers would all be right, and nothing would be taken back.
+            reply = engine.generate(PROMPT, **ASKED, **options, share_drafts=False)
             assert (reply.tokens, reply.kernels, reply.repeatable) == (expected, bool(layers), False)
         assert reply.drafted > reply.accepted > 10
 
@@ -189,7 +190,8 @@ def test_experts_on_the_cpu_run_on_our_kernels(kernels, tmp_path, worker):
                 engine.generate("Hi", temperature=0, max_tokens=1, logprobs=0).logprobs[0]["logprob"]
             )
             taken.append((workspace := engine._pair.main.workspace) and workspace.nodes_taken)
-    assert (taken, first) == ([None, 3, 6], pytest.approx([first[0]] * 3, abs=0.1))
+    # A layer's experts are three products and a gate.
+    assert (taken, first) == ([None, 4, 8], pytest.approx([first[0]] * 3, abs=0.1))
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3moe", "gemma3"])

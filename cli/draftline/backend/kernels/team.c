@@ -108,7 +108,7 @@ void team_barrier(team *t, int thread, int threads) {
 
 bool team_completes(team *t, int64_t number, int64_t done, int64_t total) {
     if (done == total) return true;
-    if ((t->counters[number].value += done) < total) return false;
+    if (atomic_fetch_add(&t->counters[number].value, done) + done < total) return false;
     t->counters[number].value = 0;
     return true;
 }
