@@ -25,13 +25,16 @@ from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.engine import Engine, pull
 from draftline.errors import RunError
 from draftline.settings.resolve import resolve
-from draftline.settings.schema import MAX_DRAFT, key
+from draftline.settings.schema import MAX_DRAFT, SWITCHES, key
 
 PAIR_OPTIONS = ("model", "draft", "threads", "instruction_set", "max_tokens", "temperature", "json")
 
 
 def command_line(words: Sequence[str], profile: str | None, options: Mapping[str, object]) -> list[str]:
-    flags = [f"--{key(name)}={value}" for name, value in options.items()]
+    flags = [
+        f"--{'' if value else 'no-'}{key(name)}" if name in SWITCHES else f"--{key(name)}={value}"
+        for name, value in options.items()
+    ]
     return [sys.executable, "-m", "draftline", *words, *(["-P", profile] if profile else []), *flags]
 
 

@@ -42,7 +42,7 @@ def test_the_answer_is_on_standard_output_and_one_line_on_standard_error(run, en
 
 def test_json_has_every_field(run):
     reply = json_of(*run, "Hi", "-n", 30)
-    assert sorted(reply) == sorted([*FIELDS, "draft_unused"])
+    assert sorted(reply) == sorted([*FIELDS, "draft_status", "draft_reason"])
     assert [reply[name] for name in FIELDS[2:7]] == ["length", 3, "auto", "exact", True]
     assert reply["generated_tokens"] == len(reply["tokens"]) == 1 + reply["rounds"] + reply["accepted"]
     assert reply["tokens_per_second"] == pytest.approx(29 / reply["decode_seconds"])

@@ -110,7 +110,7 @@ def test_a_short_request_loses_at_most_three_passes_to_trying_the_draft(length, 
 def test_the_end_of_a_long_prompt_is_enough_to_draft_from():
     rig = rig_of()
     reply = rig.reply(prompt_of(4000), n=96, strategy="auto")
-    assert (reply.tokens_per_second > 1.3, reply.draft_unused) == (True, "")
+    assert (reply.tokens_per_second > 1.3, reply.draft_status, reply.draft_reason) == (True, "used", "")
     assert 100 < max(rig.draft.widths) < 1000
 
 
@@ -150,14 +150,15 @@ def test_a_draft_that_is_too_slow_reads_nothing_and_the_summary_says_why():
     reply = rig.reply(prompt_of(4000), n=20, strategy="auto")
     assert rig.draft.widths == []
     assert "draft model unused: 71% of its guesses are right, and each adds 90% to a pass" in summary(reply)
-    assert reply.to_dict()["draft_unused"] in summary(reply)
+    assert reply.draft_status == "paused"
+    assert summary(reply).endswith(reply.draft_reason)
 
 
 def test_a_paused_draft_reads_nothing_of_the_next_prompt_and_the_summary_says_why():
     rig = rig_of(share=0)
     first = rig.reply(prompt_of(40), n=200, strategy="auto")
     assert "draft model mostly unused" in summary(first)
-    assert int(first.draft_unused.partition("%")[0]) < 30
+    assert int(first.draft_reason.partition("%")[0]) < 30
     passes = len(rig.draft.widths)
     rig.reply(prompt_of(4000, 1), n=20, strategy="auto")
     assert sum(rig.draft.widths[passes:]) < 100
@@ -166,4 +167,5 @@ def test_a_paused_draft_reads_nothing_of_the_next_prompt_and_the_summary_says_wh
 @pytest.mark.parametrize("options", [{"strategy": "off"}, {"strategy": "fixed"}, {"drafters": ("repeats",)}])
 def test_a_draft_model_that_was_not_left_to_auto_is_not_reported(options):
     reply = rig_of(step=0.9).reply(prompt_of(40), n=20, **{"strategy": "auto"} | options)
-    assert reply.draft_unused == ""
+    assert reply.draft_status == ("used" if options == {"strategy": "fixed"} else "none")
+    assert "draft model" not in summary(reply)

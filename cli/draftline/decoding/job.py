@@ -45,6 +45,10 @@ class Tally:
     """The passes that gave it tokens, starting with the one that read the end of the prompt."""
     drafted: Counter[str] = field(default_factory=Counter)
     accepted: Counter[str] = field(default_factory=Counter)
+    has_draft: bool = False
+    """Whether a draft model is among its drafters."""
+    draft_failure: str = ""
+    """Why the draft model was dropped, if it was."""
     undrafted: int = 0
     why_undrafted: str = ""
     """The rounds in which `auto` left the draft model unused, and the reason for the last of them."""

@@ -69,6 +69,8 @@ class Planner:
     ) -> None:
         self._main, self.clock, self.slope, self._note = main, clock, slope, note
         self.sources: dict[str, Source] = {}
+        self.draft_failure = ""
+        """Why the draft model was dropped, if it was."""
         self._policies: dict[Job, Policy] = {}
         self._trees: dict[Job, Tree] = {}
         """Each job's last tree, until what the job picked from it has been learnt."""
@@ -142,13 +144,14 @@ class Planner:
             if not self.sources:
                 raise
             self._note(f"{WITHOUT_DRAFT} {error}")
-            self.sources = {}
+            self.sources, self.draft_failure = {}, str(error)
             self.start_from(self.priors)
             for job in self._policies:
                 self._start_policy(job)
 
     def _start_policy(self, job: Job) -> None:
         self._policies[job] = policy_for(job, self.sources, self.state.text.of(job))
+        job.tally.has_draft, job.tally.draft_failure = bool(self._policies[job].models), self.draft_failure
         for drafter in self._policies[job].drafters:
             drafter.follow(job.history)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draftline.decoding.constraint import Constraint
 from draftline.decoding.job import Job, Tally, Token
-from draftline.engine.reply import FinishReason, Reply
+from draftline.engine.reply import DraftStatus, FinishReason, Reply
 from draftline.settings.schema import Settings
 from draftline.text.detokenizer import Detokenizer, Span
 from draftline.text.reasoning import mark_of
@@ -109,6 +109,7 @@ class Output:
         if self._detokenizer.stopped or self.tokens[-1].id in job.end_tokens:
             reason = "stop"
         spans = [part for part in self.parts if isinstance(part, Span)]
+        status, why = self._draft_status()
         return Reply(
             text="".join(one.text for one in spans if not one.thinking),
             thinking="".join(one.text for one in spans if one.thinking),
@@ -130,10 +131,26 @@ class Output:
             },
             prompt_seconds=tally.first_token - tally.started,
             decode_seconds=tally.last_token - tally.first_token,
-            draft_unused=tally.why_undrafted if 2 * tally.undrafted >= len(tally.passes) else "",
+            draft_status=status,
+            draft_reason=why,
             logprobs=None if settings.logprobs is None else self.logprobs(),
             tool_calls=self._calls.calls if self._calls else [],
         )
+
+    def _draft_status(self) -> tuple[DraftStatus, str]:
+        tally, settings = self.tally, self.job.settings
+        if not settings.drafts_with("model"):
+            return "none", "--strategy or --drafters rules the draft model out."
+        if tally.draft_failure:
+            return "failed", tally.draft_failure
+        if not tally.has_draft:
+            is_replaced = settings.draft and self.job.prediction.tokens
+            return "none", "The prediction drafts instead." if is_replaced else "No draft model is loaded."
+        if len(tally.passes) == 1:
+            return "paused", "The answer had 1 token, which comes with the prompt."
+        if 2 * tally.undrafted >= len(tally.passes):
+            return "paused", f"{tally.why_undrafted[0].upper()}{tally.why_undrafted[1:]}."
+        return "used", ""
 
     def logprobs(self, start: int = 0, end: int | None = None) -> list[dict[str, Any]]:
         """Returns the log-probabilities of the tokens generated so far, or of a slice of them."""

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "context"]
+DraftStatus = Literal["used", "paused", "none", "failed"]
 
 
 class Piece(NamedTuple):
@@ -38,8 +39,10 @@ class Reply:
     """Each drafter's share of `drafted` and `accepted`."""
     prompt_seconds: float
     decode_seconds: float
-    draft_unused: str = ""
-    """Why `auto` left the draft model unused, if it did so in most rounds, or else empty."""
+    draft_status: DraftStatus = "none"
+    """What became of the draft model. It is `paused` if `auto` left it unused in most rounds."""
+    draft_reason: str = ""
+    """A sentence that explains `draft_status`. It is empty if that is `used`."""
     logprobs: list[dict[str, Any]] | None = None
     """If they were requested, a dict with `token`, `id`, `logprob` and `top` for each of `tokens`."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)

@@ -144,8 +144,10 @@ def summary(reply: Reply) -> str:
         line += f", prompt read in {reply.prompt_seconds:.1f} s"
     if reply.changed:
         line += ", text changed by --accept lenient"
-    if reply.draft_unused:
-        line += f", draft model {'mostly ' if 'model' in reply.drafters else ''}unused: {reply.draft_unused}"
+    if reply.draft_status == "failed":  # A note has said why.
+        line += ", draft model dropped"
+    if reply.draft_status == "paused" and reply.rounds:
+        line += f", draft model {'mostly ' if 'model' in reply.drafters else ''}unused: {reply.draft_reason}"
     return line
 
 
