@@ -2,6 +2,7 @@ import hashlib
 import os
 import shutil
 import signal
+import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from draftline import Engine, Reporter
-from draftline.storage import folders
+from draftline.storage import folders, records
 from lab.loopback_hub import LoopbackHub
 from lab.loopback_workers import LoopbackWorker
 from tests.rigs import tiny
@@ -31,12 +32,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def _own_user_state(request, tmp_path_factory):
     """Only Hugging Face's cache is shared with the user, so that real models are downloaded once."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as sockets:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(cache / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("DRAFTLINE_PROFILE", raising=False)
+        # A socket's path must be short. With DRAFTLINE_TESTS_KEEP_ALIVE=1s, every command is tried warm.
+        patch.setenv("XDG_RUNTIME_DIR", sockets)
+        patch.setenv("DRAFTLINE_KEEP_ALIVE", os.environ.get("DRAFTLINE_TESTS_KEEP_ALIVE", "0"))
+        records.write(folders.cache("warm-models-explained.json"), True)
         # A build is named after its sources, so it can be kept between runs. Timings must not be.
         kept, own = request.config.cache.mkdir("kernels"), folders.cache("kernels")
         shutil.copytree(kept, own, ignore=shutil.ignore_patterns("*.json"))

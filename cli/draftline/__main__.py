@@ -1,12 +1,10 @@
 """Where the `draftline` command starts."""
 
-import gc
 import signal
 import sys
-from types import ModuleType
 from typing import NoReturn
 
-from draftline import refuse_windows
+from draftline import hasten_imports, refuse_windows
 from draftline.errors import RunError, Terminated, terminate
 
 
@@ -15,10 +13,7 @@ def main() -> NoReturn:
         refuse_windows()
     except RunError as error:
         sys.exit(f"Error: {error}")
-    # Starting makes many objects and frees few, so frequent collections would only delay the first token.
-    gc.set_threshold(50_000)
-    # llama-cpp-python's own high-level API, which we never use, takes a tenth of a second to import.
-    sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
+    hasten_imports()
     try:  # Even the imports can be interrupted.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:  # A signal that nohup ignores stays ignored.

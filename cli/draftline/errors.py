@@ -34,6 +34,10 @@ class DeadEndError(RunError):
     """A reply cannot go on in any way that its grammar or schema allows."""
 
 
+class NotFetchedError(RunError):
+    """A model would have to be downloaded or converted, by a process that must not do so."""
+
+
 class NoRoomError(RunError):
     """llama.cpp could not allocate a model's weights, its cache or its working memory."""
 

@@ -1,8 +1,8 @@
 """How the parts tell a person what is happening, without knowing about terminals."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 Advance = Callable[[float, float | None], None]
 """Takes the amount done so far and the total, if it is known."""
@@ -15,7 +15,6 @@ class Reporter:
         """Reports something that the user should know, though the work goes on."""
         logging.getLogger("draftline").warning(text)
 
-    @contextmanager
-    def progress(self, label: str, *, in_bytes: bool = False) -> Iterator[Advance]:
+    def progress(self, label: str, *, in_bytes: bool = False) -> AbstractContextManager[Advance]:
         """Reports a long task while the `with` block runs. Yields a function that takes its progress."""
-        yield lambda done, total: None
+        return nullcontext(lambda done, total: None)

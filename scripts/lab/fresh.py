@@ -39,7 +39,8 @@ def command_line(words: Sequence[str], profile: str | None, options: Mapping[str
 
 
 def run_command(profile: str | None, options: Mapping[str, object]) -> list[str]:
-    return command_line(["run", "--no-save"], profile, options)
+    """Each command loads the models itself, unless `options` have a `keep_alive`."""
+    return command_line(["run", "--no-save"], profile, {"keep_alive": 0, **options})
 
 
 @dataclass

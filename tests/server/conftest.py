@@ -1,5 +1,5 @@
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 import anthropic
 import httpx2
@@ -9,6 +9,7 @@ import pytest
 from draftline import Engine
 from draftline.server.access import Access
 from draftline.server.app import App
+from draftline.server.catalog import Served
 from draftline.server.listening import Server, bound
 from draftline.server.service import Service
 from lab.loopback_server import LoopbackServer
@@ -67,7 +68,9 @@ def served():
             bound("127.0.0.1", 0) as listener,
             closing(Clients(f"http://127.0.0.1:{listener.getsockname()[1]}")) as made,
         ):
-            made.service = Service(engine, "rigged", most_answers)
+            made.service = Service(
+                Served("rigged", engine.context_size, lambda: nullcontext(engine)), most_answers
+            )
             server = Server(App(made.service, Access(), print), most_connections=most_connections, grace=0)
             (thread := threading.Thread(target=server.serve_on, args=[listener])).start()
             try:

@@ -222,7 +222,7 @@ def test_a_client_that_leaves_frees_its_place_within_a_round(served, engine, pro
 def test_a_client_that_does_not_read_holds_nobody_up(served, main_gguf, kernels):
     with Engine(model=main_gguf, parallel=1, threads=1) as engine, served(engine) as clients:
         # Every event has the model's name, so this answer is more than sockets hold.
-        clients.service.model = "m" * 200_000
+        clients.service.default = clients.service.default._replace(name="m" * 200_000)
         with sent(clients.port, asking(max_tokens=100, stream=True)):
             until(lambda: clients.http.get("/metrics").text.count("generated_tokens_total 100"))
             assert clients.http.post(CHAT, json=asking()).status_code == 200
@@ -254,7 +254,8 @@ def test_a_silent_stream_is_pinged(served, engine, monkeypatch, route, body, pin
 @pytest.mark.parametrize(("flags", "is_kept"), [((), False), (("--prompt-cache",), True)])
 def test_prompts_reach_the_disk_only_if_that_is_asked_for(main_gguf, kernels, monkeypatch, flags, is_kept):
     def answer_one(server, listener):
-        server._service.engine.generate("A long prompt. " * 40, max_tokens=1)
+        with server._service.default.open() as engine:
+            engine.generate("A long prompt. " * 40, max_tokens=1)
 
     monkeypatch.setattr("draftline.decoding.scheduler._SLOW_SECONDS", 0)
     monkeypatch.setattr(Server, "serve_on", answer_one)

@@ -9,8 +9,9 @@ from draftline.batch.rerun import Rerun
 from draftline.batch.results import Result, Results
 from draftline.batch.rows import Row, Rows
 from draftline.engine.engine import Engine
-from draftline.placement.pair import note_no_draft, with_draft_on_disk
+from draftline.placement.pair import with_draft_on_disk
 from draftline.reporting import Reporter
+from draftline.settings.resolve import note_no_draft
 from draftline.settings.schema import Settings
 
 _BATCH_SIZE = 32

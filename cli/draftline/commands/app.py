@@ -15,13 +15,14 @@ from draftline.commands.profiles import profiles
 from draftline.commands.pull import pull
 from draftline.commands.run import run
 from draftline.commands.serve import serve
+from draftline.commands.warm import ps, stop
 from draftline.commands.worker import worker
 
 # Help is plain text: Typer's boxes import a Markdown parser and a highlighter, which doubles the wait.
 app = typer.Typer(
     rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}
 )
-for command in (run, chat, batch, serve, pull, check, bench, worker):
+for command in (run, chat, batch, serve, ps, stop, pull, check, bench, worker):
     app.command(cls=CarefulCommand)(command)
 app.add_typer(profiles)
 app.add_typer(models)

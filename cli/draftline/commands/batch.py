@@ -13,7 +13,7 @@ from draftline.errors import CUT_SHORT, InputError, RunError
 from draftline.settings.schema import OPTIONS
 
 
-@with_options([name for name in OPTIONS if name not in ("prompt", "file", "show_drafts")])
+@with_options([name for name in OPTIONS if name not in ("prompt", "file", "show_drafts", "keep_alive")])
 def batch(
     profile: str | None,
     flags: dict[str, object],

@@ -42,6 +42,7 @@ def remove_models(
     """
     from draftline.commands.terminal.reporter import TerminalReporter
     from draftline.models.inventory import matching, remove
+    from draftline.storage.sockets import ask_all
     from draftline.text.sizes import size
 
     reporter, found = TerminalReporter(), matching(spec)
@@ -54,6 +55,7 @@ def remove_models(
             reporter.say(f"{entry.spec} ({entry.kind}, {size(entry.size)})")
         if not reporter.confirms(f"Delete {total}?"):
             return
+    ask_all("unload", [str(path) for entry in found for path in entry.files])
     for entry in found:
         remove(entry)
     reporter.aside(f"Deleted {total}.")

@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
 from draftline.errors import InputError
 from draftline.reporting import Reporter
 from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, SWITCHES, TYPES, Settings, key
+
+if TYPE_CHECKING:
+    from draftline.warm.client import Client
 
 Command = Callable[..., None]
 
@@ -69,10 +72,22 @@ def for_engine(flags: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in flags.items() if name not in COMMAND_ONLY}
 
 
-def for_one_request(settings: Settings, flags: dict[str, object], *, no_save: bool) -> Settings:
-    """Returns the settings for `run` or `chat`, whose engine needs no room for a profile's `parallel`."""
+def client_for(
+    settings: Settings, flags: dict[str, object], reporter: Reporter, *, no_save: bool
+) -> "Client":
+    """Returns the engine of `run` or `chat`, which needs no room for a profile's `parallel`."""
+    from draftline.settings.resolve import seconds_to_keep
+    from draftline.warm.client import Client
+
     cached = settings.prompt_cache and (not no_save or "prompt_cache" in flags)
-    return replace(settings, parallel=None, prompt_cache=cached)
+    return Client(
+        replace(settings, parallel=None, prompt_cache=cached), reporter, seconds_to_keep(settings, flags)
+    )
+
+
+def with_draft_of(client: "Client", settings: Settings) -> Settings:
+    """Returns a command's settings with any draft that its engine has found on disk."""
+    return replace(settings, draft=client.settings.draft, is_draft_open=client.settings.is_draft_open)
 
 
 def check_logprobs(settings: Settings, flags: dict[str, object]) -> None:

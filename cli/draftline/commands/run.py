@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import check_logprobs, for_one_request, option, with_options
+from draftline.commands.options import check_logprobs, client_for, option, with_draft_of, with_options
 from draftline.errors import CUT_SHORT, InputError, RunError, brief
 from draftline.settings.schema import OPTIONS
 
@@ -37,6 +37,7 @@ def run(
     from draftline.commands.prompt_input import gather
     from draftline.commands.terminal.answer import View, deliver, is_unusable
     from draftline.commands.terminal.reporter import TerminalReporter
+    from draftline.settings.resolve import as_options, note_no_draft
     from draftline.text.messages import to_messages
 
     if words and "prompt" in flags:
@@ -56,11 +57,6 @@ def run(
     prompt = gather(" ".join(words) if words else settings.prompt, files or (), settings, reporter)
     to_messages(prompt, settings.system, settings.prompt_template)  # A mistake is found before any download.
 
-    from draftline.commands.chat.session import Session
-    from draftline.engine.engine import Engine
-    from draftline.placement.pair import note_no_draft, with_draft_on_disk
-
-    settings = with_draft_on_disk(settings, reporter)
     view: View = "code" if extract else "text"
 
     def keep(text: str) -> None:
@@ -71,13 +67,16 @@ def run(
         except RunError as error:
             reporter.note(f"This answer cannot be kept for --continue ({brief(error.__cause__ or error)}).")
 
-    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
+    with client_for(settings, flags, reporter, no_save=no_save) as engine:
+        settings = with_draft_of(engine, settings)
         if resume:
+            from draftline.commands.chat.session import Session
+
             session = Session(engine, settings, reporter, conversation, None if no_save else autosave, view)
             session.say(prompt)
             reply = session.replies[-1]
         else:
-            stream = engine.stream(prompt)
+            stream = engine.stream(prompt, **as_options(settings, "request"))
             note_no_draft(settings, reporter)
             reply = deliver(stream, settings, reporter, keep=None if no_save else keep, view=view)
     if is_unusable(reply, settings, view):

@@ -10,6 +10,8 @@ from draftline.settings.schema import OPTIONS, Settings
 
 _LEFT_OUT = ("prompt", "file", "raw", "prediction", "logprobs", "json", "show_drafts")
 _BATCH_SIZE = 8
+_PATIENCE_SECONDS = 60
+"""How long a request waits for busy models to give up the memory that its own model needs."""
 _SWITCH_SECONDS = 0.0005
 """The engine loop lets go of the GIL often, and waits this long for it while a large request is read."""
 
@@ -53,7 +55,8 @@ def serve(
 ) -> None:
     """Serve the model to editors, agents and any other client of OpenAI's or Anthropic's API.
 
-    The sampling and prompt options are defaults, which each request may override.
+    The sampling and prompt options are defaults, which each request may override. A request whose model
+    is the name of a profile gets that profile, if its models are on disk.
 
     \b
     draftline serve
@@ -65,7 +68,7 @@ def serve(
     from draftline.server.access import checked_access
     from draftline.server.listening import Server, bound
     from draftline.settings.addresses import address_text
-    from draftline.settings.resolve import resolve
+    from draftline.settings.resolve import default_profile, note_no_draft, resolve, seconds_to_keep
 
     host, reporter = host.strip("[]"), TerminalReporter()
     # Clients' prompts reach the disk only if the operator asks for that.
@@ -77,26 +80,27 @@ def serve(
         keys = [key]
     access = checked_access(host, keys or (), hosts or (), origins or (), no_key=no_key)
 
-    from draftline.engine.engine import Engine
-    from draftline.placement.pair import note_no_draft, with_draft_on_disk
+    keep_alive = seconds_to_keep(settings, flags)
+
+    from draftline.engine.input_processor import check_options
+    from draftline.engine.pool import ModelPool
+    from draftline.placement.pair import with_draft_on_disk
     from draftline.server.app import App
+    from draftline.server.catalog import Catalog
     from draftline.server.service import Service
 
-    with (
-        bound(host, port) as listener,
-        Engine.from_settings(
-            settings := with_draft_on_disk(settings, reporter), reporter, batch_size=_BATCH_SIZE
-        ) as engine,
-    ):
-        engine.validate("Hi")  # Defaults that no request could use are an error now.
-        service = Service(engine, alias or engine.model_name, most_answers)
+    with bound(host, port) as listener, ModelPool(_BATCH_SIZE, _PATIENCE_SECONDS) as pool:
+        check_options(settings := with_draft_on_disk(settings, reporter))
+        catalog = Catalog(pool, flags, keep_alive, reporter)
+        default = catalog.start(settings, profile or (None if "model" in flags else default_profile()), alias)
+        service = Service(default, most_answers, catalog)
         app = App(
             service, access, lambda line: reporter.aside(line) if settings.stats or "\n" in line else None
         )
         note_no_draft(settings, reporter)
         address = address_text(*listener.getsockname()[:2])
         print(
-            f"Serving {service.model} at http://{address}/v1 (context: {engine.context_size:,} tokens).",
+            f"Serving {default.name} at http://{address}/v1 (context: {default.context_size:,} tokens).",
             flush=True,
         )
         sys.setswitchinterval(_SWITCH_SECONDS)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -18,12 +18,11 @@ from draftline.engine.reply import Reply
 from draftline.engine.request import Completion, Request
 from draftline.engine.stream import AsyncStream, Stream
 from draftline.errors import InputError, RunError
-from draftline.placement.pair import fetch_pair
+from draftline.placement.pair import fetch_pair, pair_to_load
 from draftline.reporting import Reporter
 from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
 from draftline.text.messages import Prompt
-from draftline.text.template import Sandbox
 
 __all__ = ["AsyncStream", "Engine", "Handle", "Stream", "pull"]
 
@@ -64,6 +63,13 @@ class Engine:
         """Load resolved settings. The caches get room for `batch_size` requests, unless `parallel` is set."""
         engine = cls.__new__(cls)
         engine._load(settings, reporter, batch_size)
+        return engine
+
+    @classmethod
+    def sharing(cls, pair: LoadedPair, settings: Settings, notes: Notes, release: Callable[[], None]) -> Self:
+        """One of several engines on a pool's pair. Closing it only calls `release`, and stops no request."""
+        engine = cls.__new__(cls)
+        engine._attach(pair, settings, notes, release)
         return engine
 
     @property
@@ -175,17 +181,23 @@ class Engine:
         self.close()
 
     def _load(self, settings: Settings, reporter: Reporter, batch_size: int) -> None:
-        self._settings, self._notes = settings, Notes(reporter)
+        check_options(settings)
+        notes = Notes(reporter)
+        pair = LoadedPair(settings, pair_to_load(settings, notes), notes, batch_size)
+        self._attach(pair, settings, notes, pair.close)
+
+    def _attach(
+        self, pair: LoadedPair, settings: Settings, notes: Notes, release: Callable[[], None]
+    ) -> None:
+        self._pair, self._settings, self._notes, notes.of_pair = pair, settings, notes, pair.notes
         self._is_closed, self._closing = False, threading.RLock()
         self._callers: set[tuple[int, int]] = set()
         """The threads that are preparing a request. They use the vocabulary, so `close` waits for them."""
-        check_options(settings)
         with ExitStack() as undo:
-            undo.callback(self._notes.flush)
-            undo.callback((sandbox := Sandbox()).close)
-            self._pair = LoadedPair(settings, self._notes, batch_size)
-            undo.callback(self._pair.close)
-            self._inputs = InputProcessor(self._pair, settings, sandbox, self._notes)
+            undo.callback(notes.flush)
+            undo.callback(release)
+            notes.flush()
+            self._inputs = InputProcessor(pair, settings, notes)
             self._resources = undo.pop_all()
 
     def _request(self, prompt: Prompt | Completion, options: Mapping[str, object]) -> Request:
@@ -194,7 +206,7 @@ class Engine:
     def _prepare(self, prompt: Prompt | Completion, options: Mapping[str, object]) -> Output:
         self._pair.main.weights.check()  # Every pass checks this too, but here it fails sooner.
         output = self._inputs.prepare(request := self._request(prompt, options))
-        self._pair.ready_drafters(request.settings, output.job.prompt_length)
+        self._pair.ready_drafters(request.settings, output.job.prompt_length, self._notes)
         return output
 
     @contextmanager

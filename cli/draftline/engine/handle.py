@@ -149,7 +149,7 @@ class Handle:
         tally = self.output.tally
         if not (tally.passes or self._block(_PROGRESS_SECONDS, for_piece=for_piece) or tally.passes):
             label = f"Reading a prompt of {self.output.job.prompt_length:,} tokens"
-            with self._notes.reporter.progress(label) as advance:
+            with self._notes.progress(label) as advance:
                 while not (tally.passes or self._is_ready(for_piece=for_piece)):
                     advance(tally.read, None if tally.unread is None else tally.read + tally.unread)
                     self._block(_PROGRESS_SECONDS, for_piece=for_piece)

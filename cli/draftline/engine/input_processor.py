@@ -5,7 +5,7 @@ from draftline.drafting.drafters.prediction import Prediction
 from draftline.engine.loaded_pair import LoadedPair
 from draftline.engine.notes import Notes
 from draftline.engine.output import ModelFacts, Output
-from draftline.engine.output_parser import OutputParsers, Prompted
+from draftline.engine.output_parser import Prompted
 from draftline.engine.request import Request
 from draftline.errors import InputError
 from draftline.settings.schema import Settings
@@ -14,7 +14,7 @@ from draftline.structured.options import read_grammar, read_offer
 from draftline.text.files import read_setting
 from draftline.text.messages import prefill_of
 from draftline.text.prompts import PromptEncoder, read_template
-from draftline.text.template import ChatTemplate, Sandbox, Thinking
+from draftline.text.template import ChatTemplate, Thinking
 from draftline.text.tools.formats import TAUGHT
 
 
@@ -32,13 +32,13 @@ def check_options(settings: Settings) -> None:
 class InputProcessor:
     """Several threads may use it at once."""
 
-    def __init__(self, pair: LoadedPair, settings: Settings, sandbox: Sandbox, notes: Notes) -> None:
-        self._main, self._note_once = pair.main, notes.once
+    def __init__(self, pair: LoadedPair, settings: Settings, notes: Notes) -> None:
+        self._main, self._note_once = pair.main, notes.note
         self._vocabulary = vocabulary = pair.main.weights.vocabulary
         self._encoder = PromptEncoder(
-            vocabulary, pair.main.context_size, sandbox, is_largest=pair.has_full_context
+            vocabulary, pair.main.context_size, pair.sandbox, is_largest=pair.has_full_context
         )
-        self._parsers = OutputParsers(vocabulary)
+        self._parsers = pair.parsers
         self.usual_template = self._encoder.template(
             read_template(settings.chat_template, settings.encoding) if settings.chat_template else None
         )

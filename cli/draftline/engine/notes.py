@@ -1,24 +1,25 @@
-"""An engine's notes to its user. Each is said once, and never on the thread that runs the models."""
+"""Passes notes on to a user, each of them once."""
 
-from collections import deque
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-from draftline.reporting import Reporter
+from draftline.reporting import Advance, Reporter
 
 
-class Notes:
-    def __init__(self, reporter: Reporter) -> None:
-        self.reporter = reporter
-        self._said: set[str] = set()
-        self.deferred: deque[str] = deque()
-        """Notes from the engine loop. Whoever next takes a reply passes them on."""
+class Notes(Reporter):
+    """`of_pair` is a loaded pair's growing list of notes. The engine loop adds to it, and tells nobody."""
 
-    def once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self.reporter.note(text)
+    def __init__(self, reporter: Reporter, of_pair: Sequence[str] = ()) -> None:
+        self._reporter, self.of_pair = reporter, of_pair
+        self._said: dict[str, object] = {}
+
+    def note(self, text: str) -> None:
+        if self._said.setdefault(text, mine := object()) is mine:
+            self._reporter.note(text)
+
+    def progress(self, label: str, *, in_bytes: bool = False) -> AbstractContextManager[Advance]:
+        return self._reporter.progress(label, in_bytes=in_bytes)
 
     def flush(self) -> None:
-        with suppress(IndexError):  # Another thread took the last one.
-            while self.deferred:
-                self.once(self.deferred.popleft())
+        for text in [*self.of_pair]:
+            self.note(text)

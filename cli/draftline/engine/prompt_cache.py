@@ -29,6 +29,10 @@ _MOST_QUEUED_STATES = 4
 _DONE = object()
 
 
+class UnsavedOwner(str):
+    """An owner whose prompts are neither looked up on disk nor written there."""
+
+
 class PromptCache:
     """The cache that both models of an engine share. A `most_bytes` of 0 turns it off."""
 
@@ -162,6 +166,8 @@ class _ModelStore:
 
     def _names(self, owner: str, tokens: Sequence[int]) -> list[str]:
         """Returns the file name of each whole block of `tokens`."""
+        if isinstance(owner, UnsavedOwner):
+            return []
         digest, names = hashlib.sha256(self._identity), []
         if owner:  # The default owner's files have the names that earlier releases gave them.
             digest.update(ascii(owner).encode())

@@ -23,7 +23,7 @@ from draftline.errors import InputError, NoRoomError
 from draftline.placement import kernel_choice, memory, notes, streaming
 from draftline.placement.layer_skip import layers_to_skip
 from draftline.placement.pair import Pair, find_main
-from draftline.placement.placer import Placement, Placer, context_for
+from draftline.placement.placer import Placement, Placer, context_for, device_needs
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
@@ -43,6 +43,25 @@ class Loader:
         self._settings = settings
         self._reporter = reporter
         library.echo_log(settings.verbose)
+
+    def lacks_room(self, pair: Pair) -> bool:
+        """Whether the pair would run faster if another model gave up its memory, here or on a GPU."""
+        if self._settings.rpc:
+            return False
+        placements = self.placer.placements(pair)
+        needed = sum(one.host_weights + one.host_cache for one in placements) + memory.RESERVE
+        is_squeezed = self._settings.gpu_layers is None and placements[0].computes_on_cpu
+        is_overfull = any(need > device.free for device, need in device_needs(placements).items())
+        return (
+            needed + memory.margin() > self._available
+            or is_overfull
+            or bool(is_squeezed and self.placer.devices)
+        )
+
+    def most_bytes(self, pair: Pair) -> int:
+        """The memory that the pair takes once its caches are full, on any devices too."""
+        placements = self.placer.placements(pair)
+        return sum(one.host_weights + one.host_cache for one in placements) + device_needs(placements).total()
 
     def main(self, pair: Pair) -> Context:
         """Loads the main model. Memory is set aside for the draft too, though it is not loaded yet."""

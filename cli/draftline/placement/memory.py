@@ -26,6 +26,11 @@ def available(root: Path = Path("/")) -> int:
     return min(rooms)
 
 
+def margin() -> int:
+    """Returns the bytes that should stay available. With less, idle models are unloaded."""
+    return max(total() // 20, RESERVE)
+
+
 def _container_limits(root: Path) -> dict[Path, int]:
     """Returns the limit of each control group that holds this process, keyed by the group's folder."""
     own, limits = Path(), {}

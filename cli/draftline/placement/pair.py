@@ -1,11 +1,10 @@
 """Get a main model and its draft onto the disk. Whatever can be checked is checked before any download."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from draftline.errors import DraftlineError, InputError
+from draftline.errors import WITHOUT_DRAFT, DraftlineError, InputError, NotFetchedError
 from draftline.models import disk, heads, hub, sources, vocabularies
 from draftline.models.adapters import check_adapter
 from draftline.models.header import Header, read_model
@@ -21,6 +20,8 @@ class Pair:
     draft: Header | None = None
     files: tuple[sources.Source, ...] = ()
     """Until they are fetched: the main model's source, and then the draft's if it has a file of its own."""
+    draft_failure: str = ""
+    """Why there is no draft, if one was dropped."""
 
     @property
     def head(self) -> heads.Kind | None:
@@ -59,45 +60,68 @@ def add_draft(alone: Pair, settings: Settings, reporter: Reporter) -> Pair:
     return Pair(main, draft.header(reporter), (*alone.files, draft)) if draft else alone
 
 
-def fetch_pair(
-    settings: Settings,
-    reporter: Reporter,
-    *,
-    with_draft: bool,
-    draft_guard: Callable[[], AbstractContextManager[None]] = nullcontext,
+def fetch_pair(settings: Settings, reporter: Reporter, *, with_draft: bool) -> Pair:
+    """Any failure of the draft is an error."""
+    return _fetch(settings, reporter, with_draft=with_draft, may_fetch=True)
+
+
+def pair_to_load(settings: Settings, reporter: Reporter, *, may_fetch: bool = True) -> Pair:
+    """Returns what an engine needs at its start. A draft that fails is dropped, if draftline chose it.
+
+    Without `may_fetch`, it raises `NotFetchedError` rather than download or convert any weights.
+    """
+    with_draft = settings.drafts_with("model")
+    return _fetch(settings, reporter, with_draft=with_draft, may_fetch=may_fetch, may_drop=True)
+
+
+def dropped_draft(error: DraftlineError, settings: Settings, reporter: Reporter) -> str:
+    """Turns a draft's failure into a note, and returns its cause. A draft that the user named must work."""
+    name = (settings.draft or "").strip()
+    if settings.is_draft_required or not (name.lower() == "auto" or siblings.is_known(name)):
+        raise error
+    reporter.note(f"{WITHOUT_DRAFT} {error}")
+    return str(error)
+
+
+def _fetch(
+    settings: Settings, reporter: Reporter, *, with_draft: bool, may_fetch: bool, may_drop: bool = False
 ) -> Pair:
-    """`draft_guard` surrounds the work on the draft. If it swallows an error, the pair has no draft."""
+    def without_draft(pair: Pair, error: DraftlineError) -> Pair:
+        if not may_drop:
+            raise error
+        return replace(pair, draft=None, draft_failure=dropped_draft(error, settings, reporter))
+
     pair = find_main(settings, reporter)
     for adapter in settings.lora:
         check_adapter(adapter, pair.main)
     needs = pair.files[0].needs(reporter)
-    with draft_guard():
+    try:
         found = add_draft(pair, settings, reporter) if with_draft else pair
         for note in pair_notes(found):
             reporter.note(note)
         needs += [need for source in found.files[1:] for need in source.needs(reporter)]
         pair = found
+    except DraftlineError as error:
+        pair = without_draft(pair, error)
     # Another command may have finished a download since its header was read from the Hub.
     headers = zip((pair.main, pair.draft), pair.files, strict=False)
     if not needs and all(header and header.path == source.path for header, source in headers):
         return pair
+    if not may_fetch:
+        raise NotFetchedError(f"{settings.model} or its draft is not on disk: run `draftline pull` first.")
     disk.check_room(needs)
     weights = sum(header.weight_bytes for header in (pair.main, pair.draft) if header)
     if weights > memory.total() and not settings.rpc:
         reporter.note(f"These are {size(weights)} of weights, for {size(memory.total())} of memory.")
-    main, draft = read_model(pair.files[0].fetch(reporter)), None
-    if pair.draft and pair.draft.part:
-        draft = _part_of(main, pair.draft.part)
-    elif pair.draft:
-        with draft_guard():
-            draft = read_model(pair.files[1].fetch(reporter))
-    return Pair(main, draft)
-
-
-def may_drop_draft(settings: Settings) -> bool:
-    """Whether draftline chose the draft. One that the user named must work, or be an error."""
-    name = (settings.draft or "").strip()
-    return not settings.is_draft_required and (name.lower() == "auto" or siblings.is_known(name))
+    fetched = Pair(read_model(pair.files[0].fetch(reporter)), draft_failure=pair.draft_failure)
+    if pair.draft is None:
+        return fetched
+    if pair.draft.part:
+        return replace(fetched, draft=_part_of(fetched.main, pair.draft.part))
+    try:
+        return replace(fetched, draft=read_model(pair.files[1].fetch(reporter)))
+    except DraftlineError as error:
+        return without_draft(fetched, error)
 
 
 def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
@@ -113,12 +137,6 @@ def with_draft_on_disk(settings: Settings, reporter: Reporter) -> Settings:
         return settings
     reporter.note(f"Drafting with {name}, which is on disk. To do without, add -md none.")
     return replace(settings, draft=name, is_draft_open=False)
-
-
-def note_no_draft(settings: Settings, reporter: Reporter) -> None:
-    """Suggests `-md auto` if no draft is in use. `settings` must come from `with_draft_on_disk`."""
-    if settings.is_draft_open and settings.stats and settings.drafts_with("model"):
-        reporter.note("No draft model is in use. Add -md auto to look for one, which may be much faster.")
 
 
 def pair_notes(pair: Pair) -> list[str]:

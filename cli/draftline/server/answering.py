@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from draftline.engine.handle import Handle
 from draftline.engine.reply import Reply
+from draftline.server.catalog import Served
 from draftline.server.problems import refusal_for, stopping
 from draftline.server.protocols.exchange import Exchange, Json
 from draftline.server.service import Service
@@ -30,11 +31,13 @@ def json_response(value: Json, status: int = 200, headers: Mapping[str, str] | N
 class Answering:
     """Sends the answer to one request. An error before the first byte is raised, to get its own status."""
 
-    def __init__(self, exchange: Exchange, service: Service, on_failure: Callable[[Exception], None]) -> None:
-        self._exchange, self._service, self._on_failure = exchange, service, on_failure
+    def __init__(
+        self, exchange: Exchange, model: Served, service: Service, on_failure: Callable[[Exception], None]
+    ) -> None:
+        self._exchange, self._model, self._service, self._on_failure = exchange, model, service, on_failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.submitted(self._exchange) as handles:
+        async with self._service.submitted(self._exchange, self._model) as handles:
             self._exchange.outputs = [handle.output for handle in handles]
             is_streamed = self._exchange.is_streamed
             work = self._stream(handles, send) if is_streamed else self._whole(handles, scope, receive, send)

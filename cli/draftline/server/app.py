@@ -16,6 +16,7 @@ from draftline.errors import WorkerError
 from draftline.server import limits
 from draftline.server.access import Access
 from draftline.server.answering import Answering, json_response
+from draftline.server.catalog import Served
 from draftline.server.problems import RefusedError, refusal_for, stopping
 from draftline.server.protocols.chat_completions import ChatCompletion
 from draftline.server.protocols.completions import TextCompletion
@@ -91,16 +92,18 @@ class App:
         owner = "" if path == "/health" else self.access.check_key(request.headers)
         match request.method, path:
             case "POST", _ if path in PROTOCOLS:
-                exchange = await self._exchange(PROTOCOLS[path], request)
+                exchange, model = await self._exchange(PROTOCOLS[path], request)
                 exchange.owner = owner
-                return Answering(exchange, self.service, self._on_failure)
+                return Answering(exchange, model, self.service, self._on_failure)
             case "POST", _ if path in _COUNTING:
-                return await self._count_tokens(await self._exchange(_COUNTING[path], request))
+                return await self._count_tokens(*await self._exchange(_COUNTING[path], request))
             case "GET" | "HEAD", "/models":  # In a shape that both OpenAI's and Anthropic's clients accept.
-                paging = {"has_more": False, "first_id": self.service.model, "last_id": self.service.model}
-                return json_response({"object": "list", "data": [self._about_model()], **paging})
+                listed = [*map(self._about, await self.service.in_thread(self.service.models))]
+                paging = {"has_more": False, "first_id": listed[0]["id"], "last_id": listed[-1]["id"]}
+                return json_response({"object": "list", "data": listed, **paging})
             case "GET" | "HEAD", _ if path.startswith("/models/"):
-                return json_response(self._about_model())
+                find = partial(self.service.model_named, path.removeprefix("/models/"))
+                return json_response(self._about(await self.service.in_thread(find)))
             case "GET" | "HEAD", "/health":
                 if self.service.is_stopping:
                     raise stopping()
@@ -121,17 +124,19 @@ class App:
             frames = "".join(traceback.format_tb(error.__traceback__))
             self.log(f"draftline has a bug ({type(error).__name__}): report this.\n{frames}")
 
-    async def _count_tokens(self, exchange: Exchange) -> Response:
-        count = await self.service.in_thread(partial(self.service.count_tokens, exchange))
+    async def _count_tokens(self, exchange: Exchange, model: Served) -> Response:
+        count = await self.service.count_tokens(exchange, model)
         kind = {"object": "response.input_tokens"} if isinstance(exchange, OpenAiResponse) else {}
         return json_response({"input_tokens": count, **kind})
 
-    async def _exchange(self, protocol: type[Exchange], request: Request) -> Exchange:
-        def read(body: bytes) -> Exchange:
+    async def _exchange(self, protocol: type[Exchange], request: Request) -> tuple[Exchange, Served]:
+        def read(body: bytes) -> tuple[Exchange, Served]:
             limits.check_values(body)
-            found = protocol(Fields.parsed(body), self.service.model)
-            limits.check_text(found.prompts, found.options, found.choices, self.service.engine.context_size)
-            return found
+            fields = Fields.parsed(body)
+            model = self.service.model_named(fields.any("model"))
+            found = protocol(fields, model.name)
+            limits.check_text(found.prompts, found.options, found.choices, model.context_size)
+            return found, model
 
         try:
             body = await asyncio.wait_for(_body(request), BODY_SECONDS)
@@ -143,8 +148,8 @@ class App:
         except RecursionError:
             raise RefusedError(400, "The body is nested too deeply: flatten it.") from None
 
-    def _about_model(self) -> Json:
-        name, size = self.service.model, self.service.engine.context_size
+    def _about(self, model: Served) -> Json:
+        name, size = model.name, model.context_size
         created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
         return {
             "id": name,

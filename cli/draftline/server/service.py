@@ -4,13 +4,15 @@ So a slow reader holds nobody up. What it has not read waits in memory, and is a
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import TypeVar
 
 from draftline.engine.engine import Engine
 from draftline.engine.handle import Handle
+from draftline.server.catalog import Catalog, Served
 from draftline.server.metrics import Metrics
 from draftline.server.problems import RefusedError, stopping
 from draftline.server.protocols.exchange import Exchange
@@ -25,8 +27,9 @@ _THREADS = 16
 class Service:
     """Only the event loop's thread changes it. `most` answers may be running or waiting."""
 
-    def __init__(self, engine: Engine, model: str, most: int) -> None:
-        self.engine, self.model, self.metrics = engine, model, Metrics()
+    def __init__(self, default: Served, most: int, catalog: Catalog | None = None) -> None:
+        self.default, self._catalog, self.metrics = default, catalog, Metrics()
+        self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.threads = ThreadPoolExecutor(_THREADS, "draftline-server")
         self.is_stopping = self._has_stopped = False
         self._most = most
@@ -41,8 +44,18 @@ class Service:
         running = sum(one.output.tally.unread is not None for one in unfinished)
         return running, self._preparing + len(unfinished) - running
 
+    def model_named(self, name: object) -> Served:
+        """Returns the model that a request's `model` picks. Call it in a thread, as also `models`."""
+        if self._catalog and isinstance(name, str) and name != self.default.name:
+            return self._catalog.named(name) or self.default
+        return self.default
+
+    def models(self) -> list[Served]:
+        others = self._catalog.offered() if self._catalog else []
+        return [self.default, *(one for one in others if one.name != self.default.name)]
+
     @asynccontextmanager
-    async def submitted(self, exchange: Exchange) -> AsyncIterator[list[Handle]]:
+    async def submitted(self, exchange: Exchange, model: Served) -> AsyncIterator[list[Handle]]:
         """Yields a handle for each answer. Those that have not ended are cancelled afterwards."""
         self.record_ended()
         if self.is_stopping:
@@ -53,19 +66,19 @@ class Service:
                 429, f"The queue of {self._most} answers is full: try again, or raise --max-queue."
             )
         handles: list[Handle] = []
-        try:
+        with ExitStack() as held:
             self._preparing += wanted
             try:
-                await self.in_thread(lambda: handles.extend(self._submit_each(exchange)))
+                engine = await self._engine_of(model, held)
+                await self.in_thread(lambda: handles.extend(_submit_each(engine, exchange)))
             finally:
                 self._handles.update(handles)
                 self._preparing -= wanted
+                for handle in handles:
+                    held.callback(handle.cancel)
             if self._has_stopped:
                 raise stopping()
             yield handles
-        finally:
-            for handle in handles:
-                handle.cancel()
 
     def record_ended(self) -> None:
         """Adds the answers that have ended to the metrics, and forgets them."""
@@ -82,20 +95,28 @@ class Service:
         """Runs work that takes longer for a larger request, so that no other client waits for it."""
         return await asyncio.get_running_loop().run_in_executor(self.threads, work)
 
-    def count_tokens(self, exchange: Exchange) -> int:
-        return self.engine.count_tokens(exchange.prompts[0], **self._options(exchange))
+    async def count_tokens(self, exchange: Exchange, model: Served) -> int:
+        with ExitStack() as held:
+            engine = await self._engine_of(model, held)
+            return await self.in_thread(
+                lambda: engine.count_tokens(exchange.prompts[0], **_options(engine, exchange))
+            )
 
-    def _submit_each(self, exchange: Exchange) -> Iterator[Handle]:
-        """Submits a request for each choice. The seeds of a prompt's choices count up from the first."""
-        options = self._options(exchange) | {"owner": exchange.owner, "share_drafts": exchange.may_be_kept}
-        for prompt in exchange.prompts:
-            yield (first := self.engine.submit(prompt, **options))
-            for at in range(1, exchange.choices):
-                seed = (first.output.job.sampler.seed + at) % (MAX_SEED + 1)
-                yield self.engine.submit(prompt, **options | {"seed": seed})
+    async def _engine_of(self, served: Served, held: ExitStack) -> Engine:
+        async with self._opening[served.name]:  # Requests that wait for one model take up only one thread.
+            return await self.in_thread(lambda: held.enter_context(served.open()))
 
-    def _options(self, exchange: Exchange) -> dict[str, object]:
-        unusable = () if self.engine.can_reason else _OF_REASONING  # Clients send these to any model.
-        return {
-            name: value for name, value in exchange.options.items() if name not in unusable or value is None
-        }
+
+def _submit_each(engine: Engine, exchange: Exchange) -> Iterator[Handle]:
+    """Submits a request for each choice. The seeds of a prompt's choices count up from the first."""
+    options = _options(engine, exchange) | {"owner": exchange.owner, "share_drafts": exchange.may_be_kept}
+    for prompt in exchange.prompts:
+        yield (first := engine.submit(prompt, **options))
+        for at in range(1, exchange.choices):
+            seed = (first.output.job.sampler.seed + at) % (MAX_SEED + 1)
+            yield engine.submit(prompt, **options | {"seed": seed})
+
+
+def _options(engine: Engine, exchange: Exchange) -> dict[str, object]:
+    unusable = () if engine.can_reason else _OF_REASONING  # Clients send these to any model.
+    return {name: value for name, value in exchange.options.items() if name not in unusable or value is None}

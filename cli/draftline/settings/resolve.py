@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.errors import InputError
+from draftline.reporting import Reporter
 from draftline.settings import profiles
 from draftline.settings.schema import COMMAND_ONLY, MODEL_DEFAULTS, OPTIONS, Scope, Settings, key
 from draftline.settings.values import Layer, check_layer
@@ -15,11 +16,19 @@ from draftline.storage import folders
 
 DEFAULT_PROFILE = "smollm2"
 
+_USUAL_KEEP_ALIVE = 300.0
 _DRAFT_SHAPE = {"draft_max", "draft_min", "draft_p_min"}
 
 
 def default_profile() -> str:
     return os.environ.get("DRAFTLINE_PROFILE") or DEFAULT_PROFILE
+
+
+def seconds_to_keep(settings: Settings, flags: Mapping[str, object]) -> float:
+    """Returns --keep-alive. DRAFTLINE_KEEP_ALIVE overrides a profile's, so that a script can rely on it."""
+    if "keep_alive" not in flags and (text := os.environ.get("DRAFTLINE_KEEP_ALIVE")):
+        return float(check_layer({"keep_alive": text}, lambda _: "DRAFTLINE_KEEP_ALIVE")["keep_alive"])
+    return _USUAL_KEEP_ALIVE if settings.keep_alive is None else settings.keep_alive
 
 
 def check_flags(flags: Mapping[str, object]) -> Layer:
@@ -85,6 +94,12 @@ def request_settings(settings: Settings, overrides: Mapping[str, object]) -> Set
         if OPTIONS[name].scope != "request":
             raise InputError(f"{name} cannot change for one request: give it when the Engine is made.")
     return _checked(_apply(settings, layer))
+
+
+def note_no_draft(settings: Settings, reporter: Reporter) -> None:
+    """Suggests `-md auto` if no draft is in use. `settings` must come from `with_draft_on_disk`."""
+    if settings.is_draft_open and settings.stats and settings.drafts_with("model"):
+        reporter.note("No draft model is in use. Add -md auto to look for one, which may be much faster.")
 
 
 def _refuse_command_options(layer: Layer) -> None:

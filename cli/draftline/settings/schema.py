@@ -173,7 +173,7 @@ class Settings:
         "Whether it calls one: auto lets it choose, and none, required or a tool's name decide for it.",
         "CHOICE")
     parallel_tool_calls: bool = _option(True, _PROMPT, "request", "Allow several calls in one reply.")
-    chat_template: Path | None = _option(
+    chat_template: Path | Text | None = _option(
         None, _PROMPT, "request", "A Jinja chat template, in place of the model's.", "FILE")
 
     ctx_size: int | None = _option(
@@ -224,6 +224,11 @@ class Settings:
         "Keep long prompts on disk, so that they need not be read again. Default: on, but off for serve.")
     prompt_cache_size: float = _option(
         4.0, _MACHINE, "engine", "The most disk that the prompt cache takes.", "GB", low=0, high=10**6)
+    keep_alive: float | None = _option(
+        None, _MACHINE, "command",
+        "How long the models stay loaded after their last use, such as 90s or 1h. 0 unloads them at once. "
+        "Default: DRAFTLINE_KEEP_ALIVE, or else 5m.",
+        "DURATION", low=0, high=720 * 3600)
     kernels: Literal["auto", "on", "off"] = _option(
         "auto", _MACHINE, "engine",
         "Whether to compute with draftline's own CPU code. auto: where it is faster than llama.cpp's. on: "

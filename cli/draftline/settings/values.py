@@ -5,14 +5,12 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import ConfigDict, TypeAdapter
-
 from draftline.errors import InputError, suggestion
 from draftline.settings.addresses import address_text, parse_address
+from draftline.settings.coercion import coerced, seconds
 from draftline.settings.llama_flags import llama_flags
 from draftline.settings.schema import (
     DRAFTERS,
@@ -51,6 +49,7 @@ _EXPECTED = {
     **dict.fromkeys(_INLINE, "the path of a file, or what that would hold"),
     "drafters": f"one or more of {', '.join(DRAFTERS)}",
     "encoding": "the name of an encoding, such as cp1252, cp1250, mac-roman or shift-jis",
+    "keep_alive": "a time of up to 720h, such as 90s, 5m or 1h, or 0",
     "logit_bias": "token ids with what to add to them, such as 15043+2 or 15043-inf",
     "prompt_template": f"text with {INPUT} in it, or in a batch with a column's name in braces",
     "rpc": "addresses such as 127.0.0.1:50052",
@@ -125,7 +124,7 @@ def _convert(name: str, value: object) -> Any:
     if isinstance(value, str | None) and get_origin(kind) is tuple:
         value = () if value is None else (value,)
 
-    result = _adapter(name).validate_python(value)
+    result = coerced(kind, seconds(value) if name == "keep_alive" else value)
     if result is None:
         return None
     if name == "drafters":
@@ -147,11 +146,6 @@ def _convert(name: str, value: object) -> Any:
     if too_low or too_high or (name == "stop" and "" in result):
         raise ValueError
     return result
-
-
-@cache
-def _adapter(name: str) -> TypeAdapter[Any]:
-    return TypeAdapter(TYPES[name], config=ConfigDict(allow_inf_nan=False))
 
 
 def _signed(bias: object) -> str:
@@ -199,7 +193,7 @@ def _expected(name: str) -> str:
     kind, option = TYPES[name], OPTIONS[name]
     if words := choices(name):
         return " or ".join(words)
-    if option.low is not None:
+    if option.low is not None and name not in _EXPECTED:
         number = "a number" if kind in (float, float | None) else "a whole number"
         upper = "up" if option.high is None else f"to {option.high}"
         return f"{number} from {option.low} {upper}"

@@ -26,6 +26,15 @@ _ODD_CONTROLS = re.compile(r"[\x01-\x07\x0e-\x1a]|\x1b[$(]")
 class Text(str):
     """The contents of a setting's file, given in place of its path."""
 
+    path: Path | None = None
+    """The file that they were read from, if any."""
+
+
+def subject_of(source: Path | Text, role: str) -> str:
+    """Returns how an error message refers to a setting's file."""
+    path = source.path if isinstance(source, Text) else source
+    return f"The {role} {path}" if path else f"The {role}"
+
 
 @contextmanager
 def readable(path: Path, role: str) -> Iterator[None]:

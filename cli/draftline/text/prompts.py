@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from draftline.errors import InputError, TooLongError
 from draftline.text.detokenizer import answer_in
-from draftline.text.files import read_setting
+from draftline.text.files import Text, read_setting, subject_of
 from draftline.text.messages import Message, check_text, prefill_of
 from draftline.text.reasoning import FORMATS
 from draftline.text.template import ChatTemplate, Sandbox, Thinking
@@ -192,18 +192,20 @@ def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
     return message
 
 
-def read_template(file: Path, encoding: str | None = None) -> Template:
-    if not file.suffix and not os.path.lexists(file):  # Such as chatml, which llama.cpp knows by name.
+def read_template(file: Path | Text, encoding: str | None = None) -> Template:
+    subject = subject_of(file, "chat template")
+    # Such as chatml, which llama.cpp knows by name.
+    if isinstance(file, Path) and not file.suffix and not os.path.lexists(file):
         raise InputError(
-            f"The chat template {file} does not exist, and none is built in: "
+            f"{subject} does not exist, and none is built in: "
             "give a .jinja file, or leave the option out to use the model's own."
         )
     source = read_setting(file, "chat template", encoding)
     if "\n" not in source.strip():
         source = _unescaped(source)
     if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):
-        raise InputError(f"The chat template {file} is not Jinja that reads `messages`: give a .jinja file.")
-    return Template(source, f"The chat template {file}")
+        raise InputError(f"{subject} is not Jinja that reads `messages`: give a .jinja file.")
+    return Template(source, subject)
 
 
 def _unescaped(source: str) -> str:

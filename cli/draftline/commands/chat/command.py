@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from draftline.commands.options import check_logprobs, for_one_request, option, with_options
+from draftline.commands.options import check_logprobs, client_for, option, with_draft_of, with_options
 from draftline.errors import CUT_SHORT, InputError
 from draftline.settings.schema import OPTIONS
 
@@ -34,8 +34,7 @@ def chat(
     from draftline.commands.chat.session import Session
     from draftline.commands.prompt_input import note_unused, read_files
     from draftline.commands.terminal.reporter import TerminalReporter
-    from draftline.engine.engine import Engine
-    from draftline.placement.pair import note_no_draft, with_draft_on_disk
+    from draftline.settings.resolve import note_no_draft
 
     reporter, path = TerminalReporter(), store.latest() if resume else None
     if resume and not path:
@@ -48,9 +47,9 @@ def chat(
     if Path("-") in (files or ()):
         raise InputError("A chat reads its messages from standard input, so -f cannot: name a file.")
     attached = read_files(files or (), settings)
-    settings = with_draft_on_disk(settings, reporter)
 
-    with Engine.from_settings(for_one_request(settings, flags, no_save=no_save), reporter) as engine:
+    with client_for(settings, flags, reporter, no_save=no_save) as engine:
+        settings = with_draft_of(engine, settings)
         if not engine.has_chat_template:
             raise InputError(
                 "This model has no chat template: give one with --chat-template FILE, or use run."

@@ -8,19 +8,19 @@ from draftline.commands.chat.conversation import Conversation
 from draftline.commands.chat.store import Autosave
 from draftline.commands.terminal.answer import View, deliver, is_unusable
 from draftline.commands.terminal.reporter import TerminalReporter
-from draftline.engine.engine import Engine
 from draftline.engine.reply import Reply
 from draftline.errors import RunError
 from draftline.settings.resolve import as_options, request_settings
 from draftline.settings.schema import OPTIONS, Settings
 from draftline.text.messages import Message
+from draftline.warm.client import Client
 
 SETTABLE = [name for name, option in OPTIONS.items() if option.scope == "request" and name != "raw"]
 
 
 @dataclass
 class Session:
-    engine: Engine
+    engine: Client
     settings: Settings
     reporter: TerminalReporter
     conversation: Conversation

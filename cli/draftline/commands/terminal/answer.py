@@ -18,6 +18,7 @@ from draftline.text.code_blocks import first_code_block, has_whole_code_block
 
 if TYPE_CHECKING:
     from draftline.engine.stream import Stream
+    from draftline.warm.client import WarmStream
 
 View = Literal["text", "markdown", "code"]
 """How the answer is shown: as it is, as rendered Markdown on a terminal, or only its first code block."""
@@ -26,7 +27,7 @@ _NOTICEABLE_SECONDS = 2.0
 
 
 def deliver(
-    stream: "Stream",
+    stream: "Stream | WarmStream",
     settings: Settings,
     reporter: TerminalReporter,
     *,
@@ -82,7 +83,11 @@ def _show_in_place(pieces: Iterator[Piece], settings: Settings, view: View) -> N
 
 
 def _write_out(
-    pieces: Iterator[Piece], stream: "Stream", settings: Settings, reporter: TerminalReporter, view: View
+    pieces: Iterator[Piece],
+    stream: "Stream | WarmStream",
+    settings: Settings,
+    reporter: TerminalReporter,
+    view: View,
 ) -> None:
     texts = (piece.text for piece in pieces if not piece.thinking)
     if view != "code" and not settings.json:

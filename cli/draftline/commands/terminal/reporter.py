@@ -7,22 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    ProgressColumn,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
-from rich.table import Column
 from rich.text import Text
 
 from draftline.commands.terminal.escape import inert
 from draftline.errors import InputError
 from draftline.reporting import Advance, Reporter
+from draftline.text.sizes import duration
 
 # When standard error is not a terminal, a task gets its one line only after it has taken this long.
 _QUIET_SECONDS = 1.0
@@ -73,14 +63,19 @@ class TerminalReporter(Reporter):
         if not self.console.is_terminal:
             yield self._logged(label)
             return
-        amounts: list[ProgressColumn] = [DownloadColumn(), TransferSpeedColumn()] if in_bytes else []
+        from rich import progress  # Slow to import.
+        from rich.table import Column
+
+        amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else []
         columns = [
-            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=3)),
-            BarColumn(bar_width=None, table_column=Column(ratio=1)),
-            *(amounts or [TaskProgressColumn()]),
-            TimeRemainingColumn(compact=True),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=3)
+            ),
+            progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            *(amounts or [progress.TaskProgressColumn()]),
+            progress.TimeRemainingColumn(compact=True),
         ]
-        with Progress(
+        with progress.Progress(
             *columns,
             console=self.console,
             transient=True,
@@ -103,13 +98,9 @@ class TerminalReporter(Reporter):
                 and (spent := time.monotonic() - began) > _QUIET_SECONDS
             ):
                 began, left = None, spent * (total - done) / done if total else 0
-                self.aside(f"{label} (about {_duration(left)} left)" if left >= 1 else label)
+                self.aside(f"{label} (about {duration(left)} left)" if left >= 1 else label)
 
         return advance
 
     def _say(self, text: Text) -> None:
         self.console.print(text, soft_wrap=True)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
