@@ -18,10 +18,10 @@ def main() -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:  # A signal that nohup ignores stays ignored.
                 signal.signal(number, terminate)
-        from draftline.commands.app import app
+        from draftline.commands.app import app_for
         from draftline.commands.failures import exit_status
 
-        sys.exit(exit_status(app, "draftline", sys.argv[1:]))
+        sys.exit(exit_status(app_for(sys.argv[1:]), "draftline", sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(130)
     except Terminated as ending:  # Die of the same signal, so that the parent process sees the cause.

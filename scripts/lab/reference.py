@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from draftline.commands.app import app
+from draftline.commands.app import app_for
 from draftline.settings.llama_flags import llama_flags
 from draftline.settings.schema import OPTIONS, key
 
@@ -25,7 +25,7 @@ def reference() -> None:
 
 
 def page() -> str:
-    root = typer.main.get_command(app)
+    root = typer.main.get_command(app_for())
     commands = dict(_leaves(root, "draftline"))
     shared = [one for one in commands["draftline profiles new"].params if _is_shared(one)]
     lines = [_INTRODUCTION, "## draftline\n", *_table(root.params)]

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import typer
 
-from draftline.commands.app import app
+from draftline.commands.app import app_for
 from draftline.settings.llama_flags import llama_flags
 from draftline.settings.resolve import resolve
 from draftline.storage import folders
@@ -15,7 +15,7 @@ from draftline.text.code_blocks import first_code_block
 from tests.rigs import tiny
 from tests.rigs.process import assert_refused, draftline, json_of
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(app_for()).commands
 
 
 @pytest.fixture(autouse=True)

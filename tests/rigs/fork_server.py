@@ -23,6 +23,8 @@ IMPORTED = (
     *(
         "draftline.__main__",
         "draftline.commands.app",
+        "draftline.commands.run",
+        "draftline.warm.client",
         "draftline.batch.run",
         "draftline.batch.table",
         "draftline.commands.chat.session",

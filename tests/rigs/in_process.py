@@ -17,11 +17,11 @@ from unittest.mock import patch
 import huggingface_hub
 from huggingface_hub import constants as hub_settings
 
-from draftline.commands.app import app as draftline_app
+from draftline.commands.app import app_for
 from draftline.commands.failures import exit_status
 
 
-def draftline(*arguments, stdin=b"", app=draftline_app):
+def draftline(*arguments, stdin=b"", app=None):
     words, output, errors = [*map(str, arguments)], io.StringIO(), io.StringIO()
     with ExitStack() as undo:
         typed = undo.enter_context(tempfile.TemporaryFile("w+"))
@@ -32,7 +32,7 @@ def draftline(*arguments, stdin=b"", app=draftline_app):
         undo.callback(vars(hub_settings).update, dict(vars(hub_settings)))
         reload(hub_settings)  # It reads the environment as it is imported.
         undo.callback(huggingface_hub.close_session)
-        status = exit_status(app, "draftline", words)
+        status = exit_status(app or app_for(words), "draftline", words)
     return subprocess.CompletedProcess(words, status, output.getvalue(), errors.getvalue())
 
 

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from draftline import Engine, InputError
-from draftline.commands.app import app
+from draftline.commands.app import app_for
 from draftline.server.access import Access
 from draftline.server.listening import Server
 from draftline.storage import folders
@@ -34,7 +34,7 @@ def sent(port, body):
 
 def serve(*options):
     """Runs the command in this process, which saves importing the server anew."""
-    typer.main.get_command(app).main(["serve", *map(str, options)], standalone_mode=False)
+    typer.main.get_command(app_for()).main(["serve", *map(str, options)], standalone_mode=False)
 
 
 def until(condition):

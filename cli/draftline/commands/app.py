@@ -1,31 +1,49 @@
 """The `draftline` command. Commands import what they need when they run, which keeps `--help` quick."""
 
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from draftline import __version__
-from draftline.commands.batch import batch
-from draftline.commands.bench import bench
-from draftline.commands.chat.command import chat
-from draftline.commands.check import check
-from draftline.commands.models import models
 from draftline.commands.parsing import CarefulCommand
-from draftline.commands.profiles import profiles
-from draftline.commands.pull import pull
-from draftline.commands.run import run
-from draftline.commands.serve import serve
-from draftline.commands.warm import ps, stop
-from draftline.commands.worker import worker
+from draftline.commands.plain_values import PlainGroup
 
-# Help is plain text: Typer's boxes import a Markdown parser and a highlighter, which doubles the wait.
-app = typer.Typer(
-    rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}
-)
-for command in (run, chat, batch, serve, ps, stop, pull, check, bench, worker):
-    app.command(cls=CarefulCommand)(command)
-app.add_typer(profiles)
-app.add_typer(models)
+_MODULES = {
+    "run": "run",
+    "chat": "chat.command",
+    "batch": "batch",
+    "serve": "serve",
+    "ps": "warm",
+    "stop": "warm",
+    "pull": "pull",
+    "check": "check",
+    "bench": "bench",
+    "worker": "worker",
+    "profiles": "profiles",
+    "models": "models",
+}
+
+
+def app_for(arguments: Sequence[str] = ()) -> typer.Typer:
+    """Returns an app with only the command that `arguments` start with, or else with every command."""
+    named = [name for name in arguments[:1] if name in _MODULES]
+    # Help is plain text: Typer's boxes import a Markdown parser and a highlighter, which doubles the wait.
+    app = typer.Typer(
+        cls=PlainGroup,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+        add_completion=not named,
+    )
+    app.callback()(_about)
+    for name in named or _MODULES:
+        command = getattr(import_module(f"draftline.commands.{_MODULES[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command)
+        else:
+            app.command(cls=CarefulCommand)(command)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -34,7 +52,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _about(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")

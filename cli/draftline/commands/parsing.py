@@ -8,7 +8,9 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from typer.core import TyperCommand
+from typer.main import get_group
 
+from draftline.commands.plain_values import skip_pydantic
 from draftline.errors import InputError, suggestion
 from draftline.reporting import Reporter
 from draftline.settings.llama_flags import llama_flags
@@ -39,6 +41,7 @@ class CarefulCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # The shell is completing a word.
             return super().parse_args(ctx, args)
+        skip_pydantic(self, ctx)
         params = (one for one in self.get_params(ctx) if one.param_type_name == "option")
         options = {flag: one for one in params for flag in (*one.opts, *one.secondary_opts)}
         rest = deque(args)
@@ -75,6 +78,10 @@ class CarefulCommand(TyperCommand):
 
     def _unknown(self, ctx: Any, flag: str, options: Mapping[str, object]) -> InputError:
         commands = getattr(ctx.find_root().command, "commands", {})
+        if len(commands) == 1:  # The others were left out, to start sooner.
+            from draftline.commands.app import app_for
+
+            commands = get_group(app_for()).commands
         others = [name for name, other in commands.items() if any(flag in one.opts for one in other.params)]
         if others:
             return InputError(

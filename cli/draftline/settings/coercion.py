@@ -22,7 +22,7 @@ def coerced(kind: Any, value: Any) -> Any:
     if origin in (UnionType, Union):  # Always one type, or None.
         return None if value is None and NoneType in arguments else coerced(arguments[0], value)
     if origin is Literal and isinstance(value, str) and value in arguments:
-        return value
+        return arguments[arguments.index(value)]
     if origin is tuple and isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return tuple(coerced(arguments[0], item) for item in value)
     with suppress(TypeError, LookupError, OverflowError):
