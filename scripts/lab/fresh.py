@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
+from unittest.mock import patch
 
 import typer
 
@@ -26,6 +27,7 @@ from draftline.engine.engine import Engine, pull
 from draftline.errors import RunError
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import MAX_DRAFT, SWITCHES, key
+from draftline.storage import sockets
 
 PAIR_OPTIONS = ("model", "draft", "threads", "instruction_set", "max_tokens", "temperature", "json")
 
@@ -41,6 +43,16 @@ def command_line(words: Sequence[str], profile: str | None, options: Mapping[str
 def run_command(profile: str | None, options: Mapping[str, object]) -> list[str]:
     """Each command loads the models itself, unless `options` have a `keep_alive`."""
     return command_line(["run", "--no-save"], profile, {"keep_alive": 0, **options})
+
+
+@contextmanager
+def own_warm_models() -> Iterator[None]:
+    """Gives the commands inside it background processes of their own, and ends those afterwards."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, patch.dict(os.environ, XDG_RUNTIME_DIR=folder):
+        try:
+            yield
+        finally:
+            sockets.ask_all("stop")
 
 
 @dataclass

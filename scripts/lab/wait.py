@@ -20,9 +20,10 @@ from draftline.errors import InputError
 from draftline.settings.resolve import resolve
 from draftline.settings.schema import Settings
 from lab.documents import QUESTIONS, asking, document_of
-from lab.fresh import PAIR_OPTIONS, OneShot, run_command
+from lab.fresh import PAIR_OPTIONS, OneShot, own_warm_models, run_command
 
 _WAYS: dict[str, dict[str, object]] = {
+    "warm": {"keep_alive": "1h"},
     "auto": {},
     "off": {"strategy": "off"},
     "stock": {"strategy": "off", "kernels": "off", "instruction_set": "auto"},
@@ -66,7 +67,8 @@ def wait(
     """Print a line of JSON for each prompt and system. Every answer comes from a new process.
 
     `first_token` and `whole` are seconds from Enter, so they count loading the model, for peers too. A peer's
-    `whole_if_running` leaves its start out. Files are in memory already, and no prompt is cached.
+    `whole_if_running` leaves its start out. Our way `warm` finds its models loaded, and its memory is only
+    the command's own. Files are in memory already, and no prompt is cached.
     """
     if not {*ways.split(",")} <= _WAYS.keys():
         raise InputError(f"--ways {ways} names an unknown way: choose from {', '.join(_WAYS)}.")
@@ -84,16 +86,17 @@ def wait(
         settings = engine.with_model_defaults(settings)
         tokens = {prompt: engine.tokenize(prompt) for prompt, *_ in cases.values()}
     ours = [OneShot(name, run_command(profile, options | _WAYS[name])) for name in ways.split(",")]
-    warm_up(ours)
     systems: list[OneShot | _StartedPeer] = [
         *ours,
         *(_StartedPeer(*named, settings, tokens.__getitem__) for named in commands.items()),
     ]
-    for case, (prompt, most, turns) in cases.items():
-        with reporter.progress(f"Measuring {case}") as advance:
-            samples = interleave(systems, [prompt] * turns, most, advance)
-        for system, own in zip(systems, samples, strict=True):
-            print(json.dumps({"case": case, "system": system.name, **_medians(system, own)}), flush=True)
+    with own_warm_models():
+        warm_up(ours)
+        for case, (prompt, most, turns) in cases.items():
+            with reporter.progress(f"Measuring {case}") as advance:
+                samples = interleave(systems, [prompt] * turns, most, advance)
+            for system, own in zip(systems, samples, strict=True):
+                print(json.dumps({"case": case, "system": system.name, **_medians(system, own)}), flush=True)
 
 
 def _medians(system: OneShot | _StartedPeer, samples: Sequence[Sample]) -> dict[str, float]:

@@ -79,7 +79,8 @@ def test_one_shot_commands_their_start_and_a_draft_step_are_timed(kernels, main_
     assert [(row["name"], row["same_text"]) for row in report["systems"]] == [
         (name, 1) for name in ("plain", "auto", "auto, -t 1")
     ]
-    assert json.loads(draftline("start", *pair, "--repeats", 1, app=lab).stdout)["draftline"] > 0
+    start = json.loads(draftline("start", *pair, "--repeats", 1, app=lab).stdout)
+    assert min(start["cold"], start["alone"], start["warm"], start["reading"]) > 0
     steps = json.loads(draftline("draft-step", draft_gguf, "--repeats", 1, "-t", 1, app=lab).stdout)
     assert list(steps) == ["draft.gguf, whole", "draft.gguf, short list"]
 
