@@ -25,8 +25,10 @@ def wanted(main_gguf, draft_gguf, kernels):
     return find
 
 
-def opened(pool, wanted, keep_alive=60, reporter=None):
-    return pool.engine(wanted, Notes(reporter or Reporter()), keep_alive)
+def opened(pool, wanted, keep_alive=60, reporter=None, patience=None):
+    return pool.engine(
+        wanted, Notes(reporter or Reporter()), keep_alive, patience and time.monotonic() + patience
+    )
 
 
 def contexts(pool):
@@ -80,14 +82,13 @@ def test_the_longest_idle_pair_makes_room_and_a_busy_one_never(wanted, monkeypat
 
 
 def test_with_patience_a_pair_waits_for_a_busy_one_and_then_fails(wanted, monkeypatch):
-    with ModelPool(patience=1) as pool:
+    with ModelPool() as pool:
         with_room_for(1, pool, monkeypatch)
         busy = opened(pool, wanted(), FOR_EVER)
         with pytest.raises(NoRoomError, match="models that are busy"):
-            opened(pool, wanted(ctx_size=512))
-        pool._patience = 60
+            opened(pool, wanted(ctx_size=512), patience=0.5)
         threading.Timer(0.3, busy.close).start()
-        opened(pool, wanted(ctx_size=512)).close()
+        opened(pool, wanted(ctx_size=512), patience=60).close()
         assert contexts(pool) == [512]
 
 
@@ -108,4 +109,26 @@ def test_a_retired_pair_serves_its_users_to_their_end(wanted, main_gguf, tmp_pat
             pool.retire_users_of([tmp_path / "link.gguf"])
             assert not pool.has(wanted(model=own))
             assert engine.generate("Hi", max_tokens=3).tokens
+        until(lambda: not pool.entries)
+
+
+def test_memory_that_a_loaded_pair_has_yet_to_take_is_not_given_away(wanted, monkeypatch):
+    monkeypatch.setattr(memory, "taken", lambda: 0)
+    with ModelPool() as pool:
+        opened(pool, wanted(), FOR_EVER).close()
+        room = memory.RESERVE + memory.margin() + pool.entries[0].pair.host_bytes * 3 // 2
+        monkeypatch.setattr(memory, "available", lambda: room)
+        opened(pool, wanted(ctx_size=250)).close()
+        assert contexts(pool) == [250]
+        monkeypatch.setattr(memory, "taken", lambda: pool.entries[0].pair.host_bytes)
+        opened(pool, wanted(ctx_size=240)).close()
+        assert contexts(pool) == [250, 240]
+
+
+def test_a_pair_that_is_read_from_disk_is_not_kept(wanted, monkeypatch):
+    with ModelPool() as pool:
+        with monkeypatch.context() as short:
+            short.setattr(memory, "available", lambda: memory.RESERVE)
+            engine = opened(pool, wanted(), 600)
+        engine.close()
         until(lambda: not pool.entries)

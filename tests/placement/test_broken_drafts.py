@@ -53,6 +53,8 @@ def answered_without_it(cause, *options):
     (note,) = (line for line in done.stderr.splitlines() if "Going on without the draft model." in line)
     reply = json.loads(done.stdout)
     assert (cause in note, "model" in reply["drafters"]) == (True, False)
+    assert reply["draft_status"] == ("none" if "auto" in options else "failed")
+    assert "auto" in options or cause in reply["draft_reason"]
     return reply["tokens"]
 
 

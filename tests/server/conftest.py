@@ -69,7 +69,7 @@ def served():
             closing(Clients(f"http://127.0.0.1:{listener.getsockname()[1]}")) as made,
         ):
             made.service = Service(
-                Served("rigged", engine.context_size, lambda: nullcontext(engine)), most_answers
+                Served("rigged", engine.context_size, lambda _: nullcontext(engine)), most_answers
             )
             server = Server(App(made.service, Access(), print), most_connections=most_connections, grace=0)
             (thread := threading.Thread(target=server.serve_on, args=[listener])).start()

@@ -254,7 +254,7 @@ def test_a_silent_stream_is_pinged(served, engine, monkeypatch, route, body, pin
 @pytest.mark.parametrize(("flags", "is_kept"), [((), False), (("--prompt-cache",), True)])
 def test_prompts_reach_the_disk_only_if_that_is_asked_for(main_gguf, kernels, monkeypatch, flags, is_kept):
     def answer_one(server, listener):
-        with server._service.default.open() as engine:
+        with server._service.default.open(0) as engine:
             engine.generate("A long prompt. " * 40, max_tokens=1)
 
     monkeypatch.setattr("draftline.decoding.scheduler._SLOW_SECONDS", 0)

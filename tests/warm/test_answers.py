@@ -14,7 +14,7 @@ import pytest
 from draftline.engine.reply import Piece
 from draftline.errors import RunError
 from draftline.storage import folders, sockets
-from draftline.warm.client import _after
+from draftline.warm.stream import _after
 from tests.rigs import tiny
 from tests.rigs.process import DRAFTLINE, assert_refused, draftline, json_of
 from tests.rigs.terminal import Terminal
@@ -144,16 +144,27 @@ def test_ctrl_c_stops_the_answer_and_keeps_what_was_shown(run, warm):
     assert json.loads(folders.data("last-answer.json").read_text())["messages"][-1]["content"]
 
 
-def test_ctrl_c_in_a_chat_stops_one_reply(run, warm):
-    with Terminal("chat", *run[1:], *ENDLESS) as terminal:
+def test_ctrl_c_in_a_chat_stops_one_reply_and_keeps_the_model_and_what_it_has_read(own_model, warm):
+    with Terminal("chat", "-m", own_model, "-t", 1, "--no-save", *ENDLESS) as terminal:
         terminal.enter()
         terminal.type("Hi\r")
         terminal.wait_until(lambda: re.search("[a-z]{20}", terminal.text.partition(">>>")[2]))
         terminal.type("\x03")
         terminal.wait_until(lambda: "Stopped." in terminal.text)
+        own_model.unlink()
         terminal.enter("/set max-tokens 5\r")
         assert "5 tokens" in terminal.enter("More\r")
+        assert int(re.search(r"(\d+) of them cached", terminal.enter("/stats\r"))[1]) > 20
         assert "does without" not in terminal.text
+
+
+def test_a_draft_that_a_chat_asks_for_later_reaches_no_command_without_one(run, main_gguf):
+    done = draftline(
+        "chat", *run[1:], "--strategy", "off", "-n", 9, "--json", stdin=b"Hi\n/set strategy fixed\nHi\n"
+    )
+    assert [json.loads(line)["draft_status"] for line in done.stdout.splitlines()] == ["none", "used"]
+    alone = json_of("run", "Hi", "-m", main_gguf, "-md", "none", "-t", 1, "-n", 9, "--strategy", "fixed")
+    assert (alone["draft_status"], "model" in alone["drafters"]) == ("none", False)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

@@ -196,7 +196,7 @@ def test_only_what_could_matter_makes_an_environment_another(monkeypatch, tmp_pa
         "TZ",
     ):
         assert with_variable(name, "/other") != usual, name
-    for name in ("PWD", "TERM", "TMUX_PANE", "SSH_TTY", "COLUMNS", "DRAFTLINE_PROFILE"):
+    for name in ("PWD", "TERM", "TMUX_PANE", "SSH_TTY", "COLUMNS", "LANG", "DRAFTLINE_PROFILE"):
         assert with_variable(name, "other") == usual, name
     here = with_variable("HF_HOME", "relative")
     monkeypatch.chdir(tmp_path)

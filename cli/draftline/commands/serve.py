@@ -10,8 +10,6 @@ from draftline.settings.schema import OPTIONS, Settings
 
 _LEFT_OUT = ("prompt", "file", "raw", "prediction", "logprobs", "json", "show_drafts")
 _BATCH_SIZE = 8
-_PATIENCE_SECONDS = 60
-"""How long a request waits for busy models to give up the memory that its own model needs."""
 _SWITCH_SECONDS = 0.0005
 """The engine loop lets go of the GIL often, and waits this long for it while a large request is read."""
 
@@ -89,7 +87,7 @@ def serve(
     from draftline.server.catalog import Catalog
     from draftline.server.service import Service
 
-    with bound(host, port) as listener, ModelPool(_BATCH_SIZE, _PATIENCE_SECONDS) as pool:
+    with bound(host, port) as listener, ModelPool(_BATCH_SIZE) as pool:
         check_options(settings := with_draft_on_disk(settings, reporter))
         catalog = Catalog(pool, flags, keep_alive, reporter)
         default = catalog.start(settings, profile or (None if "model" in flags else default_profile()), alias)

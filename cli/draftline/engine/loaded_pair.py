@@ -20,6 +20,7 @@ from draftline.errors import WITHOUT_DRAFT, DraftlineError
 from draftline.models.sampling_defaults import sampling_defaults
 from draftline.placement.loading import Loader
 from draftline.placement.pair import Pair, dropped_draft, fetch_pair
+from draftline.placement.placer import device_needs
 from draftline.placement.priors import priors_for
 from draftline.reporting import Reporter
 from draftline.settings.schema import MAX_CONTEXT, Settings
@@ -46,6 +47,7 @@ class LoadedPair:
     """`batch_size` is how many requests to have room for in the caches, if `--parallel` does not say.
 
     While memory is short, `make_room` is called to unload an idle model. It returns False if there is none.
+    `promised` returns the memory that the process's other pairs have yet to take.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class LoadedPair:
         reporter: Reporter,
         batch_size: int,
         make_room: Callable[[], bool] = sockets.release_idle,
+        promised: Callable[[], int] = int,
     ) -> None:
         self._recorder = _Recorder(reporter)
         self.notes = self._recorder.kept
@@ -64,12 +67,16 @@ class LoadedPair:
         with ExitStack() as undo:
             self._resources = undo
             self.sandbox = undo.enter_context(closing(Sandbox()))
-            self._loader = Loader(settings, self._recorder, batch_size)
+            self._loader = Loader(settings, self._recorder, batch_size, promised())
             while self._loader.lacks_room(pair) and make_room():
-                self._loader = Loader(settings, self._recorder, batch_size)
+                self._loader = Loader(settings, self._recorder, batch_size, promised())
             undo.callback(self._loader.placer.leave_workers)
             self.main = main = self._loader.main(pair)
-            self.most_bytes = self._loader.most_bytes(pair)
+            placements = self._loader.placer.placements(pair)
+            self.host_bytes = sum(one.host_weights + one.host_cache for one in placements)
+            """The main memory that it takes once it has run, and its caches are full."""
+            self.device_bytes = device_needs(placements).total()
+            self.is_streamed = self._loader.streaming(placements[0], pair) is not None
             self.model_name = re.sub(r"-\d{5}-of-\d{5}$", "", pair.main.path.stem)
             self.sampling_defaults = sampling_defaults(pair.main)
             self.has_full_context = main.context_size >= (pair.main.number("context_length") or MAX_CONTEXT)

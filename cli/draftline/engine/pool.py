@@ -79,27 +79,31 @@ class Entry:
 class ModelPool:
     """Any thread may use it. `batch_size` is as for `Engine.from_settings`.
 
-    If busy pairs hold the memory that a new one needs, it waits `patience` seconds for them, and then fails.
-    With no patience it loads all the same, as a process of its own would.
+    An idle pair for which `is_outdated` returns True is unloaded before its time.
     """
 
-    def __init__(self, batch_size: int = 1, patience: float = 0.0) -> None:
-        self._batch_size, self._patience = batch_size, patience
+    def __init__(self, batch_size: int = 1, is_outdated: Callable[[Wanted], bool] = lambda _: False) -> None:
+        self._batch_size, self._is_outdated, self._taken_before = batch_size, is_outdated, memory.taken()
         self.entries: list[Entry] = []
         self._lock, self._loading, self._unloading = threading.Lock(), threading.Lock(), threading.Lock()
         self._closed = threading.Event()
         self._sweeper = threading.Thread(target=self._sweep, name="draftline-pool", daemon=True)
         self._sweeper.start()
 
-    def engine(self, wanted: Wanted, notes: Notes, keep_alive: float) -> Engine:
+    def engine(
+        self, wanted: Wanted, notes: Notes, keep_alive: float, deadline: float | None = None
+    ) -> Engine:
         """Returns an engine on the pair, which is loaded if need be. It stays until that engine is closed.
 
         After that it stays for `keep_alive` seconds, unless its memory is needed. One that is kept `FOR_EVER`
         makes way only for another of the pool's pairs.
+
+        If busy pairs hold the memory that it needs, it waits for them until `time.monotonic()` reaches
+        `deadline`, and then fails. With no deadline it loads all the same, as a process of its own would.
         """
         if not (entry := self._take(wanted)):
             with self._loading:
-                entry = self._take(wanted) or self._load(wanted, notes)
+                entry = self._take(wanted) or self._load(wanted, notes, deadline)
         return Engine.sharing(entry.pair, wanted.settings, notes, partial(self._leave, entry, keep_alive))
 
     def has(self, wanted: Wanted) -> bool:
@@ -140,21 +144,30 @@ class ModelPool:
     def _leave(self, entry: Entry, keep_alive: float) -> None:
         with self._lock:
             entry.users, entry.last_used = entry.users - 1, time.monotonic()
-            if entry.keep_alive != FOR_EVER:
-                entry.keep_alive = keep_alive
+            if FOR_EVER in (keep_alive, entry.keep_alive):
+                entry.keep_alive = FOR_EVER
+            else:  # A model that is read from disk holds all the free memory, and may fit the next time.
+                entry.keep_alive = 0.0 if entry.pair.is_streamed else keep_alive
 
-    def _load(self, wanted: Wanted, notes: Notes) -> Entry:
+    def _load(self, wanted: Wanted, notes: Notes, deadline: float | None) -> Entry:
         self.retire(wanted.is_like)
-        make_room = partial(self._make_room, wanted, time.monotonic() + self._patience)
-        entry = Entry(wanted, LoadedPair(wanted.settings, wanted.pair, notes, self._batch_size, make_room))
+        make_room = partial(self._make_room, wanted, deadline)
+        pair = LoadedPair(wanted.settings, wanted.pair, notes, self._batch_size, make_room, self._promised)
+        entry = Entry(wanted, pair)
         with self._lock:
             self.entries = [*self.entries, entry]  # Never changed in place, so that readers need no lock.
         return entry
 
-    def _make_room(self, wanted: Wanted, deadline: float) -> bool:
+    def _promised(self) -> int:
+        """A pair takes memory only as it runs, so the system's figure leaves some out."""
+        return max(
+            sum(entry.pair.host_bytes for entry in self.entries) - memory.taken() + self._taken_before, 0
+        )
+
+    def _make_room(self, wanted: Wanted, deadline: float | None) -> bool:
         if self.release_idle() or sockets.release_idle():
             return True
-        if not (self._patience and self.entries):
+        if deadline is None or not self.entries:
             return False
         if time.monotonic() > deadline or self._closed.wait(_SWEEP_SECONDS):
             raise NoRoomError(
@@ -175,7 +188,8 @@ class ModelPool:
     def _sweep(self) -> None:
         def is_due(entry: Entry) -> bool:
             left = entry.seconds_left
-            return not left or (left != FOR_EVER and memory.available() < memory.margin())
+            is_short = left != FOR_EVER and memory.available() < memory.margin()
+            return not left or is_short or self._is_outdated(entry.wanted)
 
         while not self._closed.wait(_SWEEP_SECONDS):
             self._unload_one(is_due)

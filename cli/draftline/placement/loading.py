@@ -31,13 +31,18 @@ _HEADS: dict[str, type[HeadContext]] = {"MTP": MtpContext, "EAGLE-3": EagleConte
 
 
 class Loader:
-    def __init__(self, settings: Settings, reporter: Reporter, batch_size: int = 1) -> None:
-        """`batch_size` is how many requests to have room for, unless `--parallel` says."""
+    def __init__(
+        self, settings: Settings, reporter: Reporter, batch_size: int = 1, promised: int = 0
+    ) -> None:
+        """`batch_size` is how many requests to have room for, unless `--parallel` says.
+
+        `promised` is the memory that other loaded models have yet to take.
+        """
         self.threads = settings.threads or default_threads()
         self.abort = library.AbortFlag()
         """Ends the passes of every model that is loaded here."""
         self._free_cpus = FreeCpus()
-        self._available = memory.available()
+        self._available = max(memory.available() - promised, 0)
         """The free memory before either model loads. Later readings miss copies that the first pass makes."""
         self.placer = Placer(settings, settings.parallel or batch_size, self._available)
         self._settings = settings
@@ -57,11 +62,6 @@ class Loader:
             or is_overfull
             or bool(is_squeezed and self.placer.devices)
         )
-
-    def most_bytes(self, pair: Pair) -> int:
-        """The memory that the pair takes once its caches are full, on any devices too."""
-        placements = self.placer.placements(pair)
-        return sum(one.host_weights + one.host_cache for one in placements) + device_needs(placements).total()
 
     def main(self, pair: Pair) -> Context:
         """Loads the main model. Memory is set aside for the draft too, though it is not loaded yet."""

@@ -26,6 +26,11 @@ def available(root: Path = Path("/")) -> int:
     return min(rooms)
 
 
+def taken(root: Path = Path("/")) -> int:
+    """Returns this process's bytes that `available` counts as used. It is 0 if the system does not say."""
+    return 1024 * _number(root / "proc/self/status", "RssAnon:")
+
+
 def margin() -> int:
     """Returns the bytes that should stay available. With less, idle models are unloaded."""
     return max(total() // 20, RESERVE)
@@ -48,6 +53,6 @@ def _number(file: Path, name: str) -> int:
     """Returns the number after `name` in a file with a name and a number on each line, or else 0."""
     with suppress(OSError, ValueError):
         for line in file.read_text().splitlines():
-            if line.startswith(f"{name} "):
+            if line.split()[:1] == [name]:
                 return int(line.split()[1])
     return 0

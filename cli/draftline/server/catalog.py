@@ -27,8 +27,11 @@ _OF_ONE_MODEL = {
 class Served(NamedTuple):
     name: str
     context_size: int
-    open: Callable[[], AbstractContextManager[Engine]]
-    """Loads the model if need be, and keeps it loaded until the end of the `with` block."""
+    open: Callable[[float], AbstractContextManager[Engine]]
+    """Loads the model if need be, and keeps it loaded until the end of the `with` block.
+
+    It takes the time until which it may wait for memory.
+    """
 
 
 class _Silent(Reporter):
@@ -53,7 +56,7 @@ class Catalog:
         """Fetches and loads the default model. `profile` is the name of the one that it comes from."""
         self._settings, self._profile = settings, profile and profile.lower()
         self._found[""] = Wanted(settings, pair_to_load(settings, self._notes))
-        with self._open("", FOR_EVER) as engine:
+        with self._pool.engine(self._found[""], Notes(self._notes), FOR_EVER) as engine:
             engine.validate("Hi")  # Defaults that no request could use are an error now.
             return Served(alias or engine.model_name, engine.context_size, partial(self._open, "", FOR_EVER))
 
@@ -82,16 +85,16 @@ class Catalog:
             return Served(name, size, partial(self._open, name, self._keep_alive))
         return None
 
-    def _open(self, name: str, keep_alive: float) -> Engine:
+    def _open(self, name: str, keep_alive: float, deadline: float) -> Engine:
         wanted = self._found[name]
         try:
             if not self._pool.has(wanted) and wanted.is_stale:
                 self._found[name] = wanted = _on_disk(replace(wanted.settings, offline=True))
-            return self._pool.engine(wanted, Notes(self._notes), keep_alive)
-        except DraftlineError as error:
-            if name:  # It is not the request's fault.
-                raise RunError(f"The model {name} cannot be loaded. {error}") from error
-            raise
+            return self._pool.engine(wanted, Notes(self._notes), keep_alive, deadline)
+        except DraftlineError as error:  # It is not the request's fault.
+            raise RunError(
+                f"The {f'model {name}' if name else 'default model'} cannot be loaded. {error}"
+            ) from error
 
 
 def _on_disk(settings: Settings) -> Wanted:

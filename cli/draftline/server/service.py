@@ -4,6 +4,7 @@ So a slow reader holds nobody up. What it has not read waits in memory, and is a
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 _OF_REASONING = ("think", "reasoning_effort", "reasoning_budget")
 _THREADS = 16
+_PATIENCE_SECONDS = 60
+"""How long a request waits for busy models to give up the memory that its own model needs."""
 
 
 class Service:
@@ -103,8 +106,9 @@ class Service:
             )
 
     async def _engine_of(self, served: Served, held: ExitStack) -> Engine:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         async with self._opening[served.name]:  # Requests that wait for one model take up only one thread.
-            return await self.in_thread(lambda: held.enter_context(served.open()))
+            return await self.in_thread(lambda: held.enter_context(served.open(deadline)))
 
 
 def _submit_each(engine: Engine, exchange: Exchange) -> Iterator[Handle]:

@@ -226,8 +226,8 @@ class Settings:
         4.0, _MACHINE, "engine", "The most disk that the prompt cache takes.", "GB", low=0, high=10**6)
     keep_alive: float | None = _option(
         None, _MACHINE, "command",
-        "How long the models stay loaded after their last use, such as 90s or 1h. 0 unloads them at once. "
-        "Default: DRAFTLINE_KEEP_ALIVE, or else 5m.",
+        "How long the models stay loaded after their last use, such as 90s or 1h. With 0, the command "
+        "loads them for itself alone. Default: DRAFTLINE_KEEP_ALIVE, or else 5m.",
         "DURATION", low=0, high=720 * 3600)
     kernels: Literal["auto", "on", "off"] = _option(
         "auto", _MACHINE, "engine",

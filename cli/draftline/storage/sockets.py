@@ -6,8 +6,10 @@ Python's own types.
 """
 
 import fcntl
+import io
 import os
 import pickle
+import select
 import signal
 import socket
 import stat
@@ -32,10 +34,20 @@ class HungError(LostError):
 
 
 class Channel:
-    """One connection. A message is a tuple whose first item names its kind."""
+    """One connection. A message is a tuple whose first item names its kind. Only a command gives `path`."""
 
     def __init__(self, connection: socket.socket, path: Path | None = None) -> None:
-        self._connection, self._path, self._reader = connection, path, connection.makefile("rb")
+        self._connection, self._path = connection, path
+        # The background process reads nothing ahead, so that `has_news` sees every message.
+        self._reader = io.BufferedReader(connection.makefile("rb", 0), 2**16 if path else 1)
+        self.has_heard = False
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the other side has sent something, or has gone."""
+        with suppress(OSError, ValueError):
+            return bool(select.select([self._connection], [], [], 0)[0])
+        return True
 
     def send(self, *message: object) -> None:
         with self._watched():
@@ -45,8 +57,18 @@ class Channel:
         """Returns the next message that is more than a sign of life."""
         with self._watched():
             while (message := tuple(pickle.load(self._reader)))[0] == "alive":
-                pass
+                self.has_heard = True
         return message
+
+    def send_mark(self, mark: bytes) -> None:
+        with self._watched():
+            self._connection.sendall(b"\n%b\n" % mark)
+
+    def skip_to(self, mark: bytes) -> None:
+        """Drops everything up to a mark. That works even if Ctrl-C has left a message half read."""
+        with self._watched():
+            if mark + b"\n" not in self._reader:
+                raise EOFError
 
     def close(self) -> None:
         self._reader.close()

@@ -4,22 +4,22 @@ Until it needs its own, it imports nothing slow, such as NumPy or llama.cpp.
 """
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from draftline.engine.notes import Notes
-from draftline.engine.reply import Piece, Reply
-from draftline.errors import NotFetchedError, RunError
+from draftline.errors import DraftlineError, NotFetchedError
 from draftline.reporting import Advance, Reporter
 from draftline.settings.schema import Settings
 from draftline.storage import folders, records
-from draftline.storage.sockets import Channel, HungError, LostError
+from draftline.storage.sockets import Channel, LostError
 from draftline.text.messages import Prompt
 from draftline.text.sizes import duration
 from draftline.warm import portable, starting
+from draftline.warm.stream import WarmStream
 
 if TYPE_CHECKING:
     from draftline.engine.engine import Engine, Stream
@@ -34,11 +34,13 @@ class Client:
     def __init__(self, settings: Settings, reporter: Reporter, keep_alive: float) -> None:
         self.settings, self._notes, self._keep_alive = settings, Notes(reporter), keep_alive
         self._channel: Channel | None = None
+        self._mark: bytes | None = None
+        """It follows what is left of a call that was cancelled."""
         self._own: Engine | None = None
         self.context_size, self.has_chat_template = 0, False
         if keep_alive and not (objection := portable.objection(settings)):
             try:
-                self._connected()
+                self._connect()
             except LostError as error:
                 self.note_loss(error)
             else:
@@ -63,6 +65,7 @@ class Client:
         if not self._own:
             options |= {"seed": secrets.randbits(32)} if options["seed"] is None else {}
             try:
+                self._have_draft_for(options)
                 self._call("stream", prompt, portable.options_of(options))
                 return WarmStream(self, lambda: self.own_engine().stream(prompt, **options))
             except LostError as error:
@@ -74,7 +77,7 @@ class Client:
         from draftline.placement.pair import with_draft_on_disk
 
         if not self._own:
-            self.disconnect()
+            self._disconnect()
             self.settings = with_draft_on_disk(self.settings, self._notes)
             self._own = own = Engine.from_settings(self.settings, self._notes)
             self.context_size, self.has_chat_template = own.context_size, own.has_chat_template
@@ -87,7 +90,7 @@ class Client:
         """Yields the pieces of the call in progress, and then its result. It shows notes and progress."""
         assert self._channel
         bars: list[tuple[ExitStack, Advance]] = []
-        with self._hanging_up_if_cut(), ExitStack() as shown:
+        with self._cancelling_if_cut(), ExitStack() as shown:
             while True:
                 kind, *content = self._channel.receive()
                 if kind == "note":
@@ -111,11 +114,12 @@ class Client:
             raise content[0]
         yield kind, content[0]
 
-    def disconnect(self) -> None:
-        """Stops any answer. The next call connects again."""
-        if self._channel:
-            self._channel.close()
-        self._channel = None
+    def cancel(self) -> None:
+        """Stops the call in progress. The connection stays, and with it the model."""
+        if self._channel and not self._mark:
+            self._mark = secrets.token_hex().encode()
+            with suppress(LostError):
+                self._channel.send("cancel", self._mark)
 
     def __enter__(self) -> Self:
         return self
@@ -123,45 +127,72 @@ class Client:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self.disconnect()
+        self._disconnect()
         if self._own:
             self._own.__exit__(kind, error, trace)
 
     def _ask(self, method: str, argument: object, **options: object) -> Any:
         if not self._own:
             try:
+                self._have_draft_for(options)
                 return self._call("engine", method, (argument,), portable.options_of(options))
             except LostError as error:
                 self.note_loss(error)
         return getattr(self.own_engine(), method)(argument, **options)
 
     def _call(self, *message: object) -> Any:
-        channel = self._connected()
-        with self._hanging_up_if_cut():
-            channel.send(*message)
+        if not self._channel:
+            self._connect()
+        assert self._channel
+        try:
+            if self._mark:
+                self._channel.skip_to(self._mark)
+                self._mark = None
+            self._channel.send(*message)
+        except BaseException:  # Half of a message may have been sent.
+            self._disconnect()
+            raise
         ((_, result),) = self.messages()
         return result
 
-    def _connected(self) -> Channel:
-        if not self._channel:
+    def _have_draft_for(self, options: Mapping[str, Any]) -> None:
+        """Moves to a pair with the draft model if a chat, which began without, now asks for it."""
+        before = self.settings
+        asked = replace(before, **{name: options[name] for name in {"strategy", "drafters"} & options.keys()})
+        if before.draft and asked.drafts_with("model") and not before.drafts_with("model"):
+            self._disconnect()
+            self.settings = asked
             try:
-                self._open()
-            except HungError:
+                self._connect()
+            except DraftlineError:
+                self.settings = before
                 raise
-            except LostError:  # It may just have been ending, for want of a model.
-                self._open()
-            except NotFetchedError:
-                self._fetch_and_open()
-        assert self._channel
-        return self._channel
 
-    def _open(self) -> None:
-        settings, self._channel = portable.settings_of(self.settings), starting.connect()
-        with self._hanging_up_if_cut():
+    def _connect(self) -> None:
+        try:
+            self._open()
+        except NotFetchedError:
+            self._fetch_and_open()
+
+    def _open(self, *, may_retry: bool = True) -> None:
+        settings = portable.settings_of(self.settings)
+        self._channel = channel = starting.connect()
+        try:
             opened = self._call("open", settings, self._keep_alive)
+        except BaseException as error:
+            self._disconnect()
+            if may_retry and type(error) is LostError and not channel.has_heard:
+                return self._open(may_retry=False)  # The process was just ending, for want of a model.
+            raise
         draft, is_open, self.context_size, self.has_chat_template = opened
         if self.settings.is_draft_open:
             self.settings = replace(self.settings, draft=draft, is_draft_open=is_open)
+        return None
+
+    def _disconnect(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = self._mark = None
 
     def _fetch_and_open(self) -> None:
         """The command downloads and converts by itself, so that Ctrl-C stops that at once."""
@@ -174,12 +205,11 @@ class Client:
         raise LostError("a model could not be fetched")
 
     @contextmanager
-    def _hanging_up_if_cut(self) -> Iterator[None]:
-        """What is left of a call that was cut short must not be taken for the answer to the next."""
+    def _cancelling_if_cut(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self.disconnect()
+        except (KeyboardInterrupt, OSError):
+            self.cancel()
             raise
 
     def _say_once_that_it_stays(self) -> None:
@@ -189,56 +219,3 @@ class Client:
                 "command starts at once: `draftline stop` unloads it, and --keep-alive 0 prevents this."
             )
             records.write(mark, True)
-
-
-class WarmStream:
-    """A `Stream` from the background process. If that is lost, `again` writes the same answer here."""
-
-    def __init__(self, client: Client, again: "Callable[[], Stream]") -> None:
-        self._client, self._again = client, again
-        self._reply: Reply | None = None
-        self._own: Stream | None = None
-        self._loss: LostError | None = None
-
-    @property
-    def reply(self) -> Reply:
-        reply = self._own.reply if self._own else self._reply
-        assert reply
-        return reply
-
-    def pieces(self) -> Iterator[Piece]:
-        given: list[str] = []
-        try:
-            for kind, content in self._client.messages():
-                if kind == "piece":
-                    given.append(content.text)
-                    yield content
-                else:
-                    self._reply = content
-        except LostError as error:
-            self._loss = error
-        if self._loss:
-            self._own = self._again()
-            yield from _after("".join(given), self._own.pieces())
-
-    def close(self) -> None:
-        if self._own:
-            self._own.close()
-        elif not self._reply:
-            self._client.disconnect()
-        if self._loss:  # Only now, or it would stand in the middle of the answer.
-            self._client.note_loss(self._loss)
-
-
-def _after(given: str, pieces: Iterator[Piece]) -> Iterator[Piece]:
-    """Yields what comes after the text that has been given already."""
-    for piece in pieces:
-        if not (given.startswith(piece.text) or piece.text.startswith(given)):
-            break
-        if rest := piece.text[len(given) :]:
-            yield piece._replace(text=rest)
-        given = given[len(piece.text) :]
-    if given:
-        raise RunError(
-            "The background process was lost, and this answer cannot be repeated exactly: ask again."
-        )

@@ -36,7 +36,10 @@ class Host:
         with self._making_pool:
             from draftline.engine.pool import ModelPool
 
-            self._pool = self._pool or ModelPool()
+            # A deleted file takes room on the disk for as long as it is loaded.
+            self._pool = self._pool or ModelPool(
+                is_outdated=lambda wanted: wanted.is_stale or not self._is_reachable
+            )
             return self._pool
 
     def run(self) -> NoReturn:
@@ -50,8 +53,6 @@ class Host:
                 waits_until = 0.0
                 continue
             visits = [visit for visit in visits if visit.is_alive()]
-            if self._pool and not visits:  # A deleted file takes room on the disk while it is loaded.
-                self._pool.retire(lambda wanted: wanted.is_stale or not self._is_reachable)
             if not (visits or (self._pool and self._pool.entries) or time.monotonic() < waits_until):
                 self.end()
 

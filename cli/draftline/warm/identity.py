@@ -16,7 +16,7 @@ from draftline.placement import memory
 from draftline.storage import records
 
 _RELEVANT = re.compile(
-    r"(HOME|CC|TZ|LANG|LC_ALL|LC_CTYPE|XDG_CACHE_HOME|(?i:\w+_proxy)|REQUESTS_CA_BUNDLE|PYTHON(PATH|HOME|UTF8))$"
+    r"(HOME|CC|TZ|XDG_CACHE_HOME|(?i:\w+_proxy)|REQUESTS_CA_BUNDLE|PYTHON(PATH|HOME|UTF8))$"
     r"|(GGML|LLAMA|HF|HUGGINGFACE|HUGGING_FACE|TRANSFORMERS|SSL|LD|DYLD|OMP|GOMP|KMP|OPENBLAS|MKL)_"
     r"|(CUDA|HIP|ROCR|HSA|GPU|VK|MESA|ONEAPI|ZE|SYCL|MTL)_"
 )
@@ -51,7 +51,9 @@ def of_surroundings() -> str:
     variables = sorted((name, value) for name, value in environment().items() if _RELEVANT.match(name))
     cpus = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else None
     limits = memory.total(), resource.getrlimit(resource.RLIMIT_AS), os.getpriority(os.PRIO_PROCESS, 0)
-    return _digest(variables, cpus, limits, any(map(shutil.which, ("cc", "gcc", "clang"))))
+    return _digest(
+        variables, sys.getfilesystemencoding(), cpus, limits, any(map(shutil.which, ("cc", "gcc", "clang")))
+    )
 
 
 def _digest(*facts: object) -> str:

@@ -1,7 +1,7 @@
 """Serves one command's connection to the background process.
 
 The command sends a call, and gets notes, progress and pieces of text until `return` or `raise` ends that
-call. To stop an answer, it closes the connection.
+call. It may send `cancel` meanwhile, and then skips what it gets up to the mark that it named.
 """
 
 import logging
@@ -49,7 +49,7 @@ class Visit(Reporter):
     ) -> None:
         self._channel, self._pool, self._end_process = Channel(connection), pool, end_process
         self._sending, self._over = threading.Lock(), threading.Event()
-        self._is_busy = self._is_gone = False
+        self._is_busy = False
         self._engine: Engine | None = None
         self._stream: Stream | None = None
         self._owner, self._pieces = "", 0
@@ -59,8 +59,14 @@ class Visit(Reporter):
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             with suppress(LostError):
+                self._send("alive")
                 while True:
-                    self._answer(*self._channel.receive())
+                    name, *arguments = self._channel.receive()
+                    if name == "cancel":
+                        with self._sending:
+                            self._channel.send_mark(*arguments)
+                    else:
+                        self._answer(name, *arguments)
         finally:
             self._over.set()
             if self._engine:
@@ -90,17 +96,14 @@ class Visit(Reporter):
         self._is_busy = False
 
     def _send(self, *message: object) -> None:
-        try:
-            with self._sending:
-                self._channel.send(*message)
-        except LostError:
-            self._is_gone = True
-            if stream := self._stream:
-                stream.close()
+        with suppress(LostError), self._sending:
+            self._channel.send(*message)
 
     def _beat(self) -> None:
         beats, pieces, used = 0, 0, time.process_time()
         while not self._over.wait(_BEAT_SECONDS):
+            if (stream := self._stream) and self._channel.has_news:
+                stream.close()
             if self._is_busy:
                 self._send("alive")
             if not self._stream or pieces != self._pieces or time.process_time() - used > _STUCK_CPU_SECONDS:
@@ -122,9 +125,6 @@ class Visit(Reporter):
             settings, self._owner = replace(settings, prompt_cache=True), UnsavedOwner(secrets.token_hex())
         wanted = Wanted(settings, pair_to_load(settings, notes, may_fetch=False))
         self._engine = engine = pool.engine(wanted, notes, keep_alive)
-        self._send("alive")
-        if self._is_gone:  # Ctrl-C came during the load, so the model is not wanted after all.
-            pool.retire(lambda loaded: loaded is wanted)
         return settings.draft, settings.is_draft_open, engine.context_size, engine.has_chat_template
 
     def _on_engine(self, method: str, arguments: tuple[object, ...], options: dict[str, object]) -> object:
@@ -133,7 +133,7 @@ class Visit(Reporter):
     def _on_stream(self, prompt: Prompt, options: dict[str, object]) -> Reply:
         assert self._engine
         # Other commands' text must not change a text, nor the counts of a strategy that is repeatable.
-        shares = not self._owner and (options["accept"], options["strategy"]) == ("exact", "auto")
+        shares = bool(self._owner) or (options["accept"], options["strategy"]) == ("exact", "auto")
         try:
             with closing(
                 self._engine.stream(prompt, owner=self._owner, share_drafts=shares, **options)
@@ -158,7 +158,7 @@ class Visit(Reporter):
                 "model": wanted.settings.model,
                 "draft": draft and (str(draft.path) if is_chosen else wanted.settings.draft),
                 "pid": os.getpid(),
-                "memory_bytes": entry.pair.most_bytes,
+                "memory_bytes": entry.pair.host_bytes + entry.pair.device_bytes,
                 "seconds_left": None if entry.users else round(entry.seconds_left),
             }
             rows.append(row)

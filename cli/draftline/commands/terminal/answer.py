@@ -18,7 +18,7 @@ from draftline.text.code_blocks import first_code_block, has_whole_code_block
 
 if TYPE_CHECKING:
     from draftline.engine.stream import Stream
-    from draftline.warm.client import WarmStream
+    from draftline.warm.stream import WarmStream
 
 View = Literal["text", "markdown", "code"]
 """How the answer is shown: as it is, as rendered Markdown on a terminal, or only its first code block."""
