@@ -53,8 +53,9 @@ def answered_without_it(cause, *options):
     (note,) = (line for line in done.stderr.splitlines() if "Going on without the draft model." in line)
     reply = json.loads(done.stdout)
     assert (cause in note, "model" in reply["drafters"]) == (True, False)
-    assert reply["draft_status"] == ("none" if "auto" in options else "failed")
-    assert "auto" in options or cause in reply["draft_reason"]
+    was_chosen = "-m" not in options or cause == "cannot load"  # A search passes over a damaged file.
+    assert reply["draft_status"] == ("failed" if was_chosen else "none")
+    assert (cause in reply["draft_reason"]) == was_chosen
     return reply["tokens"]
 
 
