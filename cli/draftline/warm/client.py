@@ -42,11 +42,12 @@ class Client:
             try:
                 self._connect()
             except LostError as error:
+                self.own_engine()  # If the model is what ended the process, its error is all there is to say.
                 self.note_loss(error)
             else:
                 self._say_once_that_it_stays()
-                return
-        elif keep_alive and settings.keep_alive:
+            return
+        if keep_alive and settings.keep_alive:
             self._notes.note(f"--keep-alive changes nothing here, as {objection}.")
         self.own_engine()
 
