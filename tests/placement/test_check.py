@@ -161,7 +161,11 @@ def test_draft_auto_chooses_checks_and_says(hub, tmp_path, main_gguf, draft_gguf
     )
 
 
-def test_models_are_listed_and_removed_after_asking(hub, own_cache, tmp_path, main_gguf, draft_gguf):
+def test_models_are_listed_and_removed_after_asking(
+    hub, own_cache, tmp_path, monkeypatch, main_gguf, draft_gguf
+):
+    monkeypatch.setenv("DRAFTLINE_KEEP_SAFETENSORS", "1")
+
     def listed():
         return {row["spec"]: row["bytes"] for row in json_of("models", "list")}
 

@@ -18,12 +18,6 @@ from draftline.backend.threads import default_threads
 from draftline.errors import RunError
 from draftline.reporting import Advance
 
-# The formats that need no importance matrix.
-FORMATS = (
-    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S"),
-    *("Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
-)
-
 _TENSOR_LINE = re.compile(r"\[ *(\d+)/ *(\d+)\]")
 
 

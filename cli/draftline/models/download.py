@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,11 +34,10 @@ def download(remote: RemoteFile, repo: Path, parts: Path, advance: Advance) -> P
     Returns the file's path in its snapshot.
     """
     pointer, blob = repo / "snapshots" / remote.commit / remote.name, repo / "blobs" / remote.etag
-    lock = repo.parent / ".locks" / repo.name / f"{remote.etag}.lock"  # huggingface_hub takes the same one.
     with explained(remote.repo, remote.revision):
-        for folder in (pointer.parent, blob.parent, lock.parent, parts):
+        for folder in (pointer.parent, blob.parent, parts):
             folder.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(lock):
+        with _lock(remote, repo):
             if not (pointer.exists() or blob.exists()):
                 _complete(remote, parts / remote.etag, advance).replace(blob)
             if not pointer.exists():
@@ -52,6 +51,22 @@ def download(remote: RemoteFile, repo: Path, parts: Path, advance: Advance) -> P
             (reference := repo / "refs" / remote.revision).parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(remote.commit)
     return pointer
+
+
+def download_to(remote: RemoteFile, repo: Path, target: Path, advance: Advance) -> Path:
+    """Leaves the file out of the cache. While it is unfinished, it lies beside `target`."""
+    with explained(remote.repo, remote.revision):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(remote, repo):
+            if not target.exists():
+                _complete(remote, target.with_name(remote.etag), advance).replace(target)
+    return target
+
+
+def _lock(remote: RemoteFile, repo: Path) -> AbstractContextManager[object]:
+    path = repo.parent / ".locks" / repo.name / f"{remote.etag}.lock"  # huggingface_hub takes the same one.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return WeakFileLock(path)
 
 
 def _complete(remote: RemoteFile, part: Path, advance: Advance) -> Path:

@@ -63,6 +63,14 @@ class Repo:
     def path(self, name: str) -> Path:
         return _snapshot(self.name, self.commit) / name
 
+    @property
+    def folder(self) -> Path:
+        return _folder(self.name)
+
+    def staged(self, name: str) -> Path:
+        """Returns where a whole file waits to be converted. It counts as an unfinished download."""
+        return self.folder / _PARTS / name / f"{quote(self.commit, safe='')}-{name}"
+
     def has(self, *names: str) -> bool:
         """Whether these files are all in the cache."""
         return all(map(os.path.isfile, map(self.path, names)))
@@ -92,15 +100,18 @@ class Repo:
 
         return RemoteFile(self.name, self.revision, name).header()
 
-    def download(self, name: str, reporter: Reporter) -> Path:
+    def download(self, name: str, reporter: Reporter, to: Path | None = None) -> Path:
+        """Puts the file in the cache, or else at `to`, which must be its `staged` path."""
         if self.has(name):
             return self.path(name)
-        from draftline.models.download import download
+        from draftline.models.download import download, download_to
         from draftline.models.hub_client import RemoteFile
 
-        label, folder = f"Downloading {self.name.partition('/')[2]}/{name}", _folder(self.name)
+        label, folder = f"Downloading {self.name.partition('/')[2]}/{name}", self.folder
         with reporter.progress(label, in_bytes=True) as advance:
             remote = RemoteFile(self.name, self.revision, name)
+            if to:
+                return download_to(remote, folder, to, advance)
             return download(remote, folder, folder / _PARTS / name, advance)
 
 
@@ -109,7 +120,7 @@ def offline_by_environment() -> bool:
 
 
 def fetched_mark(repo: str, commit: str) -> Path:
-    """Returns the path of a marker that exists if draftline itself downloaded this commit's safetensors."""
+    """Returns the path of a marker that exists if draftline put this commit's safetensors in the cache."""
     return folders.cache("listings") / "fetched" / quote(f"{repo}@{commit}", safe="@")
 
 

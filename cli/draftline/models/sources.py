@@ -12,6 +12,7 @@ from draftline.models.convert import store
 from draftline.models.disk import Need
 from draftline.models.header import Header, read_model, whole_model
 from draftline.models.spec import HubSpec, LocalFile, LocalFolder, parse
+from draftline.models.staging import StagedWeights
 from draftline.reporting import Reporter
 
 MAIN_QUANTS = ("Q4_K_M", "Q8_0")
@@ -43,6 +44,9 @@ class Source:
         """Returns the disk space that `fetch` will take. The list is empty if it has nothing to do."""
         return []
 
+    def download(self, reporter: Reporter) -> None:
+        """Does the part of `fetch` that needs the network. That part works without llama.cpp."""
+
     def fetch(self, reporter: Reporter) -> Path:
         """Download or convert the model if need be."""
         return self.path
@@ -68,6 +72,9 @@ class _Download(Source):
 
     def needs(self, reporter: Reporter) -> list[Need]:
         return self._repo.needs(self._shards)
+
+    def download(self, reporter: Reporter) -> None:
+        self.fetch(reporter)
 
     def fetch(self, reporter: Reporter) -> Path:
         first, *_ = (self._repo.download(name, reporter) for name in self._shards)
@@ -97,31 +104,40 @@ class _FolderConversion(Source):
 class _RepoConversion(Source):
     def __init__(self, target: Path, repo: hub.Repo, quant: str) -> None:
         super().__init__(target)
-        self._repo, self._weights, self._quant = repo, choose.safetensors(repo.files), quant
+        self._repo, self._quant = repo, quant
+        self._weights = StagedWeights(repo, choose.safetensors(repo.files))
         self._metadata = [name for name in _METADATA_FILES if name in repo.files]
         if _SAMPLING_FILE in repo.files and not self.is_ready():
             self._metadata.append(_SAMPLING_FILE)
 
     def is_ready(self) -> bool:
-        return self._repo.has(*self._metadata, *self._weights)
+        return self._repo.has(*self._metadata) and not self._weights.missing()
 
     def header(self, reporter: Reporter) -> Header:
-        config, *_ = (self._repo.download(name, reporter) for name in self._metadata)
-        return store.predict_header(config.parent, self._repo.name, self._quant, self.path)
+        return store.predict_header(self._described_in(reporter), self._repo.name, self._quant, self.path)
 
     def needs(self, reporter: Reporter) -> list[Need]:
-        converting = store.need(sum(map(self._repo.size, self._weights)), self.header(reporter))
-        return [*self._repo.needs(self._weights), converting]
+        header = self.header(reporter)
+        self._weights.claim()  # The other model of the pair may be another quant of this repo.
+        return [*self._repo.needs(self._weights.missing()), store.need(self._weights.size(), header)]
+
+    def download(self, reporter: Reporter) -> None:
+        self._described_in(reporter)
+        self._weights.fetch(reporter)
 
     def fetch(self, reporter: Reporter) -> Path:
-        if not self._repo.has(*self._weights):
-            with suppress(OSError):
-                mark = hub.fetched_mark(self._repo.name, self._repo.commit)
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
-        config, *_ = (self._repo.download(name, reporter) for name in (*self._metadata, *self._weights))
-        store.convert(config.parent, self._weights, self._repo.name, self._quant, self.path, reporter)
+        folder = self._described_in(reporter)
+        self._weights.claim()
+        if not self.path.exists():  # Another command may have made it since.
+            weights = [str(path.absolute()) for path in self._weights.fetch(reporter)]
+            store.convert(folder, weights, self._repo.name, self._quant, self.path, reporter)
+        self._weights.release()
         return self.path
+
+    def _described_in(self, reporter: Reporter) -> Path:
+        """Returns the folder that holds all but the weights."""
+        config, *_ = (self._repo.download(name, reporter) for name in self._metadata)
+        return config.parent
 
 
 def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from draftline.backend.quantize import FORMATS, quantize
 from draftline.errors import InputError, RunError, brief
 from draftline.models.disk import Need
 from draftline.models.header import Header
 from draftline.reporting import Reporter
 from draftline.storage import folders
+
+# The formats that can be made, which are those that need no importance matrix.
+FORMATS = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S"),
+    *("Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
 
 _ORIGIN = "origin.txt"
 
@@ -62,9 +67,11 @@ def need(source_bytes: int, result: Header) -> Need:
 def convert(
     folder: Path, weights: Sequence[str], name: str, quant: str, target: Path, reporter: Reporter
 ) -> None:
+    """`weights` are the names of files in `folder`, or absolute paths."""
     # Slow to import, and of no use once a model is converted.
     from filelock import FileLock, Timeout
 
+    from draftline.backend.quantize import quantize
     from draftline.models.convert.writing import write_gguf
 
     try:
