@@ -20,6 +20,7 @@ from draftline.backend import devices, library
 library.start()
 load = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("ggml_backend_load", library.ggml()))
 assert load(os.fsencode(os.environ["BLAS"]))
+assert library.has("backend_blas_init")  # As in a portable build, libllama does not lead to this library.
 if os.environ["UNGUARDED"]:
     devices.without_accelerators = contextlib.nullcontext
 main()

@@ -257,8 +257,8 @@ def test_a_forked_child_is_told_to_make_its_own_engine(kernels, main_gguf, worke
 
 
 def test_a_build_without_rpc_gives_the_fix(main_gguf, monkeypatch):
-    library.start()
-    monkeypatch.setattr(library, "ggml", object)
+    function = library._function
+    monkeypatch.setattr(library, "_function", lambda name: None if "rpc" in name else function(name))
     with pytest.raises(InputError, match=r"scripts/setup rebuild.*GGML_RPC=on"):
         Engine(model=main_gguf, rpc="127.0.0.1:1")
 

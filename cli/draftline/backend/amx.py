@@ -38,7 +38,7 @@ def is_broken() -> bool:
 
 
 def _is_built() -> bool:
-    return bool(getattr(library.ggml(), "ggml_cpu_has_amx_int8", lambda: 0)())
+    return library.has("cpu_has_amx_int8") and bool(call("cpu_has_amx_int8", result=ctypes.c_int))
 
 
 def _try_product() -> None:

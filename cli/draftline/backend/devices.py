@@ -1,12 +1,11 @@
 """Finds the devices that can hold a model's layers: GPUs in ggml's registry, and those of workers."""
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_size_t
 from dataclasses import dataclass, field
 
 from draftline.backend import library
@@ -120,7 +119,7 @@ def cpu() -> Device:
 
 
 def require_rpc() -> None:
-    if not hasattr(library.ggml(), "ggml_backend_rpc_add_server"):
+    if not library.has("backend_rpc_add_server"):
         raise InputError(
             "This build of llama.cpp has no RPC backend, which workers need: in a clone run "
             '`scripts/setup rebuild`, or else reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_RPC=on".'
@@ -136,17 +135,10 @@ def without_accelerators() -> Iterator[None]:
     """
     with registry_lock, ExitStack() as undo:
         for backend in dict.fromkeys(map(_backend_of, _of_type(_ACCELERATOR))):
-            _keep_loaded(backend)
+            library.library_at(backend)  # If ggml opened it, unloading the backend would close it.
             call("backend_unload", backend)
             undo.callback(call, "backend_register", backend)
         yield
-
-
-def _keep_loaded(address: int) -> None:
-    """Keeps a backend's library open. If ggml opened it, unloading the backend would close it."""
-    found = (c_char_p * 4)()  # A Dl_info, which starts with the library's path.
-    if ctypes.CDLL(None).dladdr(c_void_p(address), found) and found[0]:
-        ctypes.CDLL(os.fsdecode(found[0]))
 
 
 def _disconnect(link: Link, backend: int | None) -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -60,13 +60,45 @@ def ggml() -> ctypes.CDLL:
 def start() -> None:
     llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
     ggml().ggml_set_abort_callback(_on_abort)
+    # A portable build keeps its backends in libraries of their own. Left to itself, llama.cpp would look
+    # for them in the current folder too, and run whatever it found there.
+    if not ggml().ggml_backend_reg_count():
+        ggml().ggml_backend_load_all_from_path(os.fsencode(folder()))
+    if not ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("ggml_backend_reg_by_name", ggml()))(b"CPU"):
+        raise RunError(f"{folder()} has no backend for this CPU: install llama-cpp-python again.")
     llama_cpp.llama_backend_init()
+
+
+def library_at(address: int) -> ctypes.CDLL:
+    """Opens the loaded library that holds an address. It then stays loaded, even if ggml closes it."""
+    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the library's path.
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found)
+    return ctypes.CDLL(os.fsdecode(found[0])) if found[0] else ggml()
+
+
+@cache
+def _libraries() -> list[ctypes.CDLL]:
+    """Returns ggml and its backends. In a portable build, libllama does not lead to those."""
+    start()
+    registry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("ggml_backend_reg_get", ggml()))
+    return [ggml(), *(library_at(registry(at)) for at in range(ggml().ggml_backend_reg_count()))]
+
+
+def has(name: str) -> bool:
+    """Whether this build has the function `ggml_<name>`."""
+    return _function(name) is not None
+
+
+def _function(name: str) -> Any:
+    for library in _libraries():
+        with suppress(AttributeError):
+            return library[f"ggml_{name}"]
+    return None
 
 
 def call(name: str, *arguments: object, result: Any = ctypes.c_void_p) -> Any:
     """Calls the function `ggml_<name>`. A pointer is an int, or None if it is null."""
-    start()
-    function = ggml()[f"ggml_{name}"]
+    function = _function(name)
     function.restype = result
     # ctypes would cut an int down to 32 bits. A narrower parameter reads just its part of the register.
     return function(*(ctypes.c_int64(one) if isinstance(one, int) else one for one in arguments))
