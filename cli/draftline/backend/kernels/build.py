@@ -1,4 +1,4 @@
-"""Compiles the kernels on the user's machine, against the installed ggml, so that the ABI always matches."""
+"""Compiles the kernels against the installed ggml, so that the ABI always matches, and tests a build."""
 
 import hashlib
 import os
@@ -37,12 +37,12 @@ def fingerprint(instruction_set: str = "auto") -> str:
     return digest.hexdigest()[:20]
 
 
-def compile_to(target: Path, instruction_set: str = "auto") -> None:
+def compile_to(target: Path, cpu_flags: Sequence[str]) -> None:
     """Compiles the kernels into the shared library `target`, and leaves the object files beside it."""
-    compiler = [*_compiler(), *FLAGS, *flags_for(instruction_set), f"-I{_headers()}"]
+    compiler = [*_compiler(), *FLAGS, *cpu_flags, f"-I{_headers()}"]
 
     def step(*arguments: Path | str) -> None:
-        run_step([*compiler, *map(str, arguments)], "they did not compile", "set CC to a recent gcc or clang")
+        _run([*compiler, *map(str, arguments)], "they did not compile", "set CC to a recent gcc or clang")
 
     objects = {source: target.with_name(f"{source.stem}.o") for source in sorted(SOURCES.glob("*.c"))}
     with ThreadPoolExecutor(default_threads()) as pool:
@@ -52,7 +52,13 @@ def compile_to(target: Path, instruction_set: str = "auto") -> None:
     step("-shared", *objects.values(), *linking, "-o", target)
 
 
-def run_step(command: Sequence[str], failure: str, fix: str) -> None:
+def self_test(built: Path) -> None:
+    """Runs in a child process, so that even a crash is only a failed test."""
+    test = [sys.executable, "-P", "-m", f"{__package__}.selftest", str(built)]
+    _run(test, "they failed their self-test", "please report this, and use --kernels off")
+
+
+def _run(command: Sequence[str], failure: str, fix: str) -> None:
     try:
         done = subprocess.run(
             command,

@@ -34,20 +34,74 @@ SETS = {
 }
 """For each kind of machine, the fastest is the last."""
 
+
+class Prebuilt(NamedTuple):
+    """One of the builds in a platform wheel."""
+
+    instruction_set: str
+    tuning: str | None = None
+    """The CPU that the compiler orders the instructions for. It runs on the others too."""
+    for_amd: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.instruction_set + "-amd" * self.for_amd
+
+    @property
+    def flags(self) -> list[str]:
+        tuning = [f"-mtune={self.tuning}"] if self.tuning else []
+        return [*_flags_of(self.instruction_set), *tuning, *["-msse4a"] * self.for_amd]
+
+
+PREBUILT = (
+    Prebuilt("avx2", "skylake"),
+    Prebuilt("avx2", "znver2", for_amd=True),
+    Prebuilt("avx-vnni", "alderlake"),
+    Prebuilt("avx512", "skylake-avx512"),
+    Prebuilt("avx512-vnni", "icelake-server"),
+    Prebuilt("avx512-vnni", "znver3", for_amd=True),
+    Prebuilt("neon"),
+    Prebuilt("neon-i8mm"),
+)
+"""Where an AMD CPU can use two, the later one is better."""
+
 _FEATURE_LINES = ("flags", "Features")
+
+
+def of_this_machine() -> list[str]:
+    """Returns the sets of this kind of machine, whether or not this CPU has them."""
+    machine = platform.machine().replace("arm64", "aarch64")
+    return [name for name, one in SETS.items() if one.machine == machine]
 
 
 def available() -> list[str]:
     """Returns this CPU's sets. If the system lists no features, as on macOS, it returns only the baseline."""
-    machine, words = platform.machine().replace("arm64", "aarch64"), set(cpu().split())
-    names = [name for name, one in SETS.items() if one.machine == machine]
+    names, words = of_this_machine(), set(cpu().split())
     if words.isdisjoint(_FEATURE_LINES):
         return names[:1]
     return [name for name in names if SETS[name].features <= words]
 
 
+def runs_here(build: Prebuilt) -> bool:
+    return build.instruction_set in available() and (_is_amd() or not build.for_amd)
+
+
+def prebuilt_for(name: str) -> Prebuilt:
+    """Returns the build of a set that suits this CPU best. `auto` is the best set that it has."""
+    chosen = _checked(name)
+    return [one for one in PREBUILT if one.instruction_set == chosen and runs_here(one)][-1]
+
+
 def flags_for(name: str) -> list[str]:
     """Returns the compiler's flags for a set. `auto` is the best that both the CPU and the compiler have."""
+    if SETS[chosen := _checked(name)].machine != "x86_64":
+        return _flags_of(chosen)
+    if name == "auto":
+        return ["-march=native"]
+    return [*_flags_of(chosen), "-mtune=native", *["-msse4a"] * _is_amd()]
+
+
+def _checked(name: str) -> str:
     if not (here := available()):
         raise UnavailableError(
             "draftline's kernels need Linux or macOS, on a CPU with AVX2 or with NEON's dot product",
@@ -55,13 +109,17 @@ def flags_for(name: str) -> list[str]:
         )
     if name not in ("auto", *here):
         raise UnavailableError(f"this CPU does not have {name}", f"choose {' or '.join(here)}")
-    chosen = SETS[here[-1] if name == "auto" else name]
-    if chosen.machine == "x86_64":
-        # SSE4a marks AMD's CPUs, for which spans.h uses Winograd's inner product.
-        tuning = ["-mtune=native", "-msse4a"] if "sse4a" in cpu().split() else ["-mtune=native"]
-        return ["-march=native"] if name == "auto" else [*chosen.flags, *tuning]
+    return here[-1] if name == "auto" else name
+
+
+def _flags_of(name: str) -> list[str]:
     # Every Apple processor has the dot product, and the compiler there knows it.
-    return [] if sys.platform == "darwin" else list(chosen.flags)
+    return [] if (sys.platform, name) == ("darwin", "neon") else list(SETS[name].flags)
+
+
+def _is_amd() -> bool:
+    """SSE4a marks AMD's CPUs, for which spans.h uses Winograd's inner product."""
+    return "sse4a" in cpu().split()
 
 
 @cache

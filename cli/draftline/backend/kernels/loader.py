@@ -1,13 +1,13 @@
-"""Loads the kernels, building and testing them first if this machine has not yet."""
+"""Loads the kernels: those of a platform wheel, or else a build of its own. Either is tested once."""
 
 import hashlib
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from draftline.backend.kernels import build
+from draftline.backend.kernels import build, prebuilt
 from draftline.backend.kernels.errors import UnavailableError
+from draftline.backend.kernels.instruction_sets import flags_for, prebuilt_for
 from draftline.backend.kernels.native import Kernels
 from draftline.errors import brief
 from draftline.reporting import Reporter
@@ -16,6 +16,30 @@ from draftline.storage import folders, records
 
 def load(reporter: Reporter, instruction_set: str = "auto") -> Kernels:
     fingerprint = build.fingerprint(instruction_set)
+    if not (shipped := prebuilt.path_of(prebuilt_for(instruction_set))).is_file():
+        return _load_own(reporter, instruction_set, fingerprint)
+    try:
+        return _load_shipped(reporter, shipped, fingerprint)
+    except UnavailableError as error:
+        cause = error.cause
+    except OSError as error:
+        cause = f"draftline's kernels could not be loaded ({brief(error)})"
+    with suppress(UnavailableError):
+        return _load_own(reporter, instruction_set, fingerprint)
+    raise UnavailableError(cause, "install draftline again, or install gcc or clang")
+
+
+def _load_shipped(reporter: Reporter, shipped: Path, of_machine: str) -> Kernels:
+    """It was compiled elsewhere, so it has yet to be tried on this CPU and with this build of llama.cpp."""
+    fingerprint = f"{of_machine}-{_digest(shipped)[:12]}"
+    if records.read(passed := records.path_for("kernels", "passed", fingerprint)) is not True:
+        with reporter.progress("Checking the CPU kernels"):
+            build.self_test(shipped)
+        records.write(passed, True)
+    return Kernels(shipped, fingerprint)
+
+
+def _load_own(reporter: Reporter, instruction_set: str, fingerprint: str) -> Kernels:
     cached = folders.cache("kernels") / f"{fingerprint}.so"
     # A library that is absent or fails its checksum is built. Loading a damaged one could crash the process.
     with suppress(OSError, AttributeError):
@@ -38,11 +62,9 @@ def load(reporter: Reporter, instruction_set: str = "auto") -> Kernels:
 def _build(instruction_set: str, fingerprint: str, keep_as: Path | None) -> Kernels:
     with tempfile.TemporaryDirectory(dir=keep_as and keep_as.parent) as folder:
         fresh = Path(folder) / "kernels.so"
-        build.compile_to(fresh, instruction_set)
+        build.compile_to(fresh, flags_for(instruction_set))
         kernels = Kernels(fresh, fingerprint)
-        # In a child process, so that even a crash is only a failed test.
-        test = [sys.executable, "-P", "-m", f"{__package__}.selftest", str(fresh)]
-        build.run_step(test, "they failed their self-test", "please report this, and use --kernels off")
+        build.self_test(fresh)
         if keep_as:
             records.write(keep_as.with_suffix(".sha256"), _digest(fresh))
             fresh.replace(keep_as)
