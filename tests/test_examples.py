@@ -25,6 +25,7 @@ NOT_RUN = {
     "pip ": "test_packaging.py installs it",
     "uv ": "test_packaging.py installs it",
     "scripts/test": "it is what runs this",
+    "scripts/wheels ": "it builds llama.cpp",
     "scripts/bench fresh": "it needs the real peers",
     "ssh ": "it needs a second machine",
 }
