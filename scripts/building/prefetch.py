@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from draftline.commands.app import app
+from draftline.commands.app import app_for
 from draftline.models import disk, sources
 from draftline.reporting import Advance, Reporter
 from draftline.settings.resolve import resolve
@@ -33,7 +33,7 @@ class _Lines(Reporter):
 
 
 def _settings(arguments: list[str]) -> Settings | None:
-    commands: Any = typer.main.get_command(app)
+    commands: Any = typer.main.get_command(app_for(["run"]))
     given = commands.commands["run"].make_context("run", arguments).params
     flags = {name: value for name, value in given.items() if name in OPTIONS and value not in (None, (), [])}
     return None if given["resume"] else resolve(given["profile"], flags)
