@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import permutations
 
 import pytest
 from jsonschema import Draft202012Validator, FormatChecker
@@ -121,6 +122,16 @@ CASES = {
     ),
     "any case": (TEXT | {"pattern": "(?i)^yes$"}, ["yes", "YES"], ["no"]),
     "possessive": (TEXT | {"pattern": "^(?>a|b)c++$"}, ["acc"], ["c", "a"]),
+    "a tree of optional keys": (
+        {"properties": {"b": {"items": {"$ref": "#"}, "maxItems": 2}, 'a"é': WHOLE, "$ref": {"enum": [{"$ref": "x"}]}}},
+        [{}, {'a"é': 1, "b": [{"$ref": {"$ref": "x"}, "b": []}, {}]}],
+        [{"b": [{}, {}, {}]}, {"b": [1]}],
+    ),
+    "optional keys in a tuple": (
+        {"prefixItems": [WHOLE, {"properties": {"a": WHOLE, "b": TEXT}}], "items": TEXT, "minItems": 3},
+        [[1, {"b": "", "a": 2}, "c", "d"]],
+        [[1, {}], [1, {}, 2]],
+    ),
     "huge bounds": ({"type": "number", "minimum": 5e-324, "maximum": 1.7e308}, [1, 0.5], [0, -1]),
 }
 # A plain validator does not understand these, or lets more through.
@@ -236,3 +247,16 @@ def test_white_space_is_bounded():
 
 def test_any_character_may_be_escaped():
     assert can_write(TEXT, json.dumps("é天"))
+
+
+@pytest.mark.parametrize("is_tool", [False, True])
+def test_keys_come_in_any_order_and_once_but_an_answers_required_ones_in_the_schemas(is_tool):
+    inner = {"properties": dict.fromkeys("abcd", WHOLE), "required": ["b", "d"]}
+    schema = {"properties": {"all": {"items": inner}}, "required": ["all"]}
+    start = compile_schema(json.dumps(schema), "The schema", is_object=is_tool).start()
+    for keys in {one for size in range(5) for one in permutations("aabcd", size)}:
+        pairs = ", ".join(f'"{key}": 1' for key in keys)
+        end = start.after(f'{{"all": [{{{pairs}}}]}}')
+        is_valid = {"b", "d"} <= {*keys} and len({*keys}) == len(keys)
+        assert bool(end and end.is_complete) == (is_valid and (is_tool or keys.index("b") < keys.index("d")))
+    assert not start.after('{"all": [{"b": 1, "c": 1, "a": 1, "d": 1,')

@@ -1,5 +1,6 @@
 """Compiles a JSON Schema, and follows a reply through it byte by byte."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from draftline.errors import InputError, brief
-from draftline.structured.matcher import Matcher, UnsupportedError
+from draftline.structured.matcher import Matcher, UnsupportedError, fresh_matcher
 from draftline.structured.schema.document import Schema, read_schema
 from draftline.structured.schema.guard import Guard
+from draftline.structured.schema.key_order import grammar_for
 from draftline.structured.schema.matching import compiled
 from draftline.structured.schema.narrowing import Narrowed, Narrowing
 from draftline.structured.schema.partial import Partial
@@ -113,10 +115,10 @@ class JsonPrefix(NamedTuple):
 
 @lru_cache(maxsize=512)
 def compile_schema(
-    text: str, subject: str, *, is_object: bool = False, sort_keys: bool = False
+    text: str, subject: str, *, is_object: bool = False
 ) -> CompiledSchema:
     """`subject` is what an error calls the schema. With `is_object`, it is a tool's parameters."""
-    schema, narrowing = read_schema(text, subject, is_bare=is_object), Narrowing(sort_keys=sort_keys)
+    schema, narrowing = read_schema(text, subject, is_bare=is_object), Narrowing()
     try:
         root = narrowing.value([schema, Schema(type="object")] if is_object else [schema])
         narrowing.path = "$"
@@ -125,7 +127,10 @@ def compile_schema(
         narrowed = root | {"$defs": narrowing.definitions}
         guard = Guard(schema, checks_digits=narrowing.has_long_integers)
         is_guarded = narrowing.needs_guard or narrowing.has_long_integers
-        return CompiledSchema(narrowed, compiled(narrowed), guard if is_guarded else None)
+        # A model sees a tool's schema, but not an answer's, whose author may want reasons before a verdict.
+        lark = grammar_for(narrowed, keeps_required_order=not is_object)
+        matcher = fresh_matcher(json.dumps({"grammars": [{"lark_grammar": lark}]})) if lark else compiled(narrowed)
+        return CompiledSchema(narrowed, matcher, guard if is_guarded else None)
     except RecursionError:
         cause = "it is nested too deeply, or is defined as itself"
     except (UnsupportedError, ArithmeticError, re.error) as error:

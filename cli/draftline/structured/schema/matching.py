@@ -8,12 +8,16 @@ from llguidance import LLMatcher
 
 from draftline.structured.matcher import UnsupportedError, fresh_matcher
 
-# Bounded, or a model that is kept from what it wants to say would write spaces for ever.
-_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "json_allow_general_unicode_escapes": True}
+SPACE = r"[ ]|\n[ \t]{0,20}"
+"""It is bounded, or a model that is kept from what it wants to say would write spaces for ever."""
+
+
+def with_options(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema | {"x-guidance": {"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": True}}
 
 
 def compiled(schema: dict[str, Any]) -> LLMatcher:
-    return fresh_matcher(json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": _OPTIONS}}]}))
+    return fresh_matcher(json.dumps({"grammars": [{"json_schema": with_options(schema)}]}))
 
 
 def is_possible(schema: dict[str, Any]) -> bool:

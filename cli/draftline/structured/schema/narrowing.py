@@ -37,14 +37,11 @@ _MOST_KEY_PATTERNS = 100
 
 
 class Narrowing:
-    """With `sort_keys`, properties come in alphabetical order and not in the schema's."""
-
-    def __init__(self, *, sort_keys: bool) -> None:
+    def __init__(self) -> None:
         self.needs_guard = self.has_long_integers = False
         self.definitions: dict[str, Narrowed] = {}
         self.path = "$"
         """Where the part in hand is, for an error."""
-        self._sort_keys = sort_keys
         self._known: dict[object, Narrowed] = {}
         self._with_all_of = cache(self._with_all_of)  # type: ignore[method-assign]
 
@@ -121,7 +118,7 @@ class Narrowing:
             [*named, *(key for key in listed_keys or () if isinstance(key, str)), *required]
         )
         properties = {}
-        for name in sorted(names, key=str.lower) if self._sort_keys else names:
+        for name in names:
             properties[name] = self.value(one for part in parts for one in _of_property(part, name))
             if name in required and not properties[name]:
                 return False

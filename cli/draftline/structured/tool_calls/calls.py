@@ -43,9 +43,8 @@ class CallGrammar:
             self.later += [(symbols(form.closes + form.again, tool.name), tool) for tool in tools]
         self.reasoning = reasoning and marks.in_format(reasoning)
         self.longest = 1 + max(map(len, [*self.markers, *(self.reasoning or ())]))
-        sort_keys = form.syntax == "gemma"  # As its template writes them.
         schemas = {
-            tool: compile_schema(tool.parameters, tool.subject, is_object=True, sort_keys=sort_keys)
+            tool: compile_schema(tool.parameters, tool.subject, is_object=True)
             for tool in tools
         }
         self.starts = {tool: schema.start() for tool, schema in schemas.items()}
