@@ -22,6 +22,8 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repos: dict[str, dict[str, Mapping[str, Path]]] = {}
         self.failures: dict[str, tuple[int, str]] = {}
         """The HTTP status and error code to fail with, for a repo or for one of its files as `repo/name`."""
+        self.busy_every = 0
+        """If it is set, only one request in this many is answered. The others are told to come again."""
         self.requests: list[tuple[str, str]] = []
         """The method and path of each request. A request for part of a file has the method RANGE."""
         self.seconds_per_file = 0.0
@@ -65,7 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._start(404, {})
         repo, revision, name = found[1], unquote(found[2] or "main"), unquote(found[3])
         if failure := hub.failures.get(repo) or hub.failures.get(f"{repo}/{name}"):
-            return self._start(failure[0], {"X-Error-Code": failure[1]})
+            return self._start(failure[0], {"X-Error-Code": failure[1], "Retry-After": 0})
+        if hub.busy_every and len(hub.requests) % hub.busy_every:
+            return self._start((408, 429)[len(hub.requests) % 2], {"RateLimit": '"api";r=0;t=0'})
         if (files := hub.repos.get(repo, {}).get(revision)) is None:
             return self._start(
                 404, {"X-Error-Code": "RevisionNotFound" if repo in hub.repos else "RepoNotFound"}

@@ -110,3 +110,9 @@ def test_an_unfinished_download_is_listed_and_can_be_removed(hub, model):
     (row,) = (row for row in json_of("models", "list") if row["spec"] == "o/m/Q8_0/m.gguf")
     assert (row["kind"], row["bytes"]) == ("partial", part.stat().st_size)
     assert (draftline("models", "rm", "o/m", "--yes").returncode, part.exists()) == (0, False)
+
+
+def test_a_busy_hub_is_asked_again_even_in_the_middle_of_a_download(hub, model):
+    hub.busy_every, hub.break_after = 3, model.stat().st_size // 3
+    assert Path(json_of(*PULL)["model"]).read_bytes() == model.read_bytes()
+    assert len(hub.resumed) > 1

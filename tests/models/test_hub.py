@@ -202,6 +202,8 @@ def test_offline_uses_only_the_standard_cache(hub, monkeypatch, tmp_path, main_g
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "as-if-another-program-fetched-it"))
     assert json_of("pull", "-m", "o/m", "--offline") == paths
     assert hub.requests == []
+    hub.failures["o/m"] = 503, ""
+    assert json_of("pull", "-m", "o/m") == paths
 
 
 def test_a_terminal_shows_a_progress_bar(hub, main_gguf):

@@ -1,9 +1,11 @@
 """Makes the requests to Hugging Face, and explains their failures. A warm run never imports this."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import httpx2
 import huggingface_hub as hf
@@ -14,14 +16,18 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from draftline.errors import DraftlineError, InputError, RunError, brief
 from draftline.models.header import CutShortError, Header, parse_header
 
+T = TypeVar("T")
+
 _TIMEOUT = 30
+_BUSY_SECONDS, _LONGEST_WAIT = (1, 2, 4, 8), 300
+"""The Hub counts requests in windows of five minutes."""
 _FIRST_RANGE, _MAX_HEADER_BYTES = 2**18, 2**28
 
 
 def listing(repo: str, revision: str) -> tuple[str, list[str]]:
     """Returns the revision's commit, and the names of its files."""
     with explained(repo, revision):
-        info = hf.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT)
+        info = _patiently(lambda: hf.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT))
     return info.sha or revision, [sibling.rfilename for sibling in info.siblings or ()]
 
 
@@ -32,7 +38,7 @@ class RemoteFile:
         self.repo, self.revision, self.name = repo, revision, name
         with explained(repo, revision):
             self._url = hf.hf_hub_url(repo, name, revision=revision)
-            about = hf.get_hf_file_metadata(self._url, timeout=_TIMEOUT)
+            about = _patiently(lambda: hf.get_hf_file_metadata(self._url, timeout=_TIMEOUT))
         self.commit, self.etag, self.size = about.commit_hash or "", about.etag or "", about.size or 0
         # The commit, the ETag and the name all become parts of paths, so they must be safe there.
         is_plain = all(re.fullmatch(r"\w[\w.+=-]*", part) for part in (self.commit, self.etag))
@@ -48,10 +54,19 @@ class RemoteFile:
         if span:
             headers["Range"] = f"bytes={span[0]}-{span[-1]}"
         timeout = max(hf_constants.HF_HUB_DOWNLOAD_TIMEOUT, _TIMEOUT)
-        with hf.get_session().stream(
-            "GET", self._url, headers=headers, follow_redirects=True, timeout=timeout
-        ) as response:
-            hf_raise_for_status(response)
+
+        def start() -> tuple[ExitStack, httpx2.Response]:
+            with ExitStack() as opened:
+                response = opened.enter_context(
+                    hf.get_session().stream(
+                        "GET", self._url, headers=headers, follow_redirects=True, timeout=timeout
+                    )
+                )
+                hf_raise_for_status(response)
+                return opened.pop_all(), response
+
+        opened, response = _patiently(start)
+        with opened:
             yield response
 
     def header(self) -> Header:
@@ -71,6 +86,21 @@ class RemoteFile:
             except CutShortError:
                 if not end <= len(data) < min(self.size, _MAX_HEADER_BYTES):
                     raise
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    """Asks again if the Hub is busy, after the seconds that it names or else after ever longer waits."""
+    for usual in _BUSY_SECONDS:
+        try:
+            return ask()
+        except hf_errors.HfHubHTTPError as error:
+            headers = error.response.headers
+            named = re.search(r"\bt=(\d+)\b", f"t={headers.get('Retry-After')} {headers.get('RateLimit')}")
+            seconds = int(named[1]) if named else usual
+            if error.response.status_code not in (408, 429) or seconds > _LONGEST_WAIT:
+                raise
+        time.sleep(seconds)
+    return ask()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from draftline.errors import InputError, brief, suggestion
+from draftline.errors import DraftlineError, InputError, brief, suggestion
 from draftline.models import choose, hub
 from draftline.models.convert import store
 from draftline.models.disk import Need
@@ -21,6 +21,7 @@ DRAFT_QUANTS = ("Q8_0", "Q4_K_M")
 _METADATA_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
     *("chat_template.jinja", "chat_template.json"),
+    *("1_Pooling/config.json", "modules.json"),  # Only an embedding model has these.
 )
 _SAMPLING_FILE = "generation_config.json"
 """Earlier releases did not read it, and what they fetched or converted must do without it."""
@@ -148,17 +149,28 @@ def find(name: str, preferred: Sequence[str], *, offline: bool) -> Source:
     if isinstance(spec, LocalFolder):
         return _in_folder(spec, preferred)
 
-    offline = offline or hub.offline_by_environment()
-    # The cache holds only some of a repo's files, so it may resolve a name wrongly. It is the last resort.
-    for repo in hub.Repo.remembered(spec) + (hub.Repo.in_cache(spec) if offline else []):
+    if source := _ready(hub.Repo.remembered(spec), spec, preferred):
+        return source
+    try:
+        if offline or hub.offline_by_environment():
+            raise InputError(
+                f"{name} is not on disk and draftline is offline: run `draftline pull` online first."
+            )
+        repo = hub.Repo.fetch(spec)
+    except DraftlineError:
+        # The cache holds only some of a repo's files, so it may resolve a name wrongly. It comes last.
+        if source := _ready(hub.Repo.in_cache(spec), spec, preferred):
+            return source
+        raise
+    return _in_repo(repo, spec, preferred)
+
+
+def _ready(repos: Sequence[hub.Repo], spec: HubSpec, preferred: Sequence[str]) -> Source | None:
+    for repo in repos:
         with suppress(InputError):
             if (source := _in_repo(repo, spec, preferred)).is_ready():
                 return source
-    if offline:
-        raise InputError(
-            f"{name} is not on disk and draftline is offline: run `draftline pull` online first."
-        )
-    return _in_repo(hub.Repo.fetch(spec), spec, preferred)
+    return None
 
 
 def _in_folder(spec: LocalFolder, preferred: Sequence[str]) -> Source:
