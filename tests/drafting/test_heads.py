@@ -191,8 +191,8 @@ def test_a_head_drafts_for_a_model_on_a_worker(pairs, kind, worker):
 @pytest.mark.parametrize(
     ("main", "kind", "changed", "words"),
     [
-        ("qwen2", "EAGLE-3", {}, "cannot give out the hidden states of qwen2"),
-        ("gemma3", "DFlash", {}, "cannot give out the hidden states of gemma3"),
+        ("qwen2", "EAGLE-3", {}, "cannot read the hidden states of qwen2"),
+        ("gemma3", "DFlash", {}, "cannot read the hidden states of gemma3"),
         ("llama", "EAGLE-3", {}, "reads the layers [0, 1, 2], and that model has only 0 to 1"),
         ("qwen3", "EAGLE-3", {"target_hidden_size": 512}, "states of 512 numbers"),
         ("llama", "MTP", {}, "it is for qwen35, not llama"),

@@ -9,13 +9,34 @@ from draftline.models.header import Header
 
 Kind = Literal["MTP", "EAGLE-3", "DFlash"]
 
-# For these architectures, llama.cpp can output a layer's input. Asking any other aborts the process.
+# For these architectures, llama.cpp can output a layer's input. Asking one that cannot aborts the process.
 _WITH_LAYER_INPUTS = (
     *("llama", "qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen35", "qwen35moe", "gpt-oss", "gemma4"),
     *("granite", "granitehybrid", "lfm2", "minimax-m2", "mimo2", "nemotron_h"),
+    *("granitemoe", "minicpm", "lfm2moe", "nemotron_h_moe"),
+    *(
+        "bailingmoe3",
+        "clover_moe",
+        "flint",
+        "granite_swa",
+        "graniteswitch",
+        "k2-horizon",
+        "lfm3",
+        "maion-coder",
+    ),
+    *("minimax-01", "minimax-m3", "mistral-large4", "muse-glimmer", "muse-spark", "ricursive", "zaya1"),
 )
 # For these, it can output the last hidden state.
-_WITH_LAST_STATE = ("gpt-oss", "gemma4", "qwen3next", "qwen35", "qwen35moe", "mimo2", "nemotron_h")
+_WITH_LAST_STATE = (
+    "gpt-oss",
+    "gemma4",
+    "qwen3next",
+    "qwen35",
+    "qwen35moe",
+    "mimo2",
+    "nemotron_h",
+    "nemotron_h_moe",
+)
 # In these, the MTP layer has a plain KV cache of its own.
 _WITH_MTP = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h_moe", "glm4moe", "deepseek2", "mimo2")
 _OTHER_VARIANTS = {"markov_w1.weight": "DSpark", "selector_hidden.weight": "DFlash 2"}
@@ -78,7 +99,7 @@ def _misfit(main: Header, head: Header, kind: Kind) -> str | None:
             return f"it is for {head.architecture}, not {main.architecture}"
         return None if main.architecture in _WITH_MTP else f"draftline cannot run MTP for {main.architecture}"
     if main.architecture not in _WITH_LAYER_INPUTS:
-        return f"llama.cpp cannot give out the hidden states of {main.architecture} models"
+        return f"draftline cannot read the hidden states of {main.architecture} models"
     can_read_last_state = kind == "EAGLE-3" and main.architecture in _WITH_LAST_STATE
     last = _trunk_layers(main) if can_read_last_state else _trunk_layers(main) - 1
     if not layers or not all(0 <= layer <= last for layer in layers):
