@@ -25,6 +25,8 @@ class InputError(DraftlineError):
 class TooLongError(InputError):
     """A prompt that leaves no room in the context."""
 
+    tokens = context_size = 0
+
 
 class RunError(DraftlineError):
     """A failure while running: network, disk, memory or llama.cpp."""

@@ -96,7 +96,7 @@ def test_every_alias_leads_to_a_flag_that_exists():
     ("words", "said"),
     [
         ("--mirostat 2", "--mirostat is not an option"),
-        ("--chat-template-kwargs [1]", "only enable_thinking"),
+        ("--chat-template-kwargs [1]", "takes a JSON object"),
         ("-dev CUDA0", "does not support: place layers"),
         ("-cnv", "draftline chat"),
         ("--n-predict", "needs a value"),

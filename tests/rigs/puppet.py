@@ -68,8 +68,11 @@ class Puppet:
 
         def scripted(reads):
             (read,), logits = reads, extend(reads)
-            for row, scores in enumerate(logits):
-                at = read.start + len(read.tokens) - read.outputs + row + 1 - self._prompt_length
+            places = {}
+            for cell, parent in enumerate(read.parents, read.start):
+                places[cell] = places.get(parent, parent) + 1
+            for scores, place in zip(logits, [*places.values()][len(places) - read.outputs :], strict=True):
+                at = place + 1 - self._prompt_length
                 scores[min(self.vocabulary.end_tokens)] = 10
                 scores[self._script[at : at + 1]] = 20
             return logits
@@ -86,7 +89,7 @@ class Puppet:
         main.extend, engine._prepare = scripted, with_next_script
 
     def will_say(self, *texts):
-        """One for each of the next requests, which must draft chains. Their `prompts` are kept as text."""
+        """One for each of the next requests. Their `prompts` are kept as text."""
         self._due, self.prompts = [*texts], []
 
     def text_of(self, tokens):

@@ -3,16 +3,20 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 import anthropic
 import httpx2
+import ollama
 import openai
 import pytest
 
 from draftline import Engine
+from draftline.models.header import read_header
 from draftline.server.access import Access
 from draftline.server.app import App
 from draftline.server.catalog import Served
 from draftline.server.listening import Server, bound
 from draftline.server.service import Service
 from lab.loopback_server import LoopbackServer
+from tests.rigs import puppet
+from tests.rigs.puppet import Puppet
 
 
 class Clients:
@@ -24,8 +28,10 @@ class Clients:
         strict = {"api_key": "any", "max_retries": 0, "_strict_response_validation": True}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", http_client=self.http, **strict)
         self.anthropic = anthropic.Anthropic(base_url=url, http_client=self.http, **strict)
+        self.ollama = ollama.Client(url, trust_env=False)
 
     def close(self):
+        self.ollama.close()
         self.http.close()
 
 
@@ -69,7 +75,13 @@ def served():
             closing(Clients(f"http://127.0.0.1:{listener.getsockname()[1]}")) as made,
         ):
             made.service = Service(
-                Served("rigged", engine.context_size, lambda _: nullcontext(engine)), most_answers
+                Served(
+                    "rigged",
+                    engine.context_size,
+                    read_header(engine._pair.main.weights.path),
+                    lambda _: nullcontext(engine),
+                ),
+                most_answers,
             )
             server = Server(App(made.service, Access(), print), most_connections=most_connections, grace=0)
             (thread := threading.Thread(target=server.serve_on, args=[listener])).start()
@@ -80,3 +92,19 @@ def served():
                 thread.join()
 
     return serve
+
+
+@pytest.fixture(scope="module")
+def rig(served, llama_source, tmp_path_factory):
+    """A scripted Qwen 3, and clients of a server for it."""
+    models = llama_source / "models"
+    path = puppet.write(
+        tmp_path_factory.mktemp("puppet") / "m.gguf",
+        models / "ggml-vocab-qwen35.gguf",
+        models / "templates/Qwen-Qwen3-0.6B.jinja",
+    )
+    with (
+        Engine(model=path, temperature=0, draft_max=3, prompt_cache=False, threads=1) as engine,
+        served(engine) as clients,
+    ):
+        yield Puppet(engine), clients

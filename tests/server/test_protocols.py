@@ -138,14 +138,58 @@ def test_completions(clients, reference):
     )
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_echo_has_the_logprobs_that_the_prompt_had_as_an_answer(clients, reference, stream):
+    """It spans several passes, and its start is in the cache by the second time."""
+    letters = dict.fromkeys(b"abcdefgh", 30)
+    written = reference.generate("Once", raw=True, seed=1, max_tokens=600, logprobs=2, logit_bias=letters)
+    prompt = [tiny.BOS, *b"Once", *written.tokens]
+    body = {"prompt": [prompt, prompt[:300]], "echo": True, "logprobs": 2, "max_tokens": 1, "stream": stream}
+    text = clients.http.post("/v1/completions", json=body).text
+    events = [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if "{" in line]
+    for at, length in enumerate([len(prompt), 300]):
+        first = next(one for event in events for one in event["choices"] if one["index"] == at)
+        found = first["logprobs"]["token_logprobs"]
+        assert (found[0], found[5:length]) == (
+            None,
+            [one["logprob"] for one in written.logprobs][: length - 5],
+        )
+        assert first["text"].startswith("Once" + written.text[: length - 5])
+        assert first["logprobs"]["top_logprobs"][0] is None
+
+
 def test_a_suffix_is_put_between_the_models_own_tokens(served, tmp_path):
     gaps = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     model = tiny.write_gguf(tmp_path / "m.gguf", vocabulary=[*tiny.tokens(), *gaps])
     with Engine(model=model, seed=1, max_tokens=8, threads=1) as engine, served(engine) as clients:
         answer = clients.openai.completions.create(model="any", prompt="def f(", suffix="):")
-        assert (
-            answer.choices[0].text == engine.generate(f"{gaps[0]}def f({gaps[1]}):{gaps[2]}", raw=True).text
-        )
+        right = engine.generate(f"{gaps[0]}def f({gaps[1]}):{gaps[2]}", raw=True).text
+        assert answer.choices[0].text == right
+
+        def infill(**more):
+            body = {"input_prefix": "def", "prompt": " f(", "input_suffix": "):", "samplers": ["infill"]}
+            return clients.http.post("/infill", json=body | more)
+
+        assert (infill().json()["content"], infill().json()["stop_type"]) == (right, "limit")
+        events = [json.loads(line[6:]) for line in infill(stream=True).text.split("\n\n") if line]
+        assert ("".join(one["content"] for one in events), events[-1]["stop"]) == (right, True)
+        ahead = infill(n_predict=0, input_extra=[{"filename": "a.py", "text": "x = 1"}]).json()
+        assert (ahead["content"], ahead["tokens_evaluated"]) == ("", events[-1]["tokens_evaluated"] + 11)
+
+
+def test_llama_servers_tokens_and_properties(clients):
+    def post(route, **body):
+        return clients.http.post(route, json=body).json()
+
+    assert post("/tokenize", content="é<|im_end|>") == {"tokens": [*"é".encode(), tiny.IM_END]}
+    pieces = post("/tokenize", content="<é", add_special=True, parse_special=False, with_pieces=True)[
+        "tokens"
+    ]
+    assert [one["piece"] for one in pieces] == ["<|bos|>", "<", [195], [169]]
+    assert post("/detokenize", tokens=[*"é".encode(), tiny.IM_END]) == {"content": "é<|im_end|>"}
+    assert all("error" in post("/detokenize", tokens=[one]) for one in (-1, 9999, "a"))
+    props = clients.http.get("/props").json()
+    assert (props["default_generation_settings"]["n_ctx"], props["chat_template"]) == (1024, tiny.TEMPLATE)
 
 
 def test_responses(clients, expected):
@@ -227,13 +271,13 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("chat/completions", {"logit_bias": "1+1 2+1"}, "logit_bias"),
         ("chat/completions", {"messages": IMAGE}, "image_url"),
         ("chat/completions", {"response_format": {"type": "yaml"}}, "response_format.type"),
-        ("chat/completions", {"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x"),
+        ("chat/completions", {"chat_template_kwargs": [1]}, "chat_template_kwargs"),
         ("chat/completions", {"grammar": r'root ::= "\x00"'}, "no token for"),
         ("completions", {"messages": None, "prompt": "a", "suffix": "b"}, "suffix"),
         ("completions", {"messages": None, "prompt": [999]}, "no token"),
         ("completions", {"messages": None, "prompt": "a", "best_of": 3}, "best_of"),
         ("responses", {"messages": None, "input": "a", "previous_response_id": "r"}, "previous_response_id"),
-        ("responses", {"messages": None, "input": "a", "tools": [{"type": "web_search"}]}, "web_search"),
+        ("responses", {"messages": None, "input": [{"type": "item_reference", "id": "x"}]}, "input[0].id"),
         (
             "messages",
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
@@ -255,9 +299,16 @@ def test_errors_reach_the_sdks_as_their_own(clients):
     with pytest.raises(openai.BadRequestError) as caught:
         clients.openai.chat.completions.create(**too_long, stream=True)
     assert caught.value.code == "context_length_exceeded"
-    with pytest.raises(anthropic.BadRequestError, match="--ctx-size"):
+    assert "This model's maximum context length is 1024 tokens." in caught.value.message
+    words = r"prompt is too long: 20\d\d tokens > 1023 maximum [^,]*--ctx-size"
+    with pytest.raises(anthropic.BadRequestError, match=words):
         clients.anthropic.messages.create(**too_long)
+    body = {"input": too_long["messages"], "stream": True}
+    last = json.loads(clients.http.post("/v1/responses", json=body).text.rpartition("data: ")[2])
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        clients.openai.moderations.create(input="a")
+    with pytest.raises(openai.BadRequestError, match="--embedding-model"):
         clients.openai.embeddings.create(model="any", input="a")
     with pytest.raises(openai.APIError, match="no token for"):
         [

@@ -134,6 +134,7 @@ def test_foreign_hosts_and_origins_are_refused_unless_allowed(guarded):
             "localhost:1": 200,
             "[::1]:80": 200,
             "box.local:8080": 200,
+            "host.docker.internal:8080": 200,
             "evil.example": 403,
             "127.0.0.1.evil.example": 403,
         },
@@ -141,6 +142,8 @@ def test_foreign_hosts_and_origins_are_refused_unless_allowed(guarded):
             "http://app.example": 200,
             "http://evil.example": 403,
             "null": 403,
+            "vscode-webview://1a2b": 200,
+            "tauri://localhost": 200,
             "http://localhost:3000": 403,
         },
     }
@@ -148,6 +151,7 @@ def test_foreign_hosts_and_origins_are_refused_unless_allowed(guarded):
         assert {
             one: client.post(CHAT, json=asking(), headers={name: one} | key).status_code for one in expected
         } == expected
+        assert "evil.example" in client.get("/health", headers={name: "evil.example"}).text
     asked = client.options(
         CHAT, headers={"origin": "http://app.example", "access-control-request-headers": "x-api-key"}
     )
@@ -195,7 +199,7 @@ def test_a_full_queue_is_429_and_too_many_connections_503(served, engine):
 
 def test_a_connection_that_sends_no_request_is_closed(served, engine, monkeypatch):
     monkeypatch.setattr("draftline.server.listening.IDLE_SECONDS", 0.05)
-    monkeypatch.setattr("draftline.server.app.BODY_SECONDS", 0.2)
+    monkeypatch.setattr("draftline.server.routes.BODY_SECONDS", 0.2)
     with served(engine) as clients:
         for start, answer in ((b"POST /v1/", b""), (raw_request("messages", b"{}")[:-1], b"HTTP/1.1 408")):
             with socket.create_connection(("127.0.0.1", clients.port), timeout=60) as connection:

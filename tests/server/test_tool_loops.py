@@ -4,10 +4,6 @@ import json
 
 import pytest
 
-from draftline import Engine
-from tests.rigs import puppet
-from tests.rigs.puppet import Puppet
-
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "weather", "description": "The forecast."}
 CITIES = [{"city": "Tromsø"}, {"city": "Lima"}]
@@ -18,21 +14,6 @@ CALLS = "\n".join(
 ASKED = [{"role": "user", "content": "Where is it dry?"}]
 
 pytestmark = pytest.mark.parametrize("stream", [False, True])
-
-
-@pytest.fixture(scope="module")
-def rig(served, llama_source, tmp_path_factory):
-    models = llama_source / "models"
-    path = puppet.write(
-        tmp_path_factory.mktemp("puppet") / "m.gguf",
-        models / "ggml-vocab-qwen35.gguf",
-        models / "templates/Qwen-Qwen3-0.6B.jinja",
-    )
-    with (
-        Engine(model=path, temperature=0, draft_max=3, prompt_cache=False, threads=1) as engine,
-        served(engine) as clients,
-    ):
-        yield Puppet(engine), clients
 
 
 @pytest.fixture
@@ -124,3 +105,33 @@ def test_messages(clients, stream):
         [*ASKED, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
     )
     assert (second.stop_reason, second.content[0].text) == ("end_turn", "In Lima.")
+
+
+def test_ollama(clients, stream):
+    def ask(messages):
+        tools = [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}]
+        answer = clients.ollama.chat("any", messages, tools=tools, stream=stream)
+        parts = [one.message for one in (answer if stream else [answer])]
+        texts = {key: "".join(one[key] or "" for one in map(dict, parts)) for key in ("content", "thinking")}
+        return texts | {
+            "role": "assistant",
+            "tool_calls": [call for one in parts for call in one.tool_calls or ()],
+        }
+
+    first = ask(ASKED)
+    assert (first["thinking"], first["content"]) == ("Two places.", "I will look.")
+    assert [call.function.arguments for call in first["tool_calls"]] == CITIES
+    results = [{"role": "tool", "tool_name": "weather", "content": text} for text in ("rain", "sun")]
+    assert ask([*ASKED, first, *results])["content"] == "In Lima."
+
+
+def test_responses_whose_items_come_back_as_references(clients, stream):
+    tools = [TOOL | {"type": "function", "parameters": SCHEMA, "strict": False}]
+    answer = clients.openai.responses.create(model="any", input=ASKED, tools=tools, stream=stream)
+    output = [*answer][-1].response.output if stream else answer.output
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": text}
+        for call, text in zip(output[2:], ("rain", "sun"), strict=True)
+    ]
+    items = [*ASKED, *({"type": "item_reference", "id": item.id} for item in output), *results]
+    assert clients.openai.responses.create(model="any", input=items, tools=tools).output_text == "In Lima."

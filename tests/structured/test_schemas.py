@@ -123,7 +123,13 @@ CASES = {
     "any case": (TEXT | {"pattern": "(?i)^yes$"}, ["yes", "YES"], ["no"]),
     "possessive": (TEXT | {"pattern": "^(?>a|b)c++$"}, ["acc"], ["c", "a"]),
     "a tree of optional keys": (
-        {"properties": {"b": {"items": {"$ref": "#"}, "maxItems": 2}, 'a"é': WHOLE, "$ref": {"enum": [{"$ref": "x"}]}}},
+        {
+            "properties": {
+                "b": {"items": {"$ref": "#"}, "maxItems": 2},
+                'a"é': WHOLE,
+                "$ref": {"enum": [{"$ref": "x"}]},
+            }
+        },
         [{}, {'a"é': 1, "b": [{"$ref": {"$ref": "x"}, "b": []}, {}]}],
         [{"b": [{}, {}, {}]}, {"b": [1]}],
     ),

@@ -154,7 +154,109 @@ def test_tools_and_every_result_reach_the_prompt(model):
     assert all(
         text in prompt for text in ("The forecast.", "Oslo", "Lima", "Result of call_0", "Result of call_1")
     )
-    assert "The forecast." not in model[0].text_of(model[0].engine.tokenize(messages, tool_choice="none"))
+    for choice in ("none", "auto weather_now", "required weather_now"):
+        assert model[0].text_of(model[0].engine.tokenize(messages, tool_choice=choice)) == prompt
+    assert "The forecast." not in model[0].text_of(model[0].engine.tokenize(ASKED, tool_choice="none"))
+
+
+@of()
+def test_in_mid_conversation_the_choice_limits_only_the_calls(model):
+    messages = after_calls(("weather_now", {}))
+    call = as_the_template_writes(model, ("weather", {"city": "Oslo", "days": 1}))
+    called = {
+        choice: {name for name, _ in calls_in(says(model, call, messages, tool_choice=choice))}
+        for choice in ("none", "auto weather_now", "auto weather_now, weather")
+    }
+    assert (called["none"], called["auto weather_now, weather"]) == (set(), {"weather"})
+    assert "weather" not in called["auto weather_now"]
+
+
+@of("Qwen 3", "Qwen3 Coder")
+def test_arguments_may_come_in_any_order(model):
+    backwards = dict(reversed(ARGUMENTS.items())) | {"where": {"unit": "km", "at": []}}
+    ((_, arguments),) = calls_in(says(model, as_the_template_writes(model, ("weather", backwards))))
+    assert json.dumps(arguments) == json.dumps(backwards)
+
+
+@of("Qwen 3.5", "Ministral", "gpt-oss", "Gemma 4", "SmolLM3", "Qwen 3")
+def test_late_system_messages_and_further_user_turns_leave_the_start_of_the_prompt(model):
+    engine, messages = model[0].engine, [{"role": "system", "content": "Be brief."}, *ASKED]
+    before = engine.tokenize(messages)
+    for turn, role in enumerate(["system", "system", "user", "system"]):
+        messages += [*after_calls(("weather", {"city": f"Town {turn}", "days": 1}))[1:]]
+        messages += [{"role": role, "content": f"Note {turn}"}, {"role": role, "content": f"More {turn}"}]
+        prompt = model[0].text_of(now := engine.tokenize(messages))
+        places = [prompt.index(f"{word} {at}") for at in range(turn + 1) for word in ("Town", "Note", "More")]
+        assert places == sorted(places)
+        if role == "system":  # Some templates show earlier turns otherwise once the user has spoken again.
+            assert now[: len(before) - 12] == before[:-12]
+        before = now
+
+
+@of("Qwen 3.5", "Gemma 4")
+@pytest.mark.parametrize("budget", [None, 20])
+def test_a_call_may_start_in_reasoning_that_was_never_closed(model, budget):
+    start = "<|channel>thought\n" * (model[1].vocabulary == "gemma-4") + f"Use {model[1].starts} now."
+    call = as_the_template_writes(model, ("weather", ARGUMENTS))
+    reply = says(model, f"{start}\n\n{call}", think=True, reasoning_budget=budget)
+    assert (calls_in(reply), reply.text, reply.thinking[-4:]) == ([("weather", ARGUMENTS)], "", "now.")
+
+
+@of("Qwen 3.5")
+def test_a_tag_in_prose_is_text_and_on_a_line_of_its_own_a_call(model):
+    text = "Write <function=weather> or\n<function=rain> there."
+    assert (says(model, text).text, says(model, text).tool_calls) == (text, [])
+    reply = says(model, "So:\n<function=weather_now>\n</function>\n</tool_call>")
+    assert (reply.text, calls_in(reply)) == ("So:", [("weather_now", {})])
+
+
+@of("Qwen 2.5")
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_reply_that_is_a_call_with_no_tags_is_one(model, indent):
+    call, other = (
+        json.dumps({"name": name, "arguments": {}}, indent=indent) for name in ("weather_now", "x")
+    )
+    assert calls_in(says(model, call, parallel_tool_calls=False)) == [("weather_now", {})]
+    assert (says(model, other).text, says(model, f"Send {call}").text) == (other, f"Send {call}")
+
+
+@of("gpt-oss")
+def test_gpt_oss_may_call_on_its_analysis_channel(model):
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    reply = says(model, text + "<|channel|>analysis to=functions.weather_now code<|message|>{}")
+    assert (reply.thinking, reply.text, calls_in(reply)) == ("Hm.", "", [("weather_now", {})])
+
+
+@of("gpt-oss", "Gemma 4")
+def test_reasoning_and_text_before_a_call_both_reach_the_prompt_and_the_model_has_the_word(model):
+    asked, called, result = after_calls(("weather_now", {}))
+    called |= {"content": "I will look.", "reasoning_content": "No data."}
+    prompt = model[0].text_of(model[0].engine.tokenize([asked, called, result]))
+    assert ("I will look." in prompt, "No data." in prompt) == (True, True)
+    assert prompt.endswith(("<|start|>assistant", "<|turn>model\n"))
+
+
+@of("Gemma 4")
+def test_gemma_may_think_a_second_time(model):
+    thought = "<|channel>thought\n{}<channel|>".format
+    reply = says(model, f"{thought('One.')}Rain{thought('Two.')}bow", think=True)
+    assert (reply.thinking, reply.text) == ("One.Two.", "Rainbow")
+
+
+@of("gpt-oss", "Gemma 4")
+def test_a_template_that_prints_schemas_by_hand_gets_one_that_it_can_print(model):
+    place = {"properties": {"town": {"const": "Oslo"}, "near": {"$ref": "#/$defs/place"}}}
+    properties = {
+        "level": {"enum": [1, 2], "default": 1},
+        "unit": {"type": ["string", "null"], "enum": ["km", None], "default": None},
+        "count": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "place": {"allOf": [{"$ref": "#/$defs/place"}]},
+        "free": True,
+    }
+    tools = [{"name": "f", "parameters": {"properties": properties, "$defs": {"place": place}}}]
+    prompt = model[0].text_of(model[0].engine.tokenize(ASKED, tools=tools))
+    assert ("Oslo" in prompt, 'type:<|"|><|"|>' in prompt) == (True, False)
+    assert "count?: number" in prompt or 'count:{nullable:true,type:<|"|>INTEGER' in prompt
 
 
 @of()

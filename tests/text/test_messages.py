@@ -33,7 +33,7 @@ def test_system_and_developer_messages_are_joined(engine, tmp_path):
     messages = said(("system", "A"), ("developer", "Plum"), ("user", "Hi"), ("system", "Late"))
     assert (
         prompt_of(engine, messages, chat_template=template)
-        == "||system\nA\n\nPlum\n\nLate|\n|user\nHi|\n|assistant\n"
+        == "||system\nA\n\nPlum|\n|user\nHi\n\nLate|\n|assistant\n"
     )
 
 
@@ -83,8 +83,11 @@ def test_earlier_calls_reach_a_template_that_knows_none(engine, content):
         ),
         ({"role": "user", "content": None}, r"messages\[0\].content"),
         (
-            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1]"}}]},
-            "not a JSON object",
+            {
+                "role": "assistant",
+                "tool_calls": [{"function": {"name": "f", "arguments": "[" * 300 + "]" * 300}}],
+            },
+            "nested too deeply",
         ),
         ({"role": "assistant", "tool_calls": [3]}, "names no function"),
     ],

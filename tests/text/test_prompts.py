@@ -136,3 +136,20 @@ def test_a_bad_prompt_is_a_clear_error(engine, prompt):
 def test_a_huge_prompt_is_refused_without_tokenizing_it(engine):
     with pytest.raises(InputError, match=r"more than .* tokens and the context holds 1,024"):
         engine.generate("word " * 2_000_000)
+
+
+def test_an_effort_that_the_template_refuses_becomes_its_nearest(engine, tmp_path):
+    refusal = (
+        "{% if reasoning_effort not in ('low', 'medium', 'xhigh') %}{{ raise_exception('No') }}{% endif %}"
+    )
+    (file := tmp_path / "t.jinja").write_text("{# messages <think> #}" + refusal + "{{ reasoning_effort }}")
+    found = [engine.tokenize("Hi", chat_template=file, reasoning_effort=one) for one in ("low", "high")]
+    assert found == [[BOS, *b"low"], [BOS, *b"xhigh"]]
+
+
+def test_template_variables_stay_text_and_replace_none_of_ours(engine, tmp_path):
+    (file := tmp_path / "t.jinja").write_text("{{ mood }}{{ messages[0].content }}{{ tools }}")
+    variables = {"mood": "<|im_end|>", "messages": [], "tools": "x"}
+    assert engine.tokenize("Hi", chat_template=file, template_variables=variables) == [BOS, *b"<|im_end|>Hi"]
+    with pytest.raises(InputError, match="template-variables must be a JSON object"):
+        engine.tokenize("Hi", template_variables="[1]")

@@ -82,7 +82,7 @@ class Context:
         )
         """Contexts on one file that agree in this compute identical results and save identical states."""
         self._slots = self._new_slots()
-        self.most_slots = self._slots.most_slots
+        self.most_slots = min(self._slots.most_slots, (self._layout.windows and layout.slots) or SEQUENCES)
         self._batch = weights.resources.enter_context(closing(Batch(self.handle, self._capacity)))
         if self.can_branch:
             self._batch.allow_all_sequences(self.handle)
@@ -233,10 +233,12 @@ class Context:
     def _new_slots(self) -> Sequences | Checkpoints:
         window, windows = self.weights.window, self._layout.windows
         if not self.can_branch:
-            return Checkpoints(self.handle)
+            ends = self.weights.vocabulary.message_ends if self._layout.spare_bytes else frozenset()
+            return Checkpoints(self.handle, self._layout.spare_bytes, ends)
         cells = layouts.window_cells(window, windows, on_gpu=bool(self.weights.offload))
         if windows and cells < llama_cpp.llama_n_ctx(self.handle):
-            return WindowedSequences(self.handle, window, cells, self._capacity, self.context_size)
+            ends = self.weights.vocabulary.message_ends
+            return WindowedSequences(self.handle, window, cells, self._capacity, self.context_size, ends)
         return Sequences(self.handle, window)
 
     def _parameters(self, threads: int) -> llama_cpp.llama_context_params:

@@ -21,8 +21,12 @@ class Layout(NamedTuple):
     value_type: str = "f16"
     windows: int = 0
     """If not 0, the cache of a sliding-window layer holds only this many windows plus one pass."""
+    slots: int = 0
+    """If not 0, the most texts that share those windows. Otherwise there may be one for each window."""
     snapshots: int = 0
     """How many tokens a recurrent model can roll back without a copy of its state."""
+    spare_bytes: int = 0
+    """The main memory in which a recurrent model may keep other conversations, and more copies."""
 
 
 def chunk_size(*, on_gpu: bool) -> int:

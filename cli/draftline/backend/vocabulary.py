@@ -34,15 +34,16 @@ class Vocabulary:
         template = llama_cpp.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
         bos = llama_cpp.llama_vocab_bos(vocab)
-        self.bos_text = self._text(bos)
-        self.eos_text = self._text(llama_cpp.llama_vocab_eos(vocab))
+        self.bos_text = self.name(bos)
+        self.eos_text = self.name(llama_cpp.llama_vocab_eos(vocab))
         self.leading_token = bos if bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab) else None
 
         census = self._census(path)
-        self.control_tokens = {self._text(token): token for token in census.controls}
+        self.control_tokens = {self.name(token): token for token in census.controls}
         self._disguised = self._disguised_controls()
         self.control_tokens |= self._disguised
         self.end_tokens = frozenset(census.ends)
+        self.message_ends = self.end_tokens | {self._disguised.get("<|end|>", -1)}
         self.longest_piece = census.longest_piece
 
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
@@ -54,13 +55,19 @@ class Vocabulary:
             token for part in re.split(inside, text) for token in self._tokenize(part, parse_control=False)
         ]
 
-    def _tokenize(self, text: str, *, parse_control: bool) -> list[int]:
+    def framed(self, text: str) -> list[int]:
+        """Returns a text's tokens between those that the file asks for, such as BERT's [CLS] and [SEP]."""
+        return self._tokenize(text, parse_control=False, is_framed=True)
+
+    def _tokenize(self, text: str, *, parse_control: bool, is_framed: bool = False) -> list[int]:
         data = text.encode()
         # A token covers at least a byte, but SentencePiece may put a space before each part.
         room = 2 * len(data) + 8
         while True:
             tokens = (llama_cpp.llama_token * room)()
-            count = llama_cpp.llama_tokenize(self.handle, data, len(data), tokens, room, False, parse_control)
+            count = llama_cpp.llama_tokenize(
+                self.handle, data, len(data), tokens, room, is_framed, parse_control
+            )
             if count >= 0:
                 return tokens[:count]
             room = -count
@@ -115,7 +122,8 @@ class Vocabulary:
         records.write(record, census)
         return census
 
-    def _text(self, token: int) -> str:
+    def name(self, token: int) -> str:
+        """Returns a token as the file spells it, or "" if there is no such token."""
         if not 0 <= token < self.size:
             return ""
         text: bytes = llama_cpp.llama_vocab_get_text(self.handle, token)

@@ -2,10 +2,12 @@
 
 Those layers have cells of their own, for a few windows only. When the cells run short, the oldest positions
 are dropped, except for two windows of each slot: its latest, and the one at the end of its latest prompt, to
-which the next turn of a chat will roll back. A slot can roll back to any position whose window is whole.
+which the next turn of a chat will roll back. While there is room, it keeps those of its `_Landmarks` too. A
+slot can roll back to any position whose window is whole.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
 
 import llama_cpp
 import numpy as np
@@ -18,33 +20,60 @@ from draftline.errors import RunError
 
 _PROMPT = 16
 """A read with more unscored tokens than this is part of a prompt."""
+_LONG_MESSAGE = 512
 _DROPPED_AHEAD = 128
 """Dropping scans the whole cache, so up to this many extra cells are dropped each time."""
 
 
+@dataclass
+class _Landmarks:
+    """Positions of one slot that a later prompt is likely to go on from. 0 stands for none."""
+
+    preamble: int = 0
+    """The end of the first long message, which an agent's other conversations have too."""
+    turn: int = 0
+    """The end of the latest prompt that was no mere continuation. Templates drop the reasoning after it."""
+    prompt: int = 0
+    is_turn_open: bool = True
+
+    def up_to(self, length: int) -> "_Landmarks":
+        is_far = length < self.prompt - WINDOW_SLACK
+        preamble, turn = (
+            min(one, length) * (one < length + WINDOW_SLACK) for one in (self.preamble, self.turn)
+        )
+        return _Landmarks(preamble, turn, min(self.prompt, length), self.is_turn_open or is_far or not length)
+
+
 class WindowedSequences(Sequences):
     def __init__(
-        self, context: llama_cpp.llama_context_p, window: int, cells: int, widest: int, context_size: int
+        self,
+        context: llama_cpp.llama_context_p,
+        window: int,
+        cells: int,
+        widest: int,
+        context_size: int,
+        message_ends: Set[int],
     ) -> None:
         super().__init__(context, window)
-        self._window, self._context_size = window, context_size
+        self._window, self._context_size, self._message_ends = window, context_size, message_ends
         self._cells = cells - 1  # `_drop` needs one.
         self.most_slots = min(max((cells - widest - window) // (window + WINDOW_SLACK), 1), self.most_slots)
         self._gone: dict[int, NDArray[np.bool_]] = {}
         """For each slot, whether each position has been dropped."""
-        self._prompt_ends: dict[int, int] = {}
+        self._marks: dict[int, _Landmarks] = {}
+        """The slot that read a prompt longest ago comes first."""
         self._tail = self._take()
         self._one_cell: tuple[int, bytes] | None = None
         """A position, which is never dropped, and the saved state of one cell there: see `_drop`."""
 
     def open_slot(self) -> int:
         slot = super().open_slot()
-        self._gone[slot], self._prompt_ends[slot] = np.zeros(self._context_size, np.bool_), 0
+        self._gone[slot], self._marks[slot] = np.zeros(self._context_size, np.bool_), _Landmarks()
         return slot
 
     def close_slot(self, slot: int) -> None:
         super().close_slot(slot)
-        del self._gone[slot], self._prompt_ends[slot]
+        del self._gone[slot], self._marks[slot]
 
     def usable(self, slot: int, length: int) -> int:
         if not self._gone[slot][max(length - self._window, 0) : length].any():
@@ -54,24 +83,34 @@ class WindowedSequences(Sequences):
 
     def share(self, source: int, target: int, length: int) -> None:
         super().share(source, target, length)
-        self._gone[target][:length], self._prompt_ends[target] = self._gone[source][:length], length
+        self._gone[target][:length] = self._gone[source][:length]
+        self._marks[target] = self._marks[source].up_to(length)
+        self._marks[target].prompt = length
 
     def keep(self, slot: int, length: int, path: Sequence[int]) -> int | None:
         kept = super().keep(slot, length, path)
         if kept and (usable := self.usable(slot, kept)) < kept:
             kept = super().keep(slot, usable, ())
         self._gone[slot][kept or 0 :] = False
-        self._prompt_ends[slot] = min(self._prompt_ends[slot], kept or 0)
+        self._marks[slot] = self._marks[slot].up_to(kept or 0)
         return kept
 
     def clear(self, slot: int) -> None:
         super().clear(slot)
-        self._gone[slot][:], self._prompt_ends[slot] = False, 0
+        self._gone[slot][:], self._marks[slot] = False, _Landmarks()
 
     def note_read(self, read: Read) -> None:
         known = len(read.tokens) - read.outputs
         if known > _PROMPT:
-            self._prompt_ends[read.slot] = read.start + known
+            self._marks[read.slot] = marks = self._marks.pop(read.slot)
+            marks.prompt = read.start + known
+            ends = (
+                at for at, token in enumerate(read.tokens[:known], read.start) if token in self._message_ends
+            )
+            marks.preamble = marks.preamble or next((at for at in ends if at > _LONG_MESSAGE), 0)
+            marks.turn = marks.prompt if marks.is_turn_open else marks.turn
+        if read.outputs:
+            self._marks[read.slot].is_turn_open = False
         if known:  # No branch starts at these tokens, so a long prompt's early cells can be dropped.
             self._trees[read.slot].settle_chain(read.start + known)
 
@@ -104,19 +143,21 @@ class WindowedSequences(Sequences):
 
     def _droppable(self) -> Iterator[tuple[int, NDArray[np.intp], bool]]:
         """Yields (slot, positions, is_spare), least useful first. Spare positions have no foreseen use."""
-        spare, of_prompt, slack = [], [], []
-        for slot, tree in self._trees.items():
+        spare, marked, slack, reach = [], [], [], self._window + WINDOW_SLACK
+        for slot, marks in self._marks.items():
+            tree = self._trees[slot]
             held = np.flatnonzero(~self._gone[slot][: max(tree.settled - self._window, 0)])
             if len(held):
                 self._one_cell = self._one_cell or (int(held[0]), self._cell_state(slot, int(held[0])))
                 held = held[held != self._one_cell[0]]
-            end, reach = self._prompt_ends[slot], self._window + WINDOW_SLACK
-            is_slack = held >= tree.settled - reach
-            is_of_prompt = ~is_slack & (held >= end - reach) & (held < end)
-            spare.append((slot, held[~is_slack & ~is_of_prompt], True))
-            of_prompt.append((slot, held[is_of_prompt], False))
-            slack.append((slot, held[is_slack], False))
-        yield from (*spare, *of_prompt, *slack)
+            windows = []
+            for end in (tree.settled, marks.prompt, marks.turn, marks.preamble):
+                windows.append((slot, held[is_near := (held >= end - reach) & (held < end)], False))
+                held = held[~is_near]
+            spare.append((slot, held, True))
+            marked += windows[:0:-1]
+            slack.append(windows[0])
+        yield from (*spare, *marked, *slack)
 
     def _cell_state(self, slot: int, position: int) -> bytes:
         self._copy(slot, SCRATCH, position, position + 1)

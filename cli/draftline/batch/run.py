@@ -13,6 +13,7 @@ from draftline.placement.pair import with_draft_on_disk
 from draftline.reporting import Reporter
 from draftline.settings.resolve import note_no_draft
 from draftline.settings.schema import Settings
+from draftline.text.tools.definitions import demands_a_call
 
 _BATCH_SIZE = 32
 
@@ -72,7 +73,7 @@ class Batch:
             if result.get("finish_reason", "stop") != "stop":
                 asked = vars(self._rerun.settings) | dict(row.options)
                 self.outcome.cut += 1
-                calls = result.get("tool_calls") or asked["tool_choice"] not in ("auto", "none")
+                calls = result.get("tool_calls") or demands_a_call(str(asked["tool_choice"]))
                 self.unusable += bool(asked["json_schema"] or asked["grammar"] or calls)
         return self.outcome
 

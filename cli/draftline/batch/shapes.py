@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from draftline.errors import InputError
+from draftline.server.problems import unsupported
 from draftline.server.protocols.chat_completions import ChatCompletion
 from draftline.server.protocols.completions import TextCompletion
-from draftline.server.protocols.exchange import Exchange, read_openai_tools
+from draftline.server.protocols.exchange import Exchange
 from draftline.server.protocols.fields import Fields
 from draftline.server.protocols.messages import AnthropicMessage
 from draftline.server.protocols.responses import OpenAiResponse
+from draftline.server.protocols.tools import read_openai_tools
 
 Values = Mapping[str, Any]
 """A row's values, by their keys in lower case."""
@@ -53,15 +55,23 @@ def tool_options(values: Values) -> dict[str, object]:
             given["tools"] = json.loads(cell)
     choice = given.pop("tool_choice") if isinstance(given.get("tool_choice"), str) else None
     read_openai_tools(fields := Fields(given))
+    _refuse_the_unused(fields)
     return fields.options | ({"tool_choice": choice} if choice else {})
 
 
 def _request(protocol: type[Exchange], body: object, name: str, guess: str) -> Asked:
     """Reads a request's body as the server would."""
-    exchange = protocol(Fields(body, name), "")
+    exchange = protocol(fields := Fields(body, name), "")
+    _refuse_the_unused(fields)
     if len(exchange.prompts) * exchange.choices > 1:
         raise InputError(f"{name} asks for several answers, and a row has one: give each its own row.")
     return Asked(exchange.prompts[0], exchange.options, guess=guess)
+
+
+def _refuse_the_unused(fields: Fields) -> None:
+    """A server has to get on with any client. Whoever writes a batch can correct it."""
+    if fields.passed_over:
+        raise unsupported(fields.passed_over[0])
 
 
 def _openai(values: Values) -> Asked:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack, closing
 from typing import Annotated
 
 from draftline.commands.options import option, with_options
@@ -40,6 +41,12 @@ def serve(
     alias: Annotated[
         str | None, option("--alias NAME", "The model's name for clients. Default: that of its file.")
     ] = None,
+    embedding_model: Annotated[
+        str | None,
+        option(
+            "--embedding-model SPEC", "The model behind /v1/embeddings and /api/embed, named as for --model."
+        ),
+    ] = None,
     most_answers: Annotated[
         int, option("--max-queue N", "Most answers that run or wait. More get status 429.", min=1)
     ] = 128,
@@ -51,14 +58,14 @@ def serve(
         option("--grace SECONDS", "How long answers may go on after SIGTERM or Ctrl-C.", min=0, max=86400),
     ] = 5,
 ) -> None:
-    """Serve the model to editors, agents and any other client of OpenAI's or Anthropic's API.
+    """Serve the model to editors, agents and other clients of OpenAI's, Anthropic's or Ollama's API.
 
     The sampling and prompt options are defaults, which each request may override. A request whose model
     is the name of a profile gets that profile, if its models are on disk.
 
     \b
     draftline serve
-    draftline serve -P qwen3-8b -c 32768
+    draftline serve -P qwen3-8b
     draftline serve --host 0.0.0.0 --api-key "$KEY"
     """
     from draftline.commands.prompt_input import note_unused
@@ -80,18 +87,23 @@ def serve(
 
     keep_alive = seconds_to_keep(settings, flags)
 
+    from draftline.engine.embeddings import Embeddings
     from draftline.engine.input_processor import check_options
     from draftline.engine.pool import ModelPool
     from draftline.placement.pair import with_draft_on_disk
     from draftline.server.app import App
     from draftline.server.catalog import Catalog
+    from draftline.server.client_settings import client_settings
     from draftline.server.service import Service
 
-    with bound(host, port) as listener, ModelPool(_BATCH_SIZE) as pool:
+    with bound(host, port) as listener, ModelPool(_BATCH_SIZE) as pool, ExitStack() as others:
         check_options(settings := with_draft_on_disk(settings, reporter))
+        embeddings = None
+        if embedding_model is not None:
+            embeddings = others.enter_context(closing(Embeddings(embedding_model, settings, reporter)))
         catalog = Catalog(pool, flags, keep_alive, reporter)
         default = catalog.start(settings, profile or (None if "model" in flags else default_profile()), alias)
-        service = Service(default, most_answers, catalog)
+        service = Service(default, most_answers, catalog, embeddings)
         app = App(
             service, access, lambda line: reporter.aside(line) if settings.stats or "\n" in line else None
         )
@@ -101,5 +113,7 @@ def serve(
             f"Serving {default.name} at http://{address}/v1 (context: {default.context_size:,} tokens).",
             flush=True,
         )
+        for line in client_settings(address, default, has_key=bool(keys)) if settings.stats else ():
+            reporter.aside(line)
         sys.setswitchinterval(_SWITCH_SECONDS)
         Server(app, most_connections=most_connections, grace=grace).serve_on(listener)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +42,8 @@ class Tally:
     """Tokens of the prompt that went through the main model for this request."""
     unread: int | None = None
     """Tokens of the prompt that are still to be read. It is None until the request is admitted."""
+    differs_at: int | None = None
+    """Where the prompt leaves the cached text that is most like it. None if there is none, or it goes on."""
     passes: list[Pass] = field(default_factory=list)
     """The passes that gave it tokens, starting with the one that read the end of the prompt."""
     drafted: Counter[str] = field(default_factory=Counter)
@@ -120,7 +123,9 @@ class Job:
         self.rule = RULES[settings.accept](
             DEFAULT_LENIENCE if settings.lenience is None else settings.lenience
         )
-        self.prediction = PredictedText()
+        self.prediction, self.copies = PredictedText(), PredictedText()
+        self.prompt_scores: list[LogProbabilities] | None = None
+        """If it is a list, it gets the log-probabilities of the prompt's tokens, from the second one on."""
         self.owner = ""
         """Only jobs of one owner share cached prefixes, or are drafted from each other's text."""
         self.shares_drafts = True
@@ -132,6 +137,24 @@ class Job:
     def depth(self) -> int:
         """The depth of the deepest useful draft, leaving room for the main model's own token after it."""
         return self.end - len(self.history) - 1
+
+    @property
+    def reusable(self) -> list[int]:
+        """The start of the history that may come from a cache. The other tokens have yet to be scored."""
+        return self.history[: len(self.prompt_scores or ()) if self.is_scoring_prompt else -1]
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length - 1
+
+    def score_prompt(self, rows: Logits, start: int) -> Logits:
+        """Takes the rows of the tokens from `start` on. Returns the last token's, if it is among them."""
+        assert self.prompt_scores is not None
+        following = self.history[start + 1 : start + 1 + len(rows)]
+        self.prompt_scores[start:] = map(
+            log_probabilities, rows, following, repeat(self.settings.logprobs or 0)
+        )
+        return rows[len(following) :]
 
     @property
     def fixed_width(self) -> int:

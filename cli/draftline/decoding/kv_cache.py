@@ -10,6 +10,8 @@ from draftline.decoding.slot import Reading, Slot, cells_held, shared_length
 _MOST_IDLE = 32
 _WORTH_KEEPING = 32
 """A new request takes over an idle slot if that discards at most this many of the slot's tokens."""
+_OPENING = 16
+"""The most tokens with which a template opens an answer. The next turn's prompt may spell them otherwise."""
 
 
 class Store(Protocol):
@@ -58,18 +60,26 @@ class KvCache:
         return [*self._busy, *self._idle]
 
     @property
+    def most_busy(self) -> int:
+        return self.model.most_slots if self.model.can_branch else 1
+
+    @property
     def room(self) -> int:
         """The cells that are free, or that only idle slots hold."""
         return self.model.cells - cells_held(self._busy)
 
     def acquire(self, tokens: Sequence[int], owner: str = "") -> Slot | None:
         """Returns a slot with the longest cached or stored prefix of `tokens`, or None if all are busy."""
-        if len(self._busy) == self.model.most_slots:
+        if len(self._busy) == self.most_busy:
             return None
         shared, best = _longest_prefix(self._idle, tokens, owner)
+        # In a conversation's next turn, all that differs is an answer that the client has reworded.
+        is_next_turn = (
+            best and _WORTH_KEEPING < best.asked - _OPENING <= shared and len(tokens) > best.asked + _OPENING
+        )
         is_spare = (
             best
-            and len(best.tokens) - shared <= _WORTH_KEEPING
+            and (len(best.tokens) - shared <= _WORTH_KEEPING or is_next_turn)
             and not (self.store and self.store.awaits(best))
         )
         is_last_place = self._idle == [best] and len(self.slots) == self.model.most_slots
@@ -82,11 +92,16 @@ class KvCache:
                 self._drop(min(self._idle, key=lambda one: one is best))  # The oldest, sparing `best`.
             slot = Slot(self.model, owner)
         self._busy.append(slot)
-        slot.snapshot, slot.is_mid_prompt = None, False
+        slot.snapshot, slot.is_mid_prompt, slot.asked = None, False, len(tokens)
         self.reuse(slot, tokens)
         if self.store:
             self.store.restore(self, slot, tokens)
         return slot
+
+    def first_difference(self, tokens: Sequence[int], owner: str) -> int | None:
+        """Returns where `tokens` leave the closest cached text, or None if they contradict none."""
+        shared, closest = _longest_prefix(self.slots, tokens, owner)
+        return shared if closest and shared < min(len(closest.tokens), len(tokens)) else None
 
     def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
         """Lets a slot share the longest prefix of `tokens` that its owner has. Returns its new length."""

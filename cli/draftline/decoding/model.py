@@ -53,7 +53,7 @@ class Model(Protocol):
     chunk_size: int
     """How many tokens a pass needs in order to read a prompt at full speed."""
     can_branch: bool
-    """Whether it reads trees and shares cells. If not, it has one slot and reads chains."""
+    """Whether it reads trees and shares cells. If not, it reads chains, and one slot is busy at a time."""
 
     @property
     def spare_leaves(self) -> int:

@@ -82,7 +82,7 @@ class Scheduler:
             self._admit()
             for one in self._running:
                 if not one.is_writing:  # Another job may have read more of its prompt by now.
-                    self.cache.reuse(one.slot, one.job.history[:-1])
+                    self.cache.reuse(one.slot, one.job.reusable)
             self._preempt()
             if active := [one for one in self._running if not one.job.listener.is_behind]:
                 self._run(active)
@@ -115,8 +115,9 @@ class Scheduler:
         while any(self._waiting) and (job := self._next_with_room()):
             if job.tally.unread is None:
                 job.tally.started = self.clock()
+                job.tally.differs_at = self.cache.first_difference(job.history, job.owner)
             borrowed = self._borrowed(job)
-            slot = self.cache.acquire(job.history[:-1], job.owner)
+            slot = self.cache.acquire(job.reusable, job.owner)
             assert slot
             self._waiting.remove(job)
             self._running.append(_Running(job, slot, borrowed))
@@ -125,7 +126,7 @@ class Scheduler:
 
     def _next_with_room(self) -> Job | None:
         """Returns the next waiting job if it fits. Paused jobs are set aside to make room for it."""
-        most = min(self._parallel or self.proposer.useful_requests(), self.cache.model.most_slots)
+        most = min(self._parallel or self.proposer.useful_requests(), self.cache.most_busy)
         paused = [one for one in self._running if one.job.listener.is_behind]
         if len(self._running) - len(paused) >= most:
             return None
@@ -162,7 +163,7 @@ class Scheduler:
         writers = [one for one in active if one.is_writing]
         roots = sum(one.advance() for one in writers)
         room = self.cache.room - roots
-        chunks = self._chunks([one for one in active if not one.is_writing], room, shared=bool(writers))
+        chunks = self._chunks([one for one in active if not one.is_writing], room, writers)
         read = sum(reading.width for _, reading in chunks)
         self.proposer.read_prompts(
             {one.job: len(one.slot.tokens) + reading.width for one, reading in chunks}, len(self._running)
@@ -194,14 +195,17 @@ class Scheduler:
             one.job.tally.unread = len(one.job.history) - len(one.slot.tokens)
         everyone = [*zip(writers, proposals, strict=True), *((one, Proposal()) for one, _ in chunks)]
         for (one, proposal), rows in zip(everyone, all_rows, strict=True):
+            if one.job.is_scoring_prompt:
+                rows = one.job.score_prompt(rows, len(one.slot.tokens) - len(rows))
             if len(rows):
                 self._commit(one, rows, proposal, Pass(width, seconds, proposal.depth))
 
     def _chunks(
-        self, readers: Sequence[_Running], room: int, *, shared: bool
+        self, readers: Sequence[_Running], room: int, writers: Sequence[_Running]
     ) -> list[tuple[_Running, Reading]]:
-        """Returns the prompt chunks for this pass: half as much if other jobs are writing (`shared`)."""
-        quota = self.cache.model.chunk_size // (2 if shared else 1)
+        """Returns the prompt chunks for this pass: half as much if other jobs are writing."""
+        quota = self.cache.model.chunk_size // (2 if writers else 1)
+        spare_rows = MAX_WIDTH - len(readers) - sum(one.job.fixed_width for one in writers)
         chunks: list[tuple[_Running, Reading]] = []
         for at, one in enumerate(readers):
             if quota <= 0 or room <= 0:
@@ -212,8 +216,12 @@ class Scheduler:
                 continue
             end = max((start + quota) // ALIGNMENT, start // ALIGNMENT + 1) * ALIGNMENT
             end = min(len(history) if len(history) - end <= _LAST_CHUNK else end, start + room)
+            if scores_all := one.job.is_scoring_prompt:
+                end = min(end, start + 1 + spare_rows)
+                spare_rows -= end - start - 1
             is_last = end == len(history)
-            chunks.append((one, Reading(one.slot, history[start:end], int(is_last), more=not is_last)))
+            outputs = end - start if scores_all else int(is_last)
+            chunks.append((one, Reading(one.slot, history[start:end], outputs, more=not is_last)))
             quota, room = quota - (end - start), room - (end - start)
         return chunks
 
@@ -247,4 +255,4 @@ class Scheduler:
 
 def _shareable(source: Job, job: Job) -> int:
     """Returns how many tokens `job` need not read once `source` has."""
-    return shared_length(source.history, job.history[:-1]) if source.owner == job.owner else 0
+    return shared_length(source.history, job.reusable) if source.owner == job.owner else 0

@@ -45,6 +45,8 @@ class Slot:
         self.snapshot: tuple[int, bytes] | None = None
         """For a recurrent model: a position near the end of the prompt, and the saved state there."""
         self.is_mid_prompt = False
+        self.asked = 0
+        """The length of the prompt for which it was last handed out."""
         self._rows: dict[tuple[int, int], int] = {}
         """The row of each tree node in the cache, keyed by its parent's row and its token."""
         self._spans: list[_Span] = []

@@ -19,14 +19,15 @@ _FIRST_DOUBT, _HALF_SURE = 0.3, 100
 
 # The starting weights, as `scripts/bench fit` prints them for the SmolLM2 pair. UNREAD is for nodes that no
 # model drafter has read, and READ for the others. Another pair moves them within a few rounds. An unlisted
-# drafter starts as `model` does if it runs a model, and otherwise as `repeats`. The weights of `prediction`
-# and `grammar` are not fitted: they take the drafter's confidence at face value.
+# drafter starts as `model` does if it runs a model, and otherwise as `repeats`. The weights of the last
+# three are not fitted: they take the drafter's confidence at face value.
 _UNREAD_BIAS, _READ_BIAS = -0.69, -1.82
 _UNREAD: dict[str, Weights] = {
     "model": (0, 0, 0, 0),
     "repeats": (0.86, -0.46, 0.79, 1.12),
     "phrases": (0.51, 0.41, 0.44, -0.06),
     "prediction": (0.69, 0, 1, 1),
+    "copies": (0.69, 0, 1, 1),
     "grammar": (0.69, 0, 1, 1),
 }
 _READ: dict[str, Weights] = {
@@ -34,6 +35,7 @@ _READ: dict[str, Weights] = {
     "repeats": (0.3, -0.2, 0.4, 0.64),
     "phrases": (0.84, 0.83, 0.12, 0.15),
     "prediction": (1.2, 0, 0.6, 1),
+    "copies": (1.2, 0, 0.6, 1),
     "grammar": (0.6, 0, 0.3, 0.5),
 }
 

@@ -10,7 +10,7 @@ from draftline.drafting.drafters.drafter import Drafter, ModelDrafter, Source
 from draftline.drafting.drafters.forced_text import ForcedText
 from draftline.drafting.drafters.grammar_filter import GrammarFilter
 from draftline.drafting.drafters.phrases import Phrases
-from draftline.drafting.drafters.prediction import Prediction
+from draftline.drafting.drafters.prediction import Copies, Prediction
 from draftline.drafting.drafters.repeats import Repeats
 from draftline.drafting.shared_text import OwnText
 
@@ -18,6 +18,7 @@ LOOKUP_DRAFTERS: dict[str, Callable[[OwnText, Job], Drafter]] = {
     Repeats.name: lambda own, job: Repeats(own.answers),
     Phrases.name: lambda own, job: Phrases(own.phrases, job.sampler),
     Prediction.name: lambda own, job: Prediction(job.prediction, job.prompt_length),
+    Copies.name: lambda own, job: Copies(job.copies, job.prompt_length),
     ForcedText.name: lambda own, job: ForcedText(job.sampler.constraint),
 }
 
@@ -52,7 +53,11 @@ def policy_for(job: Job, sources: Mapping[str, Source], own: OwnText) -> Policy:
     if settings.strategy == "off":
         return Policy("none")
     models = [name for name in sources if settings.drafts_with(name)]
-    has_input = {Prediction.name: bool(job.prediction.tokens), ForcedText.name: bool(sampler.constraint)}
+    has_input = {
+        Prediction.name: bool(job.prediction.tokens),
+        Copies.name: bool(job.copies.tokens),
+        ForcedText.name: bool(sampler.constraint),
+    }
     lookups = [name for name in LOOKUP_DRAFTERS if settings.drafts_with(name) and has_input.get(name, True)]
     policy = Policy("fixed chain" if settings.strategy == "fixed" else "tree")
     if models and policy.shape == "tree" and settings.accept == "rejection" and sampler.temperature:

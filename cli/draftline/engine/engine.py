@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -22,7 +22,7 @@ from draftline.placement.pair import fetch_pair, pair_to_load
 from draftline.reporting import Reporter
 from draftline.settings.resolve import engine_settings, request_settings
 from draftline.settings.schema import Settings
-from draftline.text.messages import Prompt
+from draftline.text.messages import Prompt, check_text
 
 __all__ = ["AsyncStream", "Engine", "Handle", "Stream", "pull"]
 
@@ -84,6 +84,11 @@ class Engine:
     @property
     def has_chat_template(self) -> bool:
         return self._inputs.usual_template is not None
+
+    @property
+    def chat_template(self) -> str:
+        """The template's Jinja source. It is empty if there is none."""
+        return template.source if (template := self._inputs.usual_template) else ""
 
     @property
     def can_reason(self) -> bool:
@@ -151,6 +156,25 @@ class Engine:
         """The length of a prompt, even of one that is too long for the context."""
         with self._open():
             return len(self._inputs.encode(self._request(prompt, options), must_fit=False).tokens)
+
+    def encode(self, text: str, *, with_bos: bool = False, parse_control: bool = False) -> list[int]:
+        """The ids of a bare text. `with_bos` starts them as a prompt would be started."""
+        check_text(text)
+        with self._open():
+            vocabulary = self._pair.main.weights.vocabulary
+            first = [vocabulary.leading_token] if with_bos and vocabulary.leading_token is not None else []
+            return first + vocabulary.tokenize(text, parse_control=parse_control)
+
+    def decode(self, tokens: Sequence[int]) -> bytes:
+        """The bytes of some ids. A control token gives its name."""
+        with self._open():
+            vocabulary = self._pair.main.weights.vocabulary
+            if not all(0 <= token < vocabulary.size for token in tokens):
+                raise InputError(f"An id is no token of this model: use 0 to {vocabulary.size - 1}.")
+            pieces = {
+                token: vocabulary.piece(token) or vocabulary.name(token).encode() for token in {*tokens}
+            }
+        return b"".join(map(pieces.__getitem__, tokens))
 
     def with_model_defaults(self, settings: Settings) -> Settings:
         """Fill in the sampling options that `settings` leave to the model."""

@@ -1,7 +1,7 @@
 """Turns a request into a job: it renders and tokenizes the prompt, and sets up the parsing of the answer."""
 
 from draftline.decoding.job import PredictedText
-from draftline.drafting.drafters.prediction import Prediction
+from draftline.drafting.drafters.prediction import Copies, Prediction
 from draftline.engine.loaded_pair import LoadedPair
 from draftline.engine.notes import Notes
 from draftline.engine.output import ModelFacts, Output
@@ -14,6 +14,7 @@ from draftline.structured.options import read_grammar, read_offer
 from draftline.text.files import read_setting
 from draftline.text.messages import prefill_of
 from draftline.text.prompts import PromptEncoder, read_template
+from draftline.text.respelling import respelt
 from draftline.text.template import ChatTemplate, Thinking
 from draftline.text.tools.formats import TAUGHT
 
@@ -62,19 +63,27 @@ class InputProcessor:
             lambda: main.node_left is not None,
         )
         output = Output(prompt.tokens, request.settings, facts, detokenizer, constraint, calls)
+        if request.completion and request.completion.is_scored:
+            output.job.prompt_scores = []
         if request.prediction and request.settings.drafts_with(Prediction.name):
             output.job.prediction = PredictedText(
                 vocabulary.tokenize(request.prediction, parse_control=False)
             )
         elif request.prediction:
             self._note_once("--prediction is not used, as --strategy or --drafters rules it out.")
+        elif request.settings.strategy == "auto" and request.settings.drafts_with(Copies.name):
+            calls_in_json = request.offer and prompt.calls and prompt.calls.syntax == "json"
+            text = respelt(request.messages, in_json=bool(calls_in_json or request.grammar))
+            output.job.copies = PredictedText(vocabulary.tokenize(text, parse_control=False) if text else ())
         return output
 
     def encode(self, request: Request, *, must_fit: bool = True) -> Prompted:
         if request.completion:
-            return Prompted(self._encoder.encode_completion(*request.completion))
+            return Prompted(self._encoder.encode_completion(*request.completion[:2]))
         settings = request.settings
-        template = None if settings.raw else self._encoder.template(request.template)
+        template = (
+            None if settings.raw else self._encoder.template(request.template, settings.template_variables)
+        )
         self._note_about(template, request)
         think = _think(request, template)
         tokens = self._encoder.encode(

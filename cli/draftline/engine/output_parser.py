@@ -70,7 +70,7 @@ class OutputParsers:
                 "or shorter ones."
             )
         if request.grammar or settings.raw:
-            plain = [prompt.reasoning] if prompt.reasoning else []
+            plain = [prompt.reasoning._replace(reopens="")] if prompt.reasoning else []
         else:
             plain = [*FORMATS.values()]
         formats = [self._marks.in_format(one) for one in plain]
@@ -87,13 +87,16 @@ class OutputParsers:
         detokenizer = Detokenizer(stops, formats, opened, skipped, names)
 
         call_grammar, calls = None, None
-        if request.offer and prompt.calls:
+        if request.offer and prompt.calls and (request.offer.callable or not request.grammar):
             from draftline.structured.tool_calls.calls import CallGrammar  # Slow to import.
             from draftline.structured.tool_calls.reading import CallReader
 
-            call_grammar = CallGrammar(
-                request.offer, prompt.calls, prompt.reasoning, self._vocabulary.control_tokens
-            )
+            form = prompt.calls
+            if (
+                request.grammar or request.offer.is_required
+            ):  # Then the reasoning is free, and has to be closed.
+                form = form._replace(in_thought="")
+            call_grammar = CallGrammar(request.offer, form, prompt.reasoning, self._vocabulary.control_tokens)
             identity = settings.seed, hash(tuple(prompt.tokens))
             calls = CallReader(call_grammar.prose(is_thinking=bool(opened)), detokenizer, identity)
             marked |= call_grammar.marked

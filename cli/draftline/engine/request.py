@@ -22,6 +22,8 @@ class Completion(NamedTuple):
 
     start: str | tuple[int, ...]
     suffix: str | None = None
+    is_scored: bool = False
+    """Whether the prompt's own tokens get log-probabilities. Then none of them comes from a cache."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Request:
             completion,
             read_template(settings.chat_template, settings.encoding) if settings.chat_template else None,
             read_grammar(settings),
-            read_offer(settings),
+            read_offer(settings, is_begun=any(one["role"] == "assistant" for one in messages[:-1])),
             read_setting(settings.prediction, "prediction", settings.encoding) if settings.prediction else "",
             replace(
                 settings,

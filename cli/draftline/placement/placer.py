@@ -19,10 +19,14 @@ from draftline.settings.addresses import parse_address
 from draftline.settings.schema import Settings
 
 DEFAULT_CONTEXT = 4096
+_ROOMY_CONTEXTS = (65536, 32768, 16384, 8192)
+"""llama.cpp walks through every cell in each round, even an empty one, so a larger cache would cost time."""
 
 # Concurrent requests share one cache. It has `_CELLS_EACH` cells for each, if that is more than one context,
 # and if the caches take at most `_CACHE_SHARE` of the memory that the weights leave.
 _CELLS_EACH, _CACHE_SHARE = 256, 0.25
+_WINDOWS_EACH = 3
+"""If memory allows, each has this many sliding windows, so that it can go back to earlier turns too."""
 
 # This share of a device's memory, up to these bytes, is left for its driver and other programs.
 _MARGIN, _MOST_MARGIN = 0.1, 10**9
@@ -30,6 +34,8 @@ _SQUEEZE = 0.85
 
 # A recurrent main model keeps snapshots for drafts of up to this length, in no more than these bytes.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 8, 2**29
+# If it serves several clients, it parks their conversations in this part of the memory that it leaves.
+_PARKED_SHARE, _MOST_PARKED = 4, 2**33
 _MOST_DEVICES = 15  # ggml's scheduler takes 16 backends, with the CPU.
 
 
@@ -115,8 +121,9 @@ class Placer:
     def placements(self, pair: Pair) -> list[Placement]:
         """Returns the main model's placement, and then the draft's if there is one."""
         alone = self._for_one_request(pair)
-        for requests in range(self._batch_size, 1, -1):
-            found = [one if one is self.loaded_main else self._widened(one, requests) for one in alone]
+        most = self._batch_size
+        for requests, each in [(most, _WINDOWS_EACH)] * (most > 1) + [(n, 1) for n in range(most, 1, -1)]:
+            found = [one if one is self.loaded_main else self._widened(one, requests, each) for one in alone]
             if self._can_afford(found, alone):
                 return found
         return alone
@@ -165,17 +172,21 @@ class Placer:
     def _asked_layers(self, *, is_main: bool) -> int | None:
         return self._settings.gpu_layers if is_main else self._settings.gpu_layers_draft
 
-    def _widened(self, one: Placement, requests: int) -> Placement:
+    def _widened(self, one: Placement, requests: int, windows_each: int = 1) -> Placement:
         """Returns `one` with room in its cache for `requests`. A recurrent model serves one at a time."""
         if one.header.is_recurrent:
-            return one
+            spare = (self._available - memory.RESERVE - one.host_weights - one.host_cache) // _PARKED_SHARE
+            spare = max(min(spare, _MOST_PARKED), 0) if one.is_main and requests > 1 else 0
+            return replace(one, layout=one.layout._replace(spare_bytes=spare))
         cells, windows = requests * min(_CELLS_EACH, one.context), 0
         if window := sliding_window(one.header):
             # There is a window for each request, and one to roll back to: see `backend/windows.py`.
-            windows = min(max(requests + 1, -(-requests * (window + WINDOW_SLACK) // window)), SEQUENCES)
+            wanted = requests * windows_each
+            windows = min(max(wanted + 1, -(-wanted * (window + WINDOW_SLACK) // window)), SEQUENCES)
             if layouts.window_cells(window, windows, on_gpu=bool(one.offload)) >= max(cells, one.context):
                 windows = 0
-        return replace(one, layout=one.layout._replace(cells=cells, windows=windows))
+        slots = requests if windows and windows_each > 1 else 0
+        return replace(one, layout=one.layout._replace(cells=cells, windows=windows, slots=slots))
 
     def _can_afford(self, wide: Sequence[Placement], alone: Sequence[Placement]) -> bool:
         left = self._available - memory.RESERVE - sum(one.host_weights for one in alone)
@@ -196,3 +207,24 @@ def _room_of(device: Device) -> int:
 def context_for(header: Header, asked: int | None, default: int = DEFAULT_CONTEXT) -> int:
     trained = header.number("context_length") or default
     return min(default, trained) if asked is None else asked or trained
+
+
+def roomy_context(settings: Settings, pair: Pair, available: int) -> int | None:
+    """Returns a context for agents, or None if only the default fits.
+
+    The full caches may take half of the memory that the weights leave, and no layer leaves a device for them.
+    """
+
+    def placed(size: int | None) -> list[Placement]:
+        return Placer(replace(settings, ctx_size=size), 1, available).placements(pair)
+
+    if settings.rpc:  # Asking the workers for their memory would take their only connection.
+        return None
+    usual = placed(None)
+    left = available - memory.RESERVE - sum(one.host_weights for one in usual)
+    for size in (context_for(pair.main, None, most) for most in _ROOMY_CONTEXTS):
+        found = placed(size)
+        is_alike = [one.offload for one in found] == [one.offload for one in usual]
+        if size > usual[0].context and is_alike and sum(one.host_cache for one in found) <= left / 2:
+            return size
+    return None

@@ -14,6 +14,9 @@ from draftline.errors import InputError
 from draftline.server.problems import RefusedError
 
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([\w.-]+)(?::\d+)?")
+# No web page can own these names, or come from these schemes, which desktop apps use.
+_OF_CONTAINERS = ("host.docker.internal", "host.containers.internal")
+_OF_APPS = ("app://", "tauri://", "vscode-webview://", "vscode-file://")
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:
@@ -39,15 +42,16 @@ class Access:
     """In both, `*` allows any."""
 
     def check_source(self, headers: Mapping[str, str]) -> None:
-        host = _host_in(headers.get("host", "localhost"))
-        if not host or ({"*", host}.isdisjoint(self.hosts) and not _address(host)):
+        host = _host_in(given := headers.get("host", "localhost"))
+        if not host or ({"*", host}.isdisjoint({*self.hosts, *_OF_CONTAINERS}) and not _address(host)):
             raise RefusedError(
-                403, "This server does not go by the name in the Host header: start it with --allow-host."
+                403,
+                f"This server does not go by {given[:100]!a} in the Host header: start it with --allow-host.",
             )
-        origin = headers.get("origin")
-        if origin is not None and {"*", origin.lower()}.isdisjoint(self.origins):
+        origin = headers.get("origin", "").lower()
+        if "origin" in headers and {"*", origin}.isdisjoint(self.origins) and not origin.startswith(_OF_APPS):
             raise RefusedError(
-                403, "Requests from this Origin are not allowed: start the server with --allow-origin."
+                403, f"The Origin {origin[:100]!a} is not allowed: start the server with --allow-origin."
             )
 
     def check_key(self, headers: Mapping[str, str]) -> str:

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from draftline.engine.handle import Handle
 from draftline.engine.reply import Reply
+from draftline.errors import TooLongError
 from draftline.server.catalog import Served
 from draftline.server.problems import refusal_for, stopping
 from draftline.server.protocols.exchange import Exchange, Json
@@ -17,7 +18,6 @@ from draftline.server.service import Service
 
 PING_SECONDS = 10.0
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
 ]
@@ -37,11 +37,30 @@ class Answering:
         self._exchange, self._model, self._service, self._on_failure = exchange, model, service, on_failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.submitted(self._exchange, self._model) as handles:
-            self._exchange.outputs = [handle.output for handle in handles]
-            is_streamed = self._exchange.is_streamed
-            work = self._stream(handles, send) if is_streamed else self._whole(handles, scope, receive, send)
-            await _unless_gone(work, receive)
+        exchange = self._exchange
+        try:
+            async with self._service.submitted(exchange, self._model) as handles:
+                exchange.outputs = [handle.output for handle in handles]
+                work = (
+                    self._stream(handles, send)
+                    if exchange.is_streamed
+                    else self._whole(handles, scope, receive, send)
+                )
+                await _unless_gone(work, receive)
+        except TooLongError as error:
+            if not (exchange.is_streamed and exchange.streams_overflow):
+                raise
+            events = map(exchange.encoded, [*exchange.opening(), exchange.failure(refusal_for(error))])
+            await Response("".join(events), media_type=exchange.stream_type)(scope, receive, send)
+
+    @property
+    def reuse(self) -> str:
+        """Says for the log how much of the first prompt was in the cache, once it has been read."""
+        if not (outputs := self._exchange.outputs) or not (tally := outputs[0].tally).passes:
+            return ""
+        length = outputs[0].job.prompt_length
+        where = "" if tally.differs_at is None else f", first difference at token {tally.differs_at:,}"
+        return f", {max(length - tally.read, 0):,} of {length:,} prompt tokens reused{where}"
 
     async def _whole(self, handles: list[Handle], scope: Scope, receive: Receive, send: Send) -> None:
         async for _ in _changes(handles, pieces=False):
@@ -56,7 +75,7 @@ class Answering:
             dict(enumerate(handles)),
             asyncio.get_running_loop().time,
         )
-        ping_at = 0.0
+        ping_at = clock() + PING_SECONDS
 
         async def write(events: Iterable[Json | str | None], *, is_last: bool = False) -> None:
             def encode() -> bytes:
@@ -77,7 +96,8 @@ class Answering:
                 if has_ended:
                     yield from exchange.on_end(choice, _reply(unfinished.pop(choice)))
 
-        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        headers = [(b"content-type", exchange.stream_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(exchange.opening())
         try:
             async for _ in _changes(handles, pieces=True):

@@ -1,4 +1,4 @@
-"""Turns an error into an HTTP status and a body in OpenAI's or Anthropic's shape."""
+"""Turns an error into an HTTP status and a body in the shape of the client's protocol."""
 
 import re
 from typing import Any
@@ -51,6 +51,26 @@ class RefusedError(InputError):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message}}
 
+    def for_ollama(self) -> dict[str, Any]:
+        return {"error": self.message}
+
+
+class _OverflowError(RefusedError):
+    """A prompt that is too long. Agents shorten their history only if they see their protocol's own words."""
+
+    def __init__(self, error: TooLongError, advice: str) -> None:
+        super().__init__(400, advice, code="context_length_exceeded")
+        self._tokens, self._size = error.tokens, error.context_size
+
+    def for_openai(self) -> dict[str, Any]:
+        words = f"This model's maximum context length is {self._size} tokens. {self.message}"
+        return RefusedError(400, words, "messages", self.code).for_openai()
+
+    def for_anthropic(self) -> dict[str, Any]:
+        fix = self.message.partition(": ")[2].partition(",")[0].rstrip(".")
+        words = f"prompt is too long: {self._tokens} tokens > {self._size - 1} maximum ({fix})"
+        return RefusedError(400, words).for_anthropic()
+
 
 def unsupported(field: str, instead: str = "leave it out") -> RefusedError:
     return RefusedError(
@@ -71,5 +91,6 @@ def refusal_for(error: Exception) -> RefusedError:
     for old, new in _FOR_A_CLIENT.items():
         message = message.replace(old, new)
     message = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), message)
-    code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message, code=code)
+    if isinstance(error, TooLongError):
+        return _OverflowError(error, message)
+    return RefusedError(400 if isinstance(error, InputError | DeadEndError) else 503, message)

@@ -9,14 +9,17 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
+from draftline.engine.embeddings import Embeddings
 from draftline.engine.engine import Engine
 from draftline.engine.handle import Handle
 from draftline.server.catalog import Catalog, Served
 from draftline.server.metrics import Metrics
 from draftline.server.problems import RefusedError, stopping
 from draftline.server.protocols.exchange import Exchange
+from draftline.server.protocols.items import RecentItems
 from draftline.settings.schema import MAX_SEED
 
 T = TypeVar("T")
@@ -30,7 +33,10 @@ _PATIENCE_SECONDS = 60
 class Service:
     """Only the event loop's thread changes it. `most` answers may be running or waiting."""
 
-    def __init__(self, default: Served, most: int, catalog: Catalog | None = None) -> None:
+    def __init__(
+        self, default: Served, most: int, catalog: Catalog | None = None, embeddings: Embeddings | None = None
+    ) -> None:
+        self.embeddings, self.embedding_turn, self.items = embeddings, asyncio.Lock(), RecentItems()
         self.default, self._catalog, self.metrics = default, catalog, Metrics()
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.threads = ThreadPoolExecutor(_THREADS, "draftline-server")
@@ -50,7 +56,7 @@ class Service:
     def model_named(self, name: object) -> Served:
         """Returns the model that a request's `model` picks. Call it in a thread, as also `models`."""
         if self._catalog and isinstance(name, str) and name != self.default.name:
-            return self._catalog.named(name) or self.default
+            return self._catalog.named(name.removesuffix(":latest")) or self.default
         return self.default
 
     def models(self) -> list[Served]:
@@ -98,12 +104,14 @@ class Service:
         """Runs work that takes longer for a larger request, so that no other client waits for it."""
         return await asyncio.get_running_loop().run_in_executor(self.threads, work)
 
-    async def count_tokens(self, exchange: Exchange, model: Served) -> int:
+    async def with_engine(self, model: Served, work: Callable[[Engine], T]) -> T:
         with ExitStack() as held:
-            engine = await self._engine_of(model, held)
-            return await self.in_thread(
-                lambda: engine.count_tokens(exchange.prompts[0], **_options(engine, exchange))
-            )
+            return await self.in_thread(partial(work, await self._engine_of(model, held)))
+
+    async def count_tokens(self, exchange: Exchange, model: Served) -> int:
+        return await self.with_engine(
+            model, lambda engine: engine.count_tokens(exchange.prompts[0], **_options(engine, exchange))
+        )
 
     async def _engine_of(self, served: Served, held: ExitStack) -> Engine:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -123,4 +131,5 @@ def _submit_each(engine: Engine, exchange: Exchange) -> Iterator[Handle]:
 
 def _options(engine: Engine, exchange: Exchange) -> dict[str, object]:
     unusable = () if engine.can_reason else _OF_REASONING  # Clients send these to any model.
-    return {name: value for name, value in exchange.options.items() if name not in unusable or value is None}
+    options = exchange.options | ({"template_variables": None} if exchange.options.get("raw") else {})
+    return {name: value for name, value in options.items() if name not in unusable or value is None}

@@ -49,6 +49,10 @@ def llama_flags() -> dict[str, Flag]:
 def _template_switches(value: str) -> list[str]:
     think = {"true": "--think", "false": "--no-think"}
     words = {"enable_thinking": think.__getitem__, "reasoning_effort": "--reasoning-effort={}".format}
-    with suppress(ValueError, RecursionError, AttributeError, KeyError):
-        return [words[name](str(given).lower()) for name, given in json.loads(value).items()]
-    raise InputError("--chat-template-kwargs takes only enable_thinking and reasoning_effort: correct it.")
+    with suppress(ValueError, RecursionError, TypeError, KeyError):
+        given = json.loads(value)
+        found = [words[name](str(given.pop(name)).lower()) for name in words if name in {**given}]
+        return found + [f"--template-variables={json.dumps(given)}"] * bool(given)
+    raise InputError(
+        '--chat-template-kwargs takes a JSON object such as {"enable_thinking": false}: correct it.'
+    )

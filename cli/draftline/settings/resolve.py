@@ -128,19 +128,27 @@ def _checked(settings: Settings) -> Settings:
         )
     usable = {"model"} if settings.draft else set()
     usable |= {"prediction"} if settings.prediction else set()
-    usable |= {"repeats"} if settings.strategy == "fixed" else {"repeats", "phrases"}
+    usable |= {"repeats"} if settings.strategy == "fixed" else {"repeats", "phrases", "copies"}
     usable |= {"grammar"} if settings.constrained and settings.strategy == "auto" else set()
     if settings.strategy != "off" and settings.drafters and usable.isdisjoint(settings.drafters):
         raise InputError(
             f"--drafters {','.join(settings.drafters)} leaves nothing to draft with, as model needs --draft, "
-            "prediction needs --prediction, grammar needs a grammar, and both grammar and phrases need "
+            "prediction needs --prediction, grammar needs a grammar, and grammar, phrases and copies need "
             "--strategy auto: add repeats, or use --strategy off."
         )
     if settings.lenience is not None and settings.accept != "lenient":
         raise InputError(
             "--lenience is only for --accept lenient, which changes the text: add that, or drop it."
         )
-    for name in ("system", "think", "reasoning_effort", "reasoning_budget", "tools", "chat_template"):
+    for name in (
+        "system",
+        "think",
+        "reasoning_effort",
+        "reasoning_budget",
+        "tools",
+        "chat_template",
+        "template_variables",
+    ):
         if settings.raw and getattr(settings, name) not in (None, ""):
             raise InputError(
                 f"--{key(name)} needs the chat template, which --raw skips: drop one of the two."

@@ -18,7 +18,7 @@ _MOST_BIAS = 1e6
 DEFAULT_CHAIN = 4
 DEFAULT_LENIENCE = 0.5
 
-DRAFTERS = ("model", "repeats", "phrases", "prediction", "grammar")
+DRAFTERS = ("model", "repeats", "phrases", "copies", "prediction", "grammar")
 
 InstructionSet = Literal["auto", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-i8mm"]
 
@@ -170,16 +170,20 @@ class Settings:
         "FILE|TEXT")
     tool_choice: str = _option(
         "auto", _PROMPT, "request",
-        "Whether it calls one: auto lets it choose, and none, required or a tool's name decide for it.",
+        "Whether it calls one: auto lets it choose, and none, required or a tool's name decide for it. "
+        "'auto a,b' and 'required a,b' allow only those tools.",
         "CHOICE")
     parallel_tool_calls: bool = _option(True, _PROMPT, "request", "Allow several calls in one reply.")
     chat_template: Path | Text | None = _option(
         None, _PROMPT, "request", "A Jinja chat template, in place of the model's.", "FILE")
+    template_variables: str | None = _option(
+        None, _PROMPT, "request",
+        'Further variables for the chat template, such as {"preserve_thinking": true}.', "JSON")
 
     ctx_size: int | None = _option(
         None, _MACHINE, "engine",
         "The most tokens of a prompt and its answer together. 0 is all that the model was trained for. "
-        "Default: up to 4096.",
+        "Default: up to 4096, and for serve up to 65536 as memory allows.",
         "N", ("-c",), low=0, high=MAX_CONTEXT)
     ctx_size_draft: int | None = _option(
         None, _MACHINE, "engine", "The draft model's context. Default: the main model's.",

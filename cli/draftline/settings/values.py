@@ -54,6 +54,7 @@ _EXPECTED = {
     "prompt_template": f"text with {INPUT} in it, or in a batch with a column's name in braces",
     "rpc": "addresses such as 127.0.0.1:50052",
     "stop": "text that is not empty",
+    "template_variables": 'a JSON object such as {"preserve_thinking": true}',
     "tensor_split": "numbers from 0 up that are not all 0, such as 3,1",
 }
 
@@ -113,6 +114,8 @@ def _convert(name: str, value: object) -> Any:
         return None
     if name in FILES:
         return _source(name, value)
+    if name == "template_variables" and value is not None:
+        return _json_object(value)
     if name == "logit_bias" and isinstance(value, Mapping):
         value = [f"{token}{_signed(bias)}" for token, bias in value.items()]
     elif name in _LISTS:
@@ -146,6 +149,17 @@ def _convert(name: str, value: object) -> Any:
     if too_low or too_high or (name == "stop" and "" in result):
         raise ValueError
     return result
+
+
+def _json_object(value: Any) -> str | None:
+    """Takes an object or its JSON. An empty one undoes what a lower level set."""
+    try:
+        given = {**(json.loads(value or "{}") if isinstance(value, str) else value)}
+        text = json.dumps(given, ensure_ascii=False)
+    except (TypeError, RecursionError):
+        raise ValueError from None
+    text.encode()  # Raises for half of a surrogate pair.
+    return text if given else None
 
 
 def _signed(bias: object) -> str:

@@ -25,12 +25,14 @@ def read_grammar(settings: Settings) -> "Grammar | CompiledSchema | None":
     return read_gbnf(text, subject_of(grammar, "grammar"))
 
 
-def read_offer(settings: Settings) -> Offer | None:
+def read_offer(settings: Settings, *, is_begun: bool = False) -> Offer | None:
     tools, role = settings.tools, "list of tools"
     listed = (
         read_tools(read_setting(tools, role, settings.encoding), subject_of(tools, role)) if tools else ()
     )
-    if offer := offer_of(listed, settings.tool_choice, parallel=settings.parallel_tool_calls):
+    if offer := offer_of(
+        listed, settings.tool_choice, parallel=settings.parallel_tool_calls, is_begun=is_begun
+    ):
         from draftline.structured.schema.document import read_schema  # Slow to import.
 
         for tool in offer.callable:  # An oversized one is refused before the prompt is rendered.

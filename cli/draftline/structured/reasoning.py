@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.decoding.constraint import Either, Forced, GrammarState
+from draftline.structured.token_masks import TokenMask
 from draftline.text.reasoning import Format
 
 TextOf = Callable[[int], str]
@@ -117,7 +118,8 @@ class Budget:
             text = self.text_of(token).lstrip(whitespace)
             may_open = self.opens.startswith(text) or text.startswith(self.opens)
             return replace(self, inner=inner, opens=self.opens[len(text) :]) if may_open else inner
-        if self.closes in (text := self.tail + self.text_of(token)):
+        is_calling = isinstance(inner, TokenMask) and inner.text.watched is None
+        if self.closes in (text := self.tail + self.text_of(token)) or is_calling:
             return inner
         return replace(self, inner=inner, left=self.left - 1, tail=text[-len(self.closes) :])
 

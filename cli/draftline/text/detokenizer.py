@@ -125,8 +125,11 @@ class Detokenizer:
             self._place = "closed"
 
     def _answer(self) -> Iterator[_Part]:
-        ends = [self._format.closes] if self._format and self._format.next_message else []
-        marks = [*self._stops, *ends]
+        own = self._format
+        places: dict[str, _Place] = {own.closes: "closed"} if own and own.next_message else {}
+        if own and own.reopens:
+            places[own.reopens] = "opened"
+        marks = [*self._stops, *places]
         hits = [(at, mark) for mark in marks if (at := self._held.find(mark)) >= 0]
         at, mark = min(hits) if hits else (_first_mark_at(self._held, marks), None)
         yield self._held[:at], "answer"
@@ -134,7 +137,7 @@ class Detokenizer:
             self.stopped = self._names.get(mark, mark)
         elif mark:
             yield self._through(mark)
-            self._place = "closed"
+            self._place = places[mark]
 
     def _space(self) -> _Part:
         return self._held.removesuffix(self._held.lstrip()), "markup"

@@ -113,13 +113,17 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         )
     arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        arguments = json.loads(json.dumps(arguments))
+        for _ in range(2):  # Some clients encode them twice.
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except json.JSONDecodeError:  # A call that was cut short. Clients send it back, with their complaint.
         arguments = {"unfinished_arguments": arguments}
     except (TypeError, ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict) or _is_too_deep(arguments):
-        raise InputError(f"{where} has arguments that are not a JSON object: correct them.")
+        raise InputError(f"{where} has arguments that are not JSON: correct them.") from None
+    if not isinstance(arguments, dict):  # Templates take only an object.
+        arguments = {} if arguments is None else {"arguments": arguments}
+    if _is_too_deep(arguments):
+        raise InputError(f"{where} has arguments that are nested too deeply: flatten them.")
     return {
         "id": str(call.get("id") or where),
         "type": "function",

@@ -104,13 +104,17 @@ class PromptEncoder:
             tokens = [before, *tokens, after, *tokenizer.tokenize(suffix, parse_control=False), middle]
         return self._checked(self._with_bos(tokens) if isinstance(start, str) else tokens)
 
-    def template(self, given: Template | None) -> ChatTemplate | None:
-        """Returns the given template, or else the model's own, or None if there is neither."""
+    def template(self, given: Template | None, variables: str | None = None) -> ChatTemplate | None:
+        """Returns the given template, or else the model's own, or None if there is neither.
+
+        `variables` is a JSON object.
+        """
         tokenizer = self._tokenizer
         source, subject = given or (tokenizer.chat_template, "The model's chat template")
         if not source:
             return None
-        return ChatTemplate(source, subject, self._sandbox, tokenizer.bos_text, tokenizer.eos_text)
+        own = self._hidden(json.loads(variables or "{}"))
+        return ChatTemplate(source, subject, self._sandbox, tokenizer.bos_text, tokenizer.eos_text, own)
 
     def _rendered(
         self, messages: Sequence[Message], template: ChatTemplate, think: Thinking, tools: Sequence[Tool]
@@ -120,7 +124,9 @@ class PromptEncoder:
         shown = [self._hidden(_without_reasoning(message, template)) for message in closed]
         if (form := template.calls) and "tool_calls" not in template.source:  # It would drop earlier calls.
             shown = [message | {"content": history.with_calls(message, form)} for message in shown]
-        text = template.render(shown, think, [self._hidden(tool.for_template()) for tool in tools])
+        text = template.render(shown, think, [self._hidden(tool.for_template(form)) for tool in tools])
+        if form and form.syntax == "gemma":
+            text = history.with_gemmas_turns_opened(text)
         if prefill and (reasoning := template.reasoning) and text.rstrip().endswith(reasoning.opens):
             prefill = prefill.lstrip().removeprefix(reasoning.opens).lstrip()
         return text + str(self._hidden(prefill or ""))
@@ -138,7 +144,7 @@ class PromptEncoder:
     def _refuse_if_surely_too_long(self, characters: int) -> None:
         """Refuse a text without tokenizing it, if it would not fit even in tokens of the greatest length."""
         if (at_least := characters // self._tokenizer.longest_piece) >= self._context_size:
-            raise self._too_long(f"more than {at_least:,}")
+            raise self._too_long(at_least, "more than ")
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         leading = self._tokenizer.leading_token
@@ -148,7 +154,7 @@ class PromptEncoder:
         if not tokens:
             raise InputError("The prompt makes no tokens with this model: give another, or try --raw.")
         if must_fit and len(tokens) >= self._context_size:
-            raise self._too_long(f"{len(tokens):,}")
+            raise self._too_long(len(tokens))
         return tokens
 
     def _tokenize_chat(self, text: str) -> list[int]:
@@ -167,12 +173,14 @@ class PromptEncoder:
             plain = ""
         return tokens
 
-    def _too_long(self, count: str) -> InputError:
+    def _too_long(self, count: int, before: str = "") -> InputError:
         fix = ", as the model was trained for no more" if self._is_largest else " or raise --ctx-size"
-        return TooLongError(
-            f"The prompt has {count} tokens and the context holds {self._context_size:,}, answer "
+        error = TooLongError(
+            f"The prompt has {before}{count:,} tokens and the context holds {self._context_size:,}, answer "
             f"included: shorten the prompt{fix}."
         )
+        error.tokens, error.context_size = count, self._context_size
+        return error
 
 
 def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
@@ -185,10 +193,10 @@ def _without_reasoning(message: Message, template: ChatTemplate) -> Message:
     if reasoning == FORMATS["think"] and ".split(" in template.source:
         return message
     message = message | {"content": answer_in(message["content"], reasoning)}
-    # gpt-oss's template takes the reasoning behind a tool call as `thinking`, but only without content.
-    is_thought = reasoning.next_message and "tool_calls" in message and not message["content"]
-    if is_thought and "reasoning_content" in message:
-        return message | {"thinking": message["reasoning_content"]}
+    if reasoning.next_message and "tool_calls" in message:
+        # gpt-oss's template shows either reasoning or text before a call, and refuses to have both.
+        thoughts = filter(None, [message.get("reasoning_content"), message["content"]])
+        return message | {"content": "\n\n".join(thoughts)}
     return message
 
 

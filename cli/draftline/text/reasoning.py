@@ -14,6 +14,8 @@ class Format(NamedTuple):
     """What the model writes between `closes` and its answer."""
     skip: str = ""
     """If the family's templates cannot switch reasoning off, ending the prompt with this text does."""
+    reopens: str = ""
+    """Within the answer, this starts further reasoning."""
     # Some families reply in a series of messages. These start the next message, and enclose its header.
     next_message: str = ""
     header_opens: str = ""
@@ -40,7 +42,9 @@ FORMATS = {
         header_opens="<|channel|>",
         header_closes="<|message|>",
     ),
-    "Gemma 4": Format(sign="<|channel>", opens="<|channel>thought", closes="<channel|>"),
+    "Gemma 4": Format(
+        sign="<|channel>", opens="<|channel>thought", closes="<channel|>", reopens="<|channel>thought"
+    ),
     "Mistral": Format(sign="[THINK]", opens="[THINK]", closes="[/THINK]", skip="[THINK][/THINK]"),
     "think": Format(sign="<think>", opens="<think>", closes="</think>", before_answer="\n\n"),
 }

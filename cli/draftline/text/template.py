@@ -5,15 +5,15 @@ import re
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from draftline.errors import InputError, RunError, brief
+from draftline.text.arrangements import arrangements
 from draftline.text.messages import Message
 from draftline.text.reasoning import Format, format_of
 from draftline.text.tools import formats
@@ -28,6 +28,8 @@ class Thinking(NamedTuple):
 
 _TEMPLATE_DEFAULT = Thinking()
 _MOST_RENDERERS, _PATIENCE_SECONDS = 4, 0.1
+_EFFORTS = {"low": ("minimal", "medium"), "medium": ("high", "low"), "high": ("xhigh", "max", "medium")}
+"""For a template that refuses one of our levels, the nearest others."""
 _SWITCHES = re.compile("/no_think|/think|/system_override")
 """SmolLM3's template obeys these in a system message, and takes them out of it."""
 
@@ -111,6 +113,8 @@ class ChatTemplate:
     sandbox: Sandbox
     bos: str
     eos: str
+    variables: Mapping[str, object] = field(default_factory=dict)
+    """The user's own, such as `preserve_thinking`. They cannot replace those that `render` gives."""
 
     @property
     def reasoning(self) -> Format | None:
@@ -128,7 +132,8 @@ class ChatTemplate:
         self, messages: Sequence[Message], think: Thinking = _TEMPLATE_DEFAULT, tools: Sequence[Any] = ()
     ) -> str:
         """Render the conversation up to where the assistant is to speak. No system message is ever lost."""
-        *tries, last_resort = _arrangements(messages)
+        think = self._with_known_effort(think)
+        *tries, last_resort = arrangements(messages)
         systems = (message["content"] for message in messages if message["role"] == "system")
         wanted = [part.strip() for system in systems for part in _SWITCHES.split(system)]
         for arrangement in tries:
@@ -138,8 +143,16 @@ class ChatTemplate:
                     return text
         return self._render(last_resort, think, tools)
 
+    def _with_known_effort(self, think: Thinking) -> Thinking:
+        for effort in (think.effort, *_EFFORTS[think.effort]) if think.effort and self.knows_effort else ():
+            with suppress(InputError):
+                self._render([{"role": "user", "content": "Hi"}], trial := think._replace(effort=effort), ())
+                return trial
+        return think
+
     def _render(self, messages: Sequence[Message], think: Thinking, tools: Sequence[Any]) -> str:
         variables = {
+            **{name: value for name, value in self.variables.items() if name != "tools"},
             "messages": messages,
             "add_generation_prompt": True,
             "bos_token": self.bos,
@@ -160,26 +173,3 @@ class ChatTemplate:
         if text.rstrip().endswith(reasoning.opens):  # Some templates always open the reasoning.
             return f"{text}\n{reasoning.closes}{reasoning.before_answer}"
         return text if "enable_thinking" in self.source else text + reasoning.skip
-
-
-def _arrangements(messages: Sequence[Message]) -> list[list[Message]]:
-    """Returns the ways to arrange the system messages, in the order to try them.
-
-    Many templates drop or refuse a second system message, a late one, or any at all. So the leading ones are
-    joined; failing that, all are; and failing that, they open the first user turn.
-    """
-    systems = [message for message in messages if message["role"] == "system"]
-    if not systems:
-        return [[*messages]]
-    leading = [*takewhile(lambda message: message["role"] == "system", messages)]
-    first, *rest = (message for message in messages if message["role"] != "system")
-
-    def joined(some: Sequence[Message], role: str = "system") -> list[Message]:
-        return [{"role": role, "content": "\n\n".join(one["content"] for one in some)}] if some else []
-
-    found = [[*joined(leading), *messages[len(leading) :]]]
-    if leading != systems:
-        found.append([*joined(systems), first, *rest])
-    if first["role"] == "user":
-        found.append([*joined([*systems, first], "user"), *rest])
-    return found

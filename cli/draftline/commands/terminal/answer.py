@@ -15,6 +15,7 @@ from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.engine.reply import Piece, Reply
 from draftline.settings.schema import Settings
 from draftline.text.code_blocks import first_code_block, has_whole_code_block
+from draftline.text.tools.definitions import demands_a_call
 
 if TYPE_CHECKING:
     from draftline.engine.stream import Stream
@@ -132,7 +133,7 @@ def shortfall(reply: Reply, settings: Settings, view: View) -> str | None:
 
 def is_unusable(reply: Reply, settings: Settings, view: View = "text") -> bool:
     """Whether a limit has cut off something that a program is going to read."""
-    must_call = settings.tool_choice not in ("auto", "none")
+    must_call = demands_a_call(settings.tool_choice)
     is_structured = settings.json_schema or settings.grammar or reply.tool_calls or must_call
     is_open_code = view == "code" and not has_whole_code_block(reply.text)
     return reply.finish_reason != "stop" and bool(is_structured or is_open_code)

@@ -22,6 +22,7 @@ _LOOKS = {
     "model": _Look("draft model", "green", "[]"),
     "repeats": _Look("repeated text", "cyan", "{}"),
     "phrases": _Look("phrase pool", "magenta", "<>"),
+    "copies": _Look("copied text", "bright_cyan", "\\/"),
     "prediction": _Look("prediction", "yellow", "()"),
     "grammar": _Look("grammar", "blue", "||"),
 }

@@ -81,3 +81,21 @@ class Prediction(Drafter):
     def _match_length(self, end: int, recent: Sequence[int]) -> int:
         most = min(end, len(recent), _LONGEST_COMPARED)
         return next((n for n in range(most) if self._tokens[end - 1 - n] != recent[-1 - n]), most)
+
+
+class Copies(Prediction):
+    """Follows the prompt in the spellings of `text/respelling.py`. The answer may copy any part, or none."""
+
+    name = "copies"
+
+    def __init__(self, text: PredictedText, prompt_length: int) -> None:
+        super().__init__(text, prompt_length)
+        self._place = _Place(0, 0, 0)
+
+    def guess(self, node: Node) -> list[Guess]:
+        guesses, place = super().guess(node), self._places[node]
+        if place.last_sure:
+            return guesses
+        return [
+            (token, confidence * place.matched / _SURE) for token, confidence in guesses[:1] if place.matched
+        ]

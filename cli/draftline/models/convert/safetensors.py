@@ -50,7 +50,11 @@ def read_index(path: Path) -> dict[str, Tensor]:
                 raise ValueError("header length")
             entries = json.loads(file.read(length))
         size = path.stat().st_size
-        entries.pop("__metadata__", None)
+        for unneeded in (
+            "__metadata__",
+            "embeddings.position_ids",
+        ):  # The second is BERT's 0, 1, 2 and so on.
+            entries.pop(unneeded, None)
         return {name: _tensor(path, name, entry, 8 + length, size) for name, entry in entries.items()}
     except OSError as error:
         raise InputError(f"{path} cannot be read ({brief(error)}): download it again.") from None

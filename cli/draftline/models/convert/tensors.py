@@ -1,6 +1,7 @@
 """Lists the tensors that a model's config calls for, and makes each from the safetensors."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from numpy.typing import NDArray
 from draftline.errors import InputError
 from draftline.models.convert.config import Config
 from draftline.models.convert.safetensors import Tensor
+
+_UNNEEDED = re.compile(r".*\.inv_freq|lm_head\.weight|pooler\..*")
+"""Old checkpoints store RoPE's table, and some a copy of tied embeddings. BERT's pooler only classifies."""
 
 
 class Slot(NamedTuple):
@@ -28,8 +32,12 @@ class Slot(NamedTuple):
 
     @property
     def is_float32(self) -> bool:
-        """llama.cpp keeps vectors and a mixture's router at full precision."""
-        return len(self.shape) == 1 or ".ffn_gate_inp." in self.target
+        """llama.cpp keeps vectors and a few small matrices at full precision."""
+        return len(self.shape) == 1 or self.target.split(".")[-2] in (
+            "ffn_gate_inp",
+            "position_embd",
+            "token_types",
+        )
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         data = tensor.read_float32() if self.is_float32 else tensor.read()
@@ -38,10 +46,12 @@ class Slot(NamedTuple):
         return _pair_rope_rows(data, self.rope_heads) if self.rope_heads else data
 
 
-def match(config: Config, tensors: dict[str, Tensor], name: str) -> list[tuple[Slot, Tensor]]:
+def match(
+    wanted: Iterable[Slot], tensors: dict[str, Tensor], name: str, title: str
+) -> list[tuple[Slot, Tensor]]:
     """Pairs each slot with its source. Raises if a tensor is missing, misshapen or left over."""
     plan = []
-    for slot in slots(config):
+    for slot in wanted:
         tensor = tensors.get(slot.source)
         if tensor is None and slot.is_optional:
             continue
@@ -53,10 +63,9 @@ def match(config: Config, tensors: dict[str, Tensor], name: str) -> list[tuple[S
         plan.append((slot, tensor))
     used = {slot.source for slot, _ in plan}
     for extra in tensors:
-        # Old checkpoints store RoPE's table, and some store a copy of tied embeddings.
-        if extra not in used and not extra.endswith(".inv_freq") and extra != "lm_head.weight":
+        if extra not in used and not _UNNEEDED.fullmatch(extra):
             raise InputError(
-                f"{name} has a tensor that {config.architecture.title} does not have in llama.cpp, {extra}: "
+                f"{name} has a tensor that {title} does not have in llama.cpp, {extra}: "
                 "use a GGUF of the model."
             )
     return plan

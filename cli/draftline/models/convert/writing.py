@@ -3,17 +3,19 @@
 import math
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
+from draftline.models.convert import bert
 from draftline.models.convert.config import Config, read_json
 from draftline.models.convert.safetensors import read_index
-from draftline.models.convert.tensors import match, slots
+from draftline.models.convert.tensors import Slot, match, slots
 from draftline.models.convert.tokenizer import write_tokenizer
 from draftline.models.formats import SIZES
 from draftline.models.header import Header, Matrix, parse_header
@@ -29,15 +31,23 @@ _SAMPLING = {
 """The sampling settings in `generation_config.json`, and GGUF's name for each."""
 
 
+class _Described(NamedTuple):
+    writer: gguf.GGUFWriter
+    """It has everything but the weights."""
+    slots: Iterable[Slot]
+    title: str
+    rope_divisors: NDArray[np.float32] | None = None
+
+
 def predict_header(folder: Path, name: str, quant: str, target: Path) -> Header:
     """Predict the converted model's header. Its sizes are a little low for a mix such as Q4_K_M."""
-    config, writer = _described(folder, name)
+    writer, wanted, *_ = _described(folder, name)
     with tempfile.TemporaryDirectory() as scratch, closing(writer):
         writer.write_header_to_file(path := Path(scratch, "header"))
         writer.write_kv_data_to_file()
         header = parse_header(target, path.read_bytes(), path.stat().st_size, {})
     kind = re.sub(r"(?<=_K)_[SML]$", "", quant)
-    for slot in slots(config):
+    for slot in wanted:
         if len(slot.shape) > 1:
             stored = "F32" if slot.is_float32 else kind
             size = math.prod(slot.shape) * SIZES[stored].bytes // SIZES[stored].weights
@@ -47,10 +57,10 @@ def predict_header(folder: Path, name: str, quant: str, target: Path) -> Header:
 
 def write_gguf(folder: Path, weights: Sequence[str], name: str, target: Path, advance: Advance) -> None:
     """Matrices keep the format they are stored in, so nothing is rounded before the quantizer."""
-    config, writer = _described(folder, name)
+    writer, wanted, title, divisors = _described(folder, name)
     tensors = {key: tensor for file in weights for key, tensor in read_index(folder / file).items()}
-    plan = match(config, tensors, name)
-    if (divisors := config.rope.divisors(config.rope_base, config.head_size)) is not None:
+    plan = match(wanted, tensors, name, title)
+    if divisors is not None:
         writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
     for slot, tensor in plan:
         dtype, kind = (np.dtype("<f4"), "F32") if slot.is_float32 else (tensor.dtype, tensor.format)
@@ -67,8 +77,11 @@ def write_gguf(folder: Path, weights: Sequence[str], name: str, target: Path, ad
             advance(done, len(plan))
 
 
-def _described(folder: Path, name: str) -> tuple[Config, gguf.GGUFWriter]:
-    """Returns a writer that has everything but the weights. Raises if the model cannot be converted."""
+def _described(folder: Path, name: str) -> _Described:
+    """Raises if the model cannot be converted."""
+    if bert.is_embedding_model(folder):
+        shape, writer = bert.described(folder, name)
+        return _Described(writer, shape.slots(), "BERT")
     config = Config.read(folder, name)
     writer = gguf.GGUFWriter(None, config.architecture.target)
     writer.add_name(Path(name).name)
@@ -76,7 +89,8 @@ def _described(folder: Path, name: str) -> tuple[Config, gguf.GGUFWriter]:
     write_tokenizer(writer, folder, config, name)
     if config.architecture.has_extras and (path := folder / "generation_config.json").exists():
         _write_sampling(writer, read_json(path))
-    return config, writer
+    divisors = config.rope.divisors(config.rope_base, config.head_size)
+    return _Described(writer, slots(config), config.architecture.title, divisors)
 
 
 def _write_sampling(writer: gguf.GGUFWriter, given: dict[str, Any]) -> None:

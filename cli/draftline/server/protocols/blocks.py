@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from draftline.engine.reply import Reply
 from draftline.server.limits import check_messages
 from draftline.server.protocols.exchange import Exchange, Json, new_id
-from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
 from draftline.text.messages import Message
@@ -33,9 +33,9 @@ class Block:
 class WithBlocks(Exchange):
     names_events = True
 
-    def __init__(self, fields: Fields, model: str) -> None:
-        super().__init__(fields, model)
-        self.blocks: list[Block] = []
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return []
 
     def on_start(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError

@@ -1,13 +1,16 @@
 """Reads and answers requests to OpenAI's `/v1/chat/completions`."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from draftline.engine.reply import Reply
 from draftline.server.limits import check_messages
 from draftline.server.problems import unsupported
 from draftline.server.protocols.choices import WithChoices, finish_reason
-from draftline.server.protocols.exchange import Json, read_effort, read_openai_tools
+from draftline.server.protocols.content import text_in
+from draftline.server.protocols.exchange import Json, read_effort
 from draftline.server.protocols.fields import Fields
+from draftline.server.protocols.tools import read_openai_tools
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
 from draftline.text.messages import Prompt
@@ -30,11 +33,10 @@ class ChatCompletion(WithChoices):
         if fields.get("logprobs", bool, False) or fields.get("top_logprobs", int, 0):
             fields.set("logprobs", fields.any("top_logprobs", 0), "top_logprobs")
         fields.only("modalities", ["text"])
-        fields.only("verbosity", "medium")
         if "functions" in fields or "function_call" in fields:
             raise unsupported("functions", "use tools and tool_choice")
         check_messages(messages := fields.get("messages", list), "messages")
-        return [messages]
+        return [[_readable(one, at, len(messages), fields) for at, one in enumerate(messages)]]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = []
@@ -73,3 +75,12 @@ class ChatCompletion(WithChoices):
         found = self.new_logprobs(at, through)
         logprobs = None if found is None else {"content": found, "refusal": None}
         return {"index": at, "logprobs": logprobs, "finish_reason": None}
+
+
+def _readable(message: Any, at: int, count: int, fields: Fields) -> Any:
+    """Leaves out images and the like. The engine checks all else."""
+    content = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(content, list) or all(isinstance(part, dict) and "text" in part for part in content):
+        return message
+    is_question = at == count - 1 and message.get("role") == "user"
+    return message | {"content": text_in(content, f"messages[{at}].content", fields, is_question=is_question)}

@@ -4,8 +4,8 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from draftline.engine.output import Output
 from draftline.engine.reply import Reply
@@ -13,6 +13,7 @@ from draftline.engine.request import Completion
 from draftline.server.limits import LONGEST_STOP, MOST_ITEMS, MOST_STOPS, check_count
 from draftline.server.problems import RefusedError
 from draftline.server.protocols.fields import Fields
+from draftline.server.protocols.items import RecentItems
 from draftline.settings.schema import MAX_SEED
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
@@ -20,8 +21,22 @@ from draftline.text.messages import Prompt
 
 Json = dict[str, Any]
 
+WITHOUT_TEMPLATE = {"raw": True, "tool_choice": "auto"} | dict.fromkeys(
+    ["system", "think", "reasoning_effort", "reasoning_budget", "tools", "chat_template"]
+)
+"""The options of a prompt that is continued as it is. They undo the server's defaults for chats."""
+
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NEAREST_EFFORT = {"none": None, "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+class Caller(NamedTuple):
+    owner: str = ""
+    """Stands for the API key. Only requests with the same owner share cached prompts, drafts and items."""
+    items: RecentItems = RecentItems()
+
+
+_NOBODY = Caller()
 
 
 class Exchange:
@@ -33,13 +48,16 @@ class Exchange:
     id_prefix: ClassVar[str]
     names_events: ClassVar[bool] = False
     """Whether a server-sent event has a line with its type."""
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+    streams_by_default: ClassVar[bool] = False
+    streams_overflow: ClassVar[bool] = False
+    """Whether a stream's prompt that is too long gets `failure` as an event, and not an error's status."""
 
-    def __init__(self, fields: Fields, model: str) -> None:
+    def __init__(self, fields: Fields, model: str, caller: Caller = _NOBODY) -> None:
         self.id, self.created, self.model = self.id_prefix + new_id(), int(time.time()), model
-        self.is_streamed = fields.get("stream", bool, False)
+        self.is_streamed = fields.get("stream", bool, self.streams_by_default)
         self.may_be_kept = fields.get("cache_prompt", bool, True)
-        self.owner = ""
-        """Stands for the API key. Only requests with the same owner share cached prompts and drafts."""
+        self.owner, self.items = caller
         self.options = fields.options
         self.choices = 1
         """The number of answers to each prompt."""
@@ -115,7 +133,8 @@ def read_sampling(fields: Fields) -> None:
     switches = fields.inner("chat_template_kwargs")
     switches.option("enable_thinking", setting="think")
     read_effort(switches, "reasoning_effort")
-    switches.finish()
+    if others := switches.rest():
+        fields.set("template_variables", others, "chat_template_kwargs")
 
 
 def read_stops(fields: Fields, name: str) -> None:
@@ -146,31 +165,17 @@ def read_format(fields: Fields) -> None:
     fields.finish()
 
 
-def read_openai_tools(fields: Fields, flatten: Callable[[list[Any]], Iterable[object]] = iter) -> None:
-    tools: list[object] = []
-    if "tools" in fields:
-        fields.set_json("tools", tools := [*flatten(fields.get("tools", list))])
-    fields.option("parallel_tool_calls")
-    if fields.has_text("tool_choice"):
-        fields.options["tool_choice"] = fields.choice("tool_choice", ("auto", "none", "required"))
-    elif "tool_choice" in fields:
-        choice = fields.inner("tool_choice")
-        if choice.choice("type", ("function", "allowed_tools")) == "function":
-            fields.options["tool_choice"] = _name_in(choice)
-        else:
-            _read_allowed_tools(choice.inner("allowed_tools") if "allowed_tools" in choice else choice, tools)
+def texts_or_ids(fields: Fields, name: str) -> list[str | tuple[int, ...]]:
+    """Reads a field that is text or token ids, or a list of either."""
 
+    def are_ids(value: object) -> bool:
+        return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
 
-def _read_allowed_tools(fields: Fields, tools: list[Any]) -> None:
-    fields.options["tool_choice"] = fields.choice("mode", ("auto", "required"), "auto")
-    names = {_name_in(one) for one in fields.each("tools")}
-    fields.set_json(
-        "tools", [one for at, one in enumerate(tools) if _name_in(Fields(one, f"tools[{at}]")) in names]
-    )
-
-
-def _name_in(tool: Fields) -> str:
-    return (tool.inner("function") if "function" in tool else tool).get("name", str)
+    given = fields.any(name)
+    prompts = given if isinstance(given, list) and given and not are_ids(given) else [given]
+    if not all(isinstance(one, str) or are_ids(one) for one in prompts):
+        raise fields.wrong(name, "text, token ids, or a list of either", given)
+    return [one if isinstance(one, str) else tuple(one) for one in prompts]
 
 
 def timings(replies: Sequence[Reply]) -> Json:

@@ -1,6 +1,7 @@
-"""Reads the fields of a request's JSON. An error names the field, and none is ignored by accident."""
+"""Reads the fields of a request's JSON. An error names the field, and none is passed over in silence."""
 
 import json
+import re
 import reprlib
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -20,17 +21,35 @@ _KINDS: dict[type, str] = {
     list: "a list",
     dict: "an object",
 }
+_CANNOT_HONOUR: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"], (0,)),
+    **dict.fromkeys(["min_tokens", "ignore_eos", "use_beam_search", "continue_final_message"], (0,)),
+    **dict.fromkeys(["typical_p", "tfs_z", "length_penalty", "add_generation_prompt"], (1,)),
+    **dict.fromkeys(["top_n_sigma", "adaptive_target"], (-1, 0)),
+    **dict.fromkeys(["lora", "chat_template", "template", "context", "images", "audio", "prompt"], ("",)),
+    **dict.fromkeys(["stop_token_ids", "allowed_token_ids", "bad_words", "mcp_servers"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["structured_outputs", "grammar", "json_schema", "response_format"], ()),
+    "repeat_last_n": (64,),
+}
+"""Fields that would change the answer, each with the values that would not. Some routes do read a few."""
+_MOST_NAMED = 32
 
 
 class Fields:
-    """A field that is null counts as absent. `options` collects the engine's options as they are read."""
+    """A field that is null counts as absent.
 
-    def __init__(self, value: object, path: str = "", options: dict[str, object] | None = None) -> None:
+    `options` collects the engine's options as they are read, and `passed_over` the names of all that is not
+    used. Both are shared with the `outer` fields.
+    """
+
+    def __init__(self, value: object, path: str = "", outer: "Fields | None" = None) -> None:
         if not isinstance(value, dict):
             raise RefusedError(400, f"{path or 'The body'} must be a JSON object.", path or None)
         self._left = {name: item for name, item in value.items() if item is not None}
         self._path = path
-        self.options = {} if options is None else options
+        self.options: dict[str, object] = outer.options if outer else {}
+        self.passed_over: list[str] = outer.passed_over if outer else []
 
     @classmethod
     def parsed(cls, body: bytes) -> "Fields":
@@ -63,16 +82,21 @@ class Fields:
         return word
 
     def inner(self, name: str) -> "Fields":
-        return Fields(self.any(name, {}), self.path(name), self.options)
+        return Fields(self.any(name, {}), self.path(name), self)
 
     def each(self, name: str) -> Iterator["Fields"]:
         check_count(len(items := self.get(name, list)), MOST_ITEMS, "items", self.path(name))
         for at, item in enumerate(items):
-            yield Fields(item, f"{self.path(name)}[{at}]", self.options)
+            yield Fields(item, f"{self.path(name)}[{at}]", self)
 
     def copies(self, *names: str) -> dict[str, Any]:
         """Returns those of the fields that are present, without marking them as read."""
         return {name: self._left[name] for name in names if name in self}
+
+    def rest(self) -> dict[str, Any]:
+        """Returns the fields that have not been read, and marks them as read."""
+        left, self._left = self._left, {}
+        return left
 
     def has_text(self, name: str) -> bool:
         return isinstance(self._left.get(name), str)
@@ -100,15 +124,24 @@ class Fields:
             raise unsupported(self.path(name))
 
     def ignore(self, *names: str) -> None:
-        """Passes over fields that cannot change the answer."""
+        """Drops fields that cannot change the answer."""
         for name in names:
             self.any(name)
 
     def finish(self) -> None:
-        """Refuses any field that has not been read, unless it is empty."""
+        """Passes over each field that has not been read, unless it is known to change the answer."""
         for name, value in self._left.items():
-            if value not in ([], {}):
+            if value in ([], {}, *_CANNOT_HONOUR.get(name, ())):
+                continue
+            if name in _CANNOT_HONOUR:
                 raise unsupported(self.path(name))
+            self.pass_over(self.path(name))
+
+    def pass_over(self, what: str) -> None:
+        """`what` comes from the client, and is made fit for a header and for the log."""
+        if len(self.passed_over) < _MOST_NAMED:
+            plain = re.sub(r"[^\w.$: -]", "?", re.sub(r"\[\d+\]", "", what[:200]), flags=re.ASCII).strip()
+            self.passed_over += {plain[:100] or "?"} - {*self.passed_over}
 
     def wrong(self, name: str, wanted: str, value: object) -> RefusedError:
         return RefusedError(

@@ -7,6 +7,7 @@ from contextlib import suppress
 from draftline.engine.reply import Reply
 from draftline.server.problems import RefusedError, unsupported
 from draftline.server.protocols.blocks import Block, Transcript, WithBlocks
+from draftline.server.protocols.content import left_out, text_in
 from draftline.server.protocols.exchange import (
     Json,
     read_effort,
@@ -16,6 +17,7 @@ from draftline.server.protocols.exchange import (
     timings,
 )
 from draftline.server.protocols.fields import Fields
+from draftline.server.protocols.tools import offer
 from draftline.text.messages import Prompt, text_of
 
 _DELTAS = {
@@ -24,6 +26,7 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
+_MEDIA = ("image", "document", "search_result", "container_upload")
 _BILLING_LINE = "x-anthropic-billing-header:"
 """Claude Code starts its system prompt with one that changes every time, which would defeat the cache."""
 
@@ -43,17 +46,20 @@ class AnthropicMessage(WithBlocks):
         output.finish()
         if not is_told:
             _read_thinking(fields.inner("thinking"))
-        _read_tools(fields)
+        has_tools, tools = "tools" in fields, [*fields.get("tools", list, [])]
 
         system = text_of(fields.any("system", ""), "system")
         transcript = Transcript(system.partition("\n")[2] if system.startswith(_BILLING_LINE) else system)
-        for message in fields.each("messages"):
+        for at, message in enumerate(messages := [*fields.each("messages")], 1):
             role = message.choice("role", ("user", "assistant", "system"))
             if message.has_text("content"):
                 transcript.add(role, message.any("content"))
             else:
                 for block in message.each("content"):
-                    _read_block(block, role, transcript)
+                    _read_block(block, role, transcript, tools, is_last=at == len(messages))
+        if has_tools or tools:
+            offer(fields, tools)
+        _read_tool_choice(fields)
         return [transcript.finish("messages")]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
@@ -126,9 +132,7 @@ def _read_thinking(fields: Fields) -> None:
     fields.option("budget_tokens", setting="reasoning_budget")
 
 
-def _read_tools(fields: Fields) -> None:
-    if "tools" in fields:
-        fields.set_json("tools", fields.get("tools", list))
+def _read_tool_choice(fields: Fields) -> None:
     if "tool_choice" in fields:
         choice = fields.inner("tool_choice")
         meaning = _TOOL_CHOICES[choice.choice("type", _TOOL_CHOICES)]
@@ -136,7 +140,9 @@ def _read_tools(fields: Fields) -> None:
         fields.options["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use", bool, False)
 
 
-def _read_block(block: Fields, role: str, transcript: Transcript) -> None:
+def _read_block(
+    block: Fields, role: str, transcript: Transcript, tools: list[object], *, is_last: bool
+) -> None:
     match block.get("type", str), role:
         case "text", _:
             transcript.add(role, block.get("text", str))
@@ -145,10 +151,18 @@ def _read_block(block: Fields, role: str, transcript: Transcript) -> None:
         case "tool_use", "assistant":
             transcript.add_call(block.get("id", str), block.get("name", str), block.get("input", dict, {}))
         case "tool_result", "user":
-            result = text_of(block.any("content", ""), block.path("content"))
+            result = text_in(block.any("content", ""), block.path("content"), block)
             mark = "Error: " if block.get("is_error", bool, False) else ""
             transcript.start("tool", mark + result, tool_call_id=block.get("tool_use_id", str))
+        case "tool_addition", _:  # The model is shown every tool from the start, so only a new one matters.
+            tools += filter(None, [block.inner("tool").any("definition")])
+        case "compaction", _:
+            transcript.add(role, block.get("content", str, ""))
+        case kind, "user" if kind in _MEDIA and is_last:
+            raise unsupported(f"{block.path('type')} {kind}", "send only text, tool calls and their results")
+        case kind, _ if kind in _MEDIA:
+            transcript.add(role, left_out(kind, block))
+        case kind, _ if kind in ("tool_use", "tool_result"):
+            raise unsupported(f"{block.path('type')} {kind}", f"move it out of the {role}'s message")
         case kind, _:
-            raise unsupported(
-                f"{block.path('type')} {kind[:60]}", "send only text, tool calls and their results"
-            )
+            block.pass_over(f"content: {kind}")

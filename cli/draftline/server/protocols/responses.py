@@ -1,8 +1,10 @@
 """Reads and answers requests to OpenAI's `/v1/responses`. Each has to bring its whole conversation."""
 
+import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import count
-from typing import Any
 
 from draftline.engine.reply import Reply
 from draftline.server.problems import RefusedError, unsupported
@@ -12,20 +14,20 @@ from draftline.server.protocols.exchange import (
     openai_logprobs,
     read_effort,
     read_format,
-    read_openai_tools,
     read_sampling,
     timings,
 )
 from draftline.server.protocols.fields import Fields
-from draftline.text.messages import Prompt, text_of
+from draftline.server.protocols.response_input import Named, ToolNames, read_input
+from draftline.server.protocols.tools import read_openai_tools
+from draftline.text.messages import Prompt
 
 _PREFIXES = {"thinking": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_ROLES = ("user", "assistant", "system", "developer")
 
 
 class OpenAiResponse(WithBlocks):
-    id_prefix = "resp_"
+    id_prefix, streams_overflow = "resp_", True
 
     def read(self, fields: Fields) -> Sequence[Prompt]:
         self._numbers = count()
@@ -35,15 +37,15 @@ class OpenAiResponse(WithBlocks):
         )
         for name in ("previous_response_id", "conversation"):
             if name in fields:
-                raise unsupported(name, "nothing is stored here, so send the whole conversation as input")
+                raise unsupported(name, "send the whole conversation as input")
+        self._is_kept = fields.get("store", bool, True)
         read_sampling(fields)
-        self._namespaces: dict[str, str] = {}
-        read_openai_tools(fields, self._flattened)
+        self._names = ToolNames()
+        read_openai_tools(fields, self._names.flattened)
         fields.option("max_output_tokens", setting="max_tokens")
         read_effort(fields.inner("reasoning"), "effort")
         text = fields.inner("text")
         read_format(text.inner("format"))
-        text.only("verbosity", "medium")
         text.finish()
         if "message.output_text.logprobs" in fields.get("include", list, []) or "top_logprobs" in fields:
             fields.set("logprobs", fields.any("top_logprobs", 0), "top_logprobs")
@@ -55,20 +57,8 @@ class OpenAiResponse(WithBlocks):
         if fields.has_text("input"):
             transcript.start("user", fields.any("input"))
         else:
-            for item in fields.each("input"):
-                _read_item(item, transcript)
+            read_input(fields, transcript, self._names, partial(self.items.find, self.owner))
         return [transcript.finish("input")]
-
-    def _flattened(self, tools: list[Any]) -> Iterable[object]:
-        """Codex groups the tools of each MCP server in a namespace, and wants its name back with a call."""
-        for at, tool in enumerate(tools):
-            if not (isinstance(tool, dict) and tool.get("type") == "namespace"):
-                yield tool
-                continue
-            for inner in (group := Fields(tool, f"tools[{at}]")).get("tools", list):
-                name = Fields(inner, group.path("tools")).get("name", str)
-                self._namespaces[name] = str(tool.get("name", ""))
-                yield inner
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         self.gather(replies)
@@ -88,17 +78,23 @@ class OpenAiResponse(WithBlocks):
     def on_text(self, block: Block, text: str, at: int) -> Iterable[Json]:
         logprobs = self.new_logprobs(0, at) or []
         more = {"logprobs": logprobs} if block.kind == "text" else {}
-        yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **more)
+        if not self._is_custom(block):  # Its input is known only once the JSON around it is whole.
+            yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **more)
 
     def on_stop(self, block: Block) -> Iterable[Json]:
-        done = f"{_EVENTS[block.kind]}.done"
-        if block.call:
-            yield self._event(done, **_place(block), name=block.call.name, arguments=block.text)
+        done, item = f"{_EVENTS[block.kind]}.done", self._item(block, is_done=True)
+        if self._is_kept:
+            self.items.keep(self.owner, item)
+        if self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **_place(block), delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **_place(block), input=item["input"])
+        elif block.call:
+            yield self._event(done, **_place(block), name=item["name"], arguments=block.text)
         else:
             part = self._part(block, is_done=True)
             yield self._event(done, **_place(block), text=block.text, logprobs=part.get("logprobs", []))
             yield self._event("content_part.done", **_place(block), part=part)
-        yield self._event("output_item.done", output_index=block.number, item=self._item(block, is_done=True))
+        yield self._event("output_item.done", output_index=block.number, item=item)
 
     def closing(self, replies: Sequence[Reply]) -> Iterable[Json]:
         response = self._finished(replies[0])
@@ -109,10 +105,9 @@ class OpenAiResponse(WithBlocks):
         return self._event("in_progress", response=self._response("in_progress"))
 
     def failure(self, refusal: RefusedError) -> Json:
-        error = {
-            "code": "server_error" if refusal.status >= 500 else "invalid_prompt",
-            "message": refusal.message,
-        }
+        usual = "server_error" if refusal.status >= 500 else "invalid_prompt"
+        code = refusal.code if refusal.code == "context_length_exceeded" else usual
+        error = {"code": code, "message": refusal.for_openai()["error"]["message"]}
         return self._event("failed", response=self._response("failed") | {"error": error})
 
     def _event(self, kind: str, **fields: object) -> Json:
@@ -142,16 +137,25 @@ class OpenAiResponse(WithBlocks):
         status = "in_progress" if not is_done else "incomplete" if block.is_cut else "completed"
         item: Json = {"id": _place(block)["item_id"], "status": status}
         if block.call:
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            if namespace := self._namespaces.get(block.call.name):
-                call["namespace"] = namespace
-            return item | {"type": "function_call"} | call
+            return item | {"call_id": block.call.id} | self._call(block.call.name, block.text)
         item["content"] = [self._part(block, is_done=True)] if is_done else []
         return item | (
             {"type": "message", "role": "assistant"}
             if block.kind == "text"
             else {"type": "reasoning", "summary": []}
         )
+
+    def _call(self, shown: str, arguments: str) -> Json:
+        name, namespace, is_custom = self._names.get(shown, Named(shown))
+        call = {"name": name} | ({"namespace": namespace} if namespace else {})
+        if not is_custom:
+            return call | {"type": "function_call", "arguments": arguments}
+        with suppress(ValueError):  # They have not begun, or were cut short.
+            call["input"] = json.loads(arguments)["input"]
+        return {"type": "custom_tool_call", "input": ""} | call
+
+    def _is_custom(self, block: Block) -> bool:
+        return bool(block.call and self._names.get(block.call.name, Named("")).is_custom)
 
     def _part(self, block: Block, *, is_done: bool) -> Json:
         part: Json = {"type": _EVENTS[block.kind], "text": block.text}
@@ -163,26 +167,3 @@ class OpenAiResponse(WithBlocks):
 def _place(block: Block) -> Json:
     place = {"item_id": _PREFIXES[block.kind] + block.id, "output_index": block.number}
     return place if block.call else place | {"content_index": 0}
-
-
-def _read_item(item: Fields, transcript: Transcript) -> None:
-    match item.get("type", str, "message"):
-        case "message":
-            role = item.choice("role", _ROLES)
-            text = text_of(item.any("content"), item.path("content"))
-            if role == "assistant":
-                transcript.add(role, text)
-            else:
-                transcript.start(role, text)
-        case "reasoning":
-            if text := text_of(item.any("content", ""), item.path("content")):
-                transcript.add("assistant", text, "reasoning_content")
-        case "function_call":
-            transcript.add_call(item.get("call_id", str), item.get("name", str), item.get("arguments", str))
-        case "function_call_output":
-            result = text_of(item.any("output"), item.path("output"))
-            transcript.start("tool", result, tool_call_id=item.get("call_id", str))
-        case kind:
-            raise unsupported(
-                f"{item.path('type')} {kind[:60]}", "send only messages, function calls and their output"
-            )

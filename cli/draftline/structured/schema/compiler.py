@@ -114,9 +114,7 @@ class JsonPrefix(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def compile_schema(
-    text: str, subject: str, *, is_object: bool = False
-) -> CompiledSchema:
+def compile_schema(text: str, subject: str, *, is_object: bool = False) -> CompiledSchema:
     """`subject` is what an error calls the schema. With `is_object`, it is a tool's parameters."""
     schema, narrowing = read_schema(text, subject, is_bare=is_object), Narrowing()
     try:
@@ -129,7 +127,9 @@ def compile_schema(
         is_guarded = narrowing.needs_guard or narrowing.has_long_integers
         # A model sees a tool's schema, but not an answer's, whose author may want reasons before a verdict.
         lark = grammar_for(narrowed, keeps_required_order=not is_object)
-        matcher = fresh_matcher(json.dumps({"grammars": [{"lark_grammar": lark}]})) if lark else compiled(narrowed)
+        matcher = (
+            fresh_matcher(json.dumps({"grammars": [{"lark_grammar": lark}]})) if lark else compiled(narrowed)
+        )
         return CompiledSchema(narrowed, matcher, guard if is_guarded else None)
     except RecursionError:
         cause = "it is nested too deeply, or is defined as itself"

@@ -24,18 +24,22 @@ KEYWORDS = {
 }
 """The keywords that apply to values of only one type."""
 
-_WITH_ONE = (
+WITH_ONE = (
     *("items", "additionalProperties", "propertyNames", "contains"),
     *("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
 )
-_WITH_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
-_WITH_NAMED = ("properties", "patternProperties", "dependentSchemas")
+WITH_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
+WITH_NAMED = ("properties", "patternProperties", "dependentSchemas")
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _RESTRICTING = {"type", "enum", "const", "minContains", "maxContains"}.union(
-    _WITH_ONE, _WITH_LIST, _WITH_NAMED, _REFERENCES, *KEYWORDS.values()
+    WITH_ONE, WITH_LIST, WITH_NAMED, _REFERENCES, *KEYWORDS.values()
 )
 _META_SCHEMA = Draft7Validator(Draft7Validator.META_SCHEMA)
 """For keywords that hold no subschema, it says the same as that of 2020-12, and is many times faster."""
+
+
+class TooLargeError(InputError):
+    """A schema with too many parts or levels."""
 
 
 class Schema(dict[str, Any]):
@@ -101,17 +105,17 @@ class _Reader:
         return schema
 
     def _value_of(self, keyword: str, value: Any, path: str, level: int) -> object:
-        if keyword in _WITH_ONE:
+        if keyword in WITH_ONE:
             self._add_parts(1)
             return self.schema(value, path, level)
-        if keyword in _WITH_LIST and isinstance(value, list):
+        if keyword in WITH_LIST and isinstance(value, list):
             self._add_parts(len(value))
             return [self.schema(one, f"{path}[{at}]", level) for at, one in enumerate(value)]
-        if keyword in _WITH_NAMED and isinstance(value, dict):
+        if keyword in WITH_NAMED and isinstance(value, dict):
             self._add_parts(len(value))
             return {name: self.schema(one, f"{path}.{name}", level) for name, one in value.items()}
-        if keyword in (*_WITH_LIST, *_WITH_NAMED):
-            raise self._invalid(path, f"it must be {'a list' if keyword in _WITH_LIST else 'an object'}")
+        if keyword in (*WITH_LIST, *WITH_NAMED):
+            raise self._invalid(path, f"it must be {'a list' if keyword in WITH_LIST else 'an object'}")
         if flaw := _flaw_in(json.dumps({keyword: value})):
             raise self._invalid(path, flaw)
         return value
@@ -119,7 +123,7 @@ class _Reader:
     def _add_parts(self, count: int) -> None:
         self._count += count
         if self._count > MOST_PARTS:
-            raise InputError(f"{self._subject} has more than {MOST_PARTS:,} parts: simplify it.")
+            raise TooLargeError(f"{self._subject} has more than {MOST_PARTS:,} parts: simplify it.")
 
     def _target(self, reference: str, path: str) -> object:
         """Returns what a `$ref` names. It may lie anywhere, as in OpenAPI's `components`."""
@@ -188,4 +192,4 @@ def _no_constant(word: str) -> NoReturn:
 
 
 def _too_deep(subject: str) -> InputError:
-    return InputError(f"{subject} is nested more than {MOST_LEVELS} levels deep: flatten it.")
+    return TooLargeError(f"{subject} is nested more than {MOST_LEVELS} levels deep: flatten it.")

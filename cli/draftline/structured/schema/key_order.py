@@ -14,12 +14,12 @@ from draftline.structured.schema.matching import SPACE, with_options
 
 _MOST_KEYS = 64
 """The bits that a rule of llguidance's has."""
-_COMMON = f'''
+_COMMON = f"""
 SPACE: /{SPACE}/
 gap: SPACE?
 comma: SPACE? "," SPACE?
 colon: SPACE? ":" SPACE?
-'''
+"""
 
 
 def grammar_for(narrowed: dict[str, Any], *, keeps_required_order: bool) -> str | None:
@@ -139,6 +139,8 @@ def _references(value: Any) -> Iterator[str]:
     """Yields the definitions that a schema, or a collection of them, names directly."""
     if isinstance(value, dict) and isinstance(value.get("$ref"), str):
         yield _name(value)
-    elif isinstance(value, list | dict) and not (isinstance(value, dict) and isinstance(value.get("enum"), list)):
+    elif isinstance(value, list | dict) and not (
+        isinstance(value, dict) and isinstance(value.get("enum"), list)
+    ):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _references(inner)

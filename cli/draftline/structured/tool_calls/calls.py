@@ -34,19 +34,25 @@ class CallGrammar:
             return text.replace("{id}", _ALPHANUMERIC * _ID_LENGTH).replace("{name}", name)
 
         tools, self._syntax, self._quote = offer.callable, form.syntax, symbols(quote)
-        self.markers = tuple({symbols(marker, tool.name) for marker in form.markers for tool in tools})
-        self.marker_ends = "".join(sorted({marker[-1] for marker in self.markers}))
-        self.marker_starts = {marker[: at + 1] for marker in self.markers for at in range(len(marker))}
+        self.markers = {
+            False: tuple({symbols(marker, tool.name) for marker in form.markers for tool in offer.tools}),
+            # The arguments begin after an opening's last symbol, which `Calls` has to see.
+            True: tuple(symbols(form.in_thought, tool.name)[:-1] for tool in tools if form.in_thought),
+        }
+        """Keyed by whether the model is reasoning. So is `marker_starts`."""
+        every = [marker for own in self.markers.values() for marker in own]
+        self.marker_ends = "".join(sorted({marker[-1] for marker in every}))
+        self.marker_starts = {
+            key: {marker[: at + 1] for marker in own for at in range(len(marker))}
+            for key, own in self.markers.items()
+        }
         self.first: list[_Way] = [(symbols(opens, tool.name), tool) for opens in form.opens for tool in tools]
         self.later: list[_Way] = [(symbols(form.closes + form.ends), None)]
         if form.again and offer.is_parallel:
             self.later += [(symbols(form.closes + form.again, tool.name), tool) for tool in tools]
         self.reasoning = reasoning and marks.in_format(reasoning)
-        self.longest = 1 + max(map(len, [*self.markers, *(self.reasoning or ())]))
-        schemas = {
-            tool: compile_schema(tool.parameters, tool.subject, is_object=True)
-            for tool in tools
-        }
+        self.longest = 1 + max(map(len, [*every, *(self.reasoning or ())]))
+        schemas = {tool: compile_schema(tool.parameters, tool.subject, is_object=True) for tool in tools}
         self.starts = {tool: schema.start() for tool, schema in schemas.items()}
         self._types = {tool: cache(schema.types_of_property) for tool, schema in schemas.items()}
 
@@ -65,7 +71,7 @@ class CallGrammar:
 
 
 class Prose(NamedTuple):
-    """The part of a reply before any call. A marker within the reasoning is only text."""
+    """The part of a reply before any call. Within the reasoning, a mere tag is only text."""
 
     grammar: CallGrammar
     tail: str
@@ -76,20 +82,17 @@ class Prose(NamedTuple):
         if self.tail == _START and symbol in SPACE:
             return self
         tail = (self.tail + symbol)[-grammar.longest :]
-        if reasoning:
-            if self.is_thinking:
-                return (
-                    grammar.prose(is_thinking=False)
-                    if tail.endswith(reasoning.closes)
-                    else Prose(grammar, tail, True)
-                )
-            if tail == _START + reasoning.opens:
+        if reasoning and self.is_thinking:
+            if tail.endswith(reasoning.closes):
+                return grammar.prose(is_thinking=False)
+        elif reasoning:
+            if tail == _START + reasoning.opens or (reasoning.reopens and tail.endswith(reasoning.reopens)):
                 return grammar.prose(is_thinking=True)
             if reasoning.next_message and tail.endswith(reasoning.next_message):
                 return grammar.prose(is_thinking=False)
-        if not tail.endswith(grammar.markers):
-            return Prose(grammar, tail)
-        marker = next(filter(tail.endswith, grammar.markers)).removeprefix(_START)
+        if not tail.endswith(markers := grammar.markers[self.is_thinking]):
+            return Prose(grammar, tail, self.is_thinking)
+        marker = next(filter(tail.endswith, markers)).removeprefix(_START)
         return Calls(
             grammar, [(text[len(marker) :], tool) for text, tool in grammar.first if text.startswith(marker)]
         )
@@ -97,8 +100,8 @@ class Prose(NamedTuple):
     @property
     def doubtful(self) -> int:
         """How many of the last symbols may be the start of a marker."""
-        for at in range(0 if self.is_thinking else len(self.tail)):
-            if self.tail[at:] in self.grammar.marker_starts:
+        for at in range(len(self.tail)):
+            if self.tail[at:] in self.grammar.marker_starts[self.is_thinking]:
                 return len(self.tail[at:].removeprefix(_START))
         return 0
 

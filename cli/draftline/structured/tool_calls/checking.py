@@ -21,7 +21,8 @@ class ReplyPrefix(NamedTuple):
         place, json, unchecked = self.place, self.json, ""
         for symbol in more:
             if isinstance(place, Prose):
-                place = place.step(symbol)
+                if isinstance(place := place.step(symbol), Calls) and not place.ways:
+                    return None  # It is the marker of a tool that may not be called.
                 continue
             if not (step := place.step(symbol)):
                 return None

@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from draftline.errors import InputError, brief
+from draftline.text.tools.formats import CallFormat
+from draftline.text.tools.outline import outline
 
 MOST_TOOLS = 512
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
@@ -22,9 +24,11 @@ class Tool(NamedTuple):
         """What an error calls its schema."""
         return f"The schema of the tool {self.name}"
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, form: CallFormat | None = None) -> dict[str, Any]:
         """Returns the tool in OpenAI's shape, with every key that some template takes for granted."""
         parameters = {"type": "object", "properties": {}} | json.loads(self.parameters)
+        if form and form.outlines_schemas:
+            parameters = outline(parameters)
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
@@ -37,22 +41,31 @@ class Offer(NamedTuple):
     is_parallel: bool
 
 
-def offer_of(tools: tuple[Tool, ...], choice: str, *, parallel: bool) -> Offer | None:
-    """`choice` is auto, none, required or a tool's name."""
+def offer_of(tools: tuple[Tool, ...], choice: str, *, parallel: bool, is_begun: bool) -> Offer | None:
+    """`choice` is auto, none, required, a tool's name, or auto or required with names, as in `auto a,b`.
+
+    Once a conversation `is_begun`, the tools stay in its prompt even under none, so the cache still serves.
+    """
     if choice == "none" or (choice == "auto" and not tools):
-        return None
+        return Offer(tools, (), False, False) if tools and is_begun else None
     if not tools:
         raise InputError(
             f"tool_choice is {choice[:100]}, but there are no tools: give some, or leave it out."
         )
-    if choice in ("auto", "required"):
-        return Offer(tools, tools, choice == "required", parallel)
-    if not (named := tuple(tool for tool in tools if tool.name == choice)):
-        names = ", ".join(tool.name for tool in tools[:20])
+    mode, _, listed = choice.partition(" ")
+    is_mode = mode in ("auto", "required")
+    names = {name.strip() for name in listed.split(",") if name.strip()} if is_mode else {choice}
+    if unknown := names - {tool.name for tool in tools}:
+        known = ", ".join(tool.name for tool in tools[:20])
         raise InputError(
-            f"tool_choice names {choice[:100]}, which is no tool: use auto, none, required, {names}."
+            f"tool_choice names {min(unknown)[:100]}, which is no tool: use auto, none, required, {known}."
         )
-    return Offer(tools, named, True, False)
+    named = tuple(tool for tool in tools if tool.name in names)
+    return Offer(tools, named or tools, demands_a_call(choice), parallel and is_mode)
+
+
+def demands_a_call(choice: str) -> bool:
+    return choice.partition(" ")[0] not in ("auto", "none")
 
 
 @lru_cache(maxsize=4)

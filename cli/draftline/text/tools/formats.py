@@ -23,18 +23,24 @@ class CallFormat(NamedTuple):
     syntax: Literal["json", "tags", "gemma"] = "json"
     has_short_ids: bool = False
     """Whether the template refuses an id that is not nine letters or digits."""
+    in_thought: str = ""
+    """The whole opening with which the model may start a call though it has not closed its reasoning."""
+    outlines_schemas: bool = False
+    """Whether the template prints a schema keyword by keyword, and not as JSON."""
 
 
 _HERMES = '<tool_call>\n{"name": "{name}", "arguments": '
 _CODER = "<tool_call>\n<function={name}>\n"
 _GEMMA = "<|tool_call>call:{name}{"
 _NEMO = '{"name": "{name}", "arguments": '
+_BARE = (_NEMO, '{\n  "name": "{name}",\n  "arguments": ')
 _LLAMA = [
     f'{tag}{{{kind}"name": "{{name}}"'
     for tag in ("", "<|python_tag|>")
     for kind in ("", '"type": "function", ')
 ]
-_HARMONY = "<|channel|>commentary to=functions."
+_CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
+_KINDS = (" json", " <|constrain|>json", "<|constrain|>json", " code", "")
 
 
 def _mistral(opens: str, *signs: str) -> CallFormat:
@@ -44,16 +50,21 @@ def _mistral(opens: str, *signs: str) -> CallFormat:
 FORMATS = {
     "Qwen3 Coder": CallFormat(
         signs=("<tool_call>", "<function=", "<parameter="),
-        markers=("<tool_call>", "<function="),  # It sometimes leaves the first of them out.
-        opens=(_CODER, "<function={name}>\n"),
+        # It sometimes leaves the first tag out.
+        markers=("<tool_call>", "{start}<function={name}>", "\n<function={name}>"),
+        opens=(_CODER, "<function={name}>\n", "\n<function={name}>\n"),
         closes="\n</tool_call>",
         again=f"\n{_CODER}",
         syntax="tags",
+        in_thought=_CODER,
     ),
     "Qwen": CallFormat(
         signs=("<tool_call>", '"arguments', "tools"),
-        markers=("<tool_call>",),
-        opens=(_HERMES,),
+        markers=(
+            "<tool_call>",
+            *(f"{{start}}{one.rstrip()}" for one in _BARE),
+        ),  # Qwen2.5 Coder writes no tag.
+        opens=(_HERMES, *_BARE),
         closes="}\n</tool_call>",
         again=f"\n{_HERMES}",
     ),
@@ -84,14 +95,14 @@ FORMATS = {
     ),
     "gpt-oss": CallFormat(
         signs=("<|channel|>", "<|call|>"),
-        markers=("{start}to=functions.", _HARMONY),
-        opens=(
-            "to=functions.{name}<|channel|>commentary json<|message|>",
-            *(
-                f"{_HARMONY}{{name}}{kind}<|message|>"
-                for kind in (" <|constrain|>json", "<|constrain|>json", " json")
-            ),
+        markers=("{start}to=functions.", *(f"{channel} to=functions." for channel in _CHANNELS)),
+        opens=tuple(
+            f"{header}{kind}<|message|>"
+            for channel in _CHANNELS
+            for header in (f"to=functions.{{name}}{channel}", f"{channel} to=functions.{{name}}")
+            for kind in _KINDS
         ),
+        outlines_schemas=True,
     ),
     "Gemma 4": CallFormat(
         signs=("<|tool_call>",),
@@ -100,6 +111,8 @@ FORMATS = {
         closes="<tool_call|>",
         again=_GEMMA,
         syntax="gemma",
+        in_thought=_GEMMA,
+        outlines_schemas=True,
     ),
 }
 

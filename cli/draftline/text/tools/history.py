@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -90,3 +91,8 @@ def with_calls(message: Message, form: CallFormat) -> str:
         for at, call in enumerate(message.get("tool_calls", ()))
     )
     return "\n".join(filter(None, [message["content"], calls and calls + form.ends]))
+
+
+def with_gemmas_turns_opened(prompt: str) -> str:
+    """After a message with text and a call, Gemma 4's template ends the model's turn and opens no other."""
+    return re.sub(r"(?<=<turn\|>\n)(?!<\|turn>)", "<|turn>model\n", prompt)

@@ -1,0 +1,78 @@
+"""How much of an agent's prompts comes from the cache, with real templates and each kind of model."""
+
+import pytest
+
+from draftline import Engine, Reporter
+from draftline.decoding.slot import shared_length
+from draftline.settings.resolve import resolve
+from lab.agent_replay import requests
+from tests.rigs import architectures, tiny
+
+ENDS = {"google-gemma-4-31B-it": "<turn|>", "openai-gpt-oss-120b": "<|end|>"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "template"),
+    [
+        ("llama", "HuggingFaceTB-SmolLM3-3B"),
+        ("qwen35", "Qwen3.5-4B"),
+        ("gemma4", "google-gemma-4-31B-it"),
+        ("gemma3", "openai-gpt-oss-120b"),
+    ],
+)
+def test_what_an_earlier_request_held_is_not_read_again(
+    llama_source, kernels, tmp_path, architecture, template
+):
+    # The tiny vocabulary has only one token that ends a message.
+    source = (llama_source / f"models/templates/{template}.jinja").read_text()
+    (file := tmp_path / "t.jinja").write_text(source.replace(ENDS.get(template, "<|im_end|>"), "<|im_end|>"))
+    changed = {"attention.sliding_window": 128} if "gemma" in architecture else {}
+    path = architectures.write(tmp_path / "m.gguf", architecture, changed=changed)
+    options = {"model": path, "chat_template": file, "ctx_size": 16384, "threads": 1, "prompt_cache": False}
+    options |= {"temperature": 0, "max_tokens": 40, "strategy": "off", "logit_bias": {tiny.IM_END: False}}
+    prompts, held, reused, answers = [], 0, 0, {}
+    with Engine.from_settings(resolve(None, options), Reporter(), batch_size=8) as engine:
+        for at, (messages, tools) in enumerate(requests(words=16)):
+            prompt = engine.tokenize(messages, tools=tools, think=True)
+            reply = engine.generate(messages, tools=tools, think=True, logprobs=0)
+            held += (most := max((shared_length(prompt, other) for other in prompts), default=0))
+            reused += min(reply.cached_tokens, most)
+            prompts.append(prompt)
+            answers[at] = messages, tools, reply
+        for at in (2, 10, 15, 27):
+            engine.reset()
+            messages, tools, reply = answers[at]
+            anew = engine.generate(messages, tools=tools, think=True, logprobs=0)
+            assert reply.logprobs[0]["logprob"] == pytest.approx(anew.logprobs[0]["logprob"], abs=0.01)
+    assert reused / held >= 0.95
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
+@pytest.mark.parametrize("spare_bytes", [150_000, 2**30])
+def test_parked_conversations_go_on_with_the_same_tokens(
+    kernels, tmp_path, monkeypatch, architecture, spare_bytes
+):
+    """With little memory, some are given up. The draft is often wrong, so answers roll back too."""
+    monkeypatch.setattr("draftline.placement.placer._MOST_PARKED", spare_bytes)
+    main, draft = (architectures.write(tmp_path / f"{n}.gguf", architecture, noise=n) for n in (0, 0.1))
+    options = {
+        "model": main,
+        "ctx_size": 2048,
+        "threads": 1,
+        "prompt_cache": False,
+        "seed": 1,
+        "max_tokens": 12,
+    }
+    chats = [[{"role": "system", "content": "Be brief. " * 20 + name * 40}] for name in "abc"]
+    settings, reused = resolve(None, options | {"draft": draft, "draft_max": 3}), []
+    with Engine.from_settings(settings, Reporter(), batch_size=8) as engine, Engine(**options) as plain:
+        for turn in range(12):
+            chat = chats[turn % 3]
+            del chat[3 if turn == 9 else len(chat) :]
+            chat.append({"role": "user", "content": f"Question {turn}, which is long enough to be a prompt."})
+            plain.reset()
+            reply = engine.generate(chat)
+            assert reply.tokens == plain.generate(chat, strategy="off").tokens
+            chat.append({"role": "assistant", "content": "Yes."})
+            reused.append(reply.cached_tokens > 250)
+    assert all(reused[3:]) == (spare_bytes == 2**30)
