@@ -6,6 +6,7 @@ import typer
 
 from draftline.commands.failures import exit_status
 from lab.accuracy import accuracy
+from lab.agent import agent
 from lab.article import article
 from lab.barriers import barriers
 from lab.batching import batching
@@ -42,6 +43,7 @@ _MEASURING = (
     lengths,
     batching,
     clients,
+    agent,
     workers,
     disk,
     edit,

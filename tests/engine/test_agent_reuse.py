@@ -5,7 +5,7 @@ import pytest
 from draftline import Engine, Reporter
 from draftline.decoding.slot import shared_length
 from draftline.settings.resolve import resolve
-from lab.agent_replay import requests
+from lab.agent import requests
 from tests.rigs import architectures, tiny
 
 ENDS = {"google-gemma-4-31B-it": "<turn|>", "openai-gpt-oss-120b": "<|end|>"}

@@ -52,3 +52,10 @@ def test_a_templated_job_is_run_with_and_without_earlier_answers(kernels, main_g
     jobs = json.loads(done.stdout)
     assert list(jobs) == ["extract", "reply"]
     assert all(0 < job[way]["passes"] < job["tokens"] for job in jobs.values() for way in ("with", "without"))
+
+
+def test_an_agents_conversation_is_mostly_cached(main_gguf):
+    totals = json.loads(
+        draftline("agent", "-m", main_gguf, "-t", 1, "-n", 2, "-c", 8192, "--words", 3, app=lab).stdout
+    )
+    assert totals["draftline"]["cached"] > 5 * totals["draftline"]["read"] > 0
