@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from draftline.batch.fingerprint import of_row
+from draftline.batch.rows import Row
+from draftline.batch.shapes import SHAPES
 from tests.rigs.process import assert_refused, draftline, json_of
 
 RELEASED = Path(__file__).with_name("released")
@@ -71,3 +74,8 @@ def test_a_table_is_copied_if_an_edit_could_hide_in_a_row_that_has_changed():
     Path("answered.csv").write_bytes(edited := Path("answered.csv").read_bytes().replace(b"B2", b"B7"))
     Path("orders.csv").write_text(Path("orders.csv").read_text().replace("two", "2"))
     assert (json_of(*TABLE)["answered"], Path("answered.csv.replaced").read_bytes()) == (1, edited)
+
+
+def test_a_row_for_the_completions_route_keeps_its_digest():
+    asked = SHAPES["body"]({"url": "/v1/completions", "body": {"prompt": "x"}})
+    assert of_row(Row(1, 1, prompt=asked.prompt, options=asked.options), "").endswith(":9a4667a55bf9")

@@ -74,5 +74,7 @@ def test_parked_conversations_go_on_with_the_same_tokens(
             reply = engine.generate(chat)
             assert reply.tokens == plain.generate(chat, strategy="off").tokens
             chat.append({"role": "assistant", "content": "Yes."})
+            for side in range(9 * (turn == 5)):
+                engine.generate(f"{side} short", max_tokens=1)
             reused.append(reply.cached_tokens > 250)
     assert all(reused[3:]) == (spare_bytes == 2**30)

@@ -124,6 +124,9 @@ def test_codex(ask, stream):
     patch, found = output = answer.get("response", answer)["output"]
     assert (patch["type"], patch["input"], "*** Begin" in prompt) == ("custom_tool_call", "*** Begin\n", True)
     assert (found["namespace"], found["name"]) == ("mail", "search")
+    choice = {"type": "function", "namespace": "wiki", "name": "search"}
+    chosen, _ = ask("responses", body | {"tool_choice": choice}, call("wiki__search", path="a"))
+    assert '"namespace": "wiki"' in chosen.text.rpartition('"output"')[2]
     results = [{"type": f"{one['type']}_output", "call_id": one["call_id"], "output": "ok"} for one in output]
     assert calls in ask("responses", body | {"input": [*body["input"], *output, *results]})[1]
 

@@ -156,6 +156,9 @@ def test_an_echo_has_the_logprobs_that_the_prompt_had_as_an_answer(clients, refe
         )
         assert first["text"].startswith("Once" + written.text[: length - 5])
         assert first["logprobs"]["top_logprobs"][0] is None
+    only = {"prompt": "Once", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = clients.http.post("/v1/completions", json=only).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("Once", ["", *"Once"])
 
 
 def test_a_suffix_is_put_between_the_models_own_tokens(served, tmp_path):

@@ -191,6 +191,7 @@ OTHERS = {
     "any letter": (TEXT | {"pattern": r"^\p{L}+$"}, ["é天"], ["1"]),
     "cents": ({"type": "number", "multipleOf": 0.01, "not": {"const": 1}}, [19.99], [0.001]),
     "only named properties": ({"properties": {"a": WHOLE}}, [{"a": 1}], [{"b": 1}]),
+    "a key that Lark cannot spell": ({"properties": {"\x7f": WHOLE, "b": WHOLE}}, [{"b": 1}], [{"c": 1}]),
     "an endless number": (WHOLE, [10**19], [10**21]),
     "digits in a string": (TEXT, ["1" * 40], []),
     "a large enum": ({"enum": [f"item {at}" for at in range(10_000)]}, ["item 9999"], ["item 10000"]),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from draftline.engine.request import ScoredCompletion
 from draftline.errors import InputError
 from draftline.server.problems import unsupported
 from draftline.server.protocols.chat_completions import ChatCompletion
@@ -65,6 +66,8 @@ def _request(protocol: type[Exchange], body: object, name: str, guess: str) -> A
     _refuse_the_unused(fields)
     if len(exchange.prompts) * exchange.choices > 1:
         raise InputError(f"{name} asks for several answers, and a row has one: give each its own row.")
+    if isinstance(exchange.prompts[0], ScoredCompletion):
+        raise unsupported(f"{name}.echo with logprobs", "leave out echo")
     return Asked(exchange.prompts[0], exchange.options, guess=guess)
 
 

@@ -89,7 +89,9 @@ class KvCache:
             self._idle.remove(slot := best)
         else:
             if len(self._idle) > _MOST_IDLE or len(self.slots) == self.model.most_slots:
-                self._drop(min(self._idle, key=lambda one: one is best))  # The oldest, sparing `best`.
+                self._drop(
+                    min(self._idle, key=lambda one: (one is best, self._is_of_use(one)))
+                )  # The oldest.
             slot = Slot(self.model, owner)
         self._busy.append(slot)
         slot.snapshot, slot.is_mid_prompt, slot.asked = None, False, len(tokens)
@@ -157,6 +159,10 @@ class KvCache:
         for reading in readings:
             reading.slot.note_read(reading)
         return [logits[a:b] for a, b in pairwise(accumulate((read.outputs for read in reads), initial=0))]
+
+    def _is_of_use(self, slot: Slot) -> bool:
+        """A recurrent model does not keep every idle slot's state."""
+        return self.model.can_branch or self.model.usable(slot.number, len(slot.tokens)) > 0
 
     def _take_snapshot(self, reading: Reading) -> None:
         """Saves a recurrent state before a prompt's last chunk (the question), as it cannot be rewound."""

@@ -6,7 +6,7 @@ from draftline.engine.loaded_pair import LoadedPair
 from draftline.engine.notes import Notes
 from draftline.engine.output import ModelFacts, Output
 from draftline.engine.output_parser import Prompted
-from draftline.engine.request import Request
+from draftline.engine.request import Request, ScoredCompletion
 from draftline.errors import InputError
 from draftline.settings.schema import Settings
 from draftline.structured.gbnf import Grammar
@@ -63,7 +63,7 @@ class InputProcessor:
             lambda: main.node_left is not None,
         )
         output = Output(prompt.tokens, request.settings, facts, detokenizer, constraint, calls)
-        if request.completion and request.completion.is_scored:
+        if isinstance(request.completion, ScoredCompletion):
             output.job.prompt_scores = []
         if request.prediction and request.settings.drafts_with(Prediction.name):
             output.job.prediction = PredictedText(
@@ -79,7 +79,7 @@ class InputProcessor:
 
     def encode(self, request: Request, *, must_fit: bool = True) -> Prompted:
         if request.completion:
-            return Prompted(self._encoder.encode_completion(*request.completion[:2]))
+            return Prompted(self._encoder.encode_completion(*request.completion))
         settings = request.settings
         template = (
             None if settings.raw else self._encoder.template(request.template, settings.template_variables)

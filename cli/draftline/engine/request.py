@@ -22,8 +22,10 @@ class Completion(NamedTuple):
 
     start: str | tuple[int, ...]
     suffix: str | None = None
-    is_scored: bool = False
-    """Whether the prompt's own tokens get log-probabilities. Then none of them comes from a cache."""
+
+
+class ScoredCompletion(Completion):
+    """A prompt whose own tokens get log-probabilities too, so that none of them comes from a cache."""
 
 
 @dataclass(frozen=True)

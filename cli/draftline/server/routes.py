@@ -137,7 +137,7 @@ class Route:
             limits.check_values(body)
             fields = Fields.parsed(body)
             self.passed_over = fields.passed_over
-            return reader(fields, self._service.model_named(fields.any("model")))
+            return reader(fields, self._service.model_named(fields.any("model") or fields.any("name")))
 
         try:
             body = await asyncio.wait_for(self._body(), BODY_SECONDS)

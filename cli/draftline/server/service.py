@@ -15,11 +15,13 @@ from typing import TypeVar
 from draftline.engine.embeddings import Embeddings
 from draftline.engine.engine import Engine
 from draftline.engine.handle import Handle
+from draftline.errors import InputError, TooLongError
 from draftline.server.catalog import Catalog, Served
 from draftline.server.metrics import Metrics
 from draftline.server.problems import RefusedError, stopping
 from draftline.server.protocols.exchange import Exchange
 from draftline.server.protocols.items import RecentItems
+from draftline.server.protocols.tools import loosen
 from draftline.settings.schema import MAX_SEED
 
 T = TypeVar("T")
@@ -110,7 +112,8 @@ class Service:
 
     async def count_tokens(self, exchange: Exchange, model: Served) -> int:
         return await self.with_engine(
-            model, lambda engine: engine.count_tokens(exchange.prompts[0], **_options(engine, exchange))
+            model,
+            lambda engine: _leniently(partial(engine.count_tokens, exchange.prompts[0]), engine, exchange),
         )
 
     async def _engine_of(self, served: Served, held: ExitStack) -> Engine:
@@ -121,12 +124,22 @@ class Service:
 
 def _submit_each(engine: Engine, exchange: Exchange) -> Iterator[Handle]:
     """Submits a request for each choice. The seeds of a prompt's choices count up from the first."""
-    options = _options(engine, exchange) | {"owner": exchange.owner, "share_drafts": exchange.may_be_kept}
+    submit = partial(engine.submit, owner=exchange.owner, share_drafts=exchange.may_be_kept)
     for prompt in exchange.prompts:
-        yield (first := engine.submit(prompt, **options))
+        yield (first := _leniently(partial(submit, prompt), engine, exchange))
         for at in range(1, exchange.choices):
             seed = (first.output.job.sampler.seed + at) % (MAX_SEED + 1)
-            yield engine.submit(prompt, **options | {"seed": seed})
+            yield submit(prompt, **_options(engine, exchange) | {"seed": seed})
+
+
+def _leniently(call: Callable[..., T], engine: Engine, exchange: Exchange) -> T:
+    """Calls it with the request's options, and once more if a tool's schema has to be loosened first."""
+    try:
+        return call(**_options(engine, exchange))
+    except InputError as error:
+        if isinstance(error, TooLongError) or not loosen(exchange.fields, engine.context_size):
+            raise
+    return call(**_options(engine, exchange))
 
 
 def _options(engine: Engine, exchange: Exchange) -> dict[str, object]:

@@ -6,11 +6,11 @@ from itertools import accumulate
 
 from draftline.engine.output import Output
 from draftline.engine.reply import Reply
-from draftline.engine.request import Completion
+from draftline.engine.request import Completion, ScoredCompletion
 from draftline.server.limits import MOST_ANSWERS, check_count
 from draftline.server.problems import unsupported
 from draftline.server.protocols.choices import WithChoices, finish_reason
-from draftline.server.protocols.exchange import WITHOUT_TEMPLATE, Json, texts_or_ids
+from draftline.server.protocols.exchange import WITHOUT_TEMPLATE, Json, read_silence, texts_or_ids
 from draftline.server.protocols.fields import Fields
 from draftline.structured.tool_calls.reading import CallPiece
 from draftline.text.detokenizer import Span
@@ -21,6 +21,7 @@ class TextCompletion(WithChoices):
 
     def read(self, fields: Fields) -> Sequence[Completion]:
         fields.options |= WITHOUT_TEMPLATE
+        self._is_silent = read_silence(fields, "max_tokens") if fields.copies("echo").get("echo") else False
         self.read_common(fields)
         if (logprobs := fields.any("logprobs", False)) is not False:
             fields.set("logprobs", 0 if logprobs is True else logprobs, "logprobs")
@@ -33,7 +34,7 @@ class TextCompletion(WithChoices):
         is_scored = bool(self._starts) and fields.options.get("logprobs") is not None
         if is_scored and suffix:
             raise unsupported("echo with logprobs and a suffix", "leave out one of the three")
-        return [Completion(start, suffix, is_scored) for start in starts]
+        return [(ScoredCompletion if is_scored else Completion)(start, suffix) for start in starts]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [
@@ -53,6 +54,8 @@ class TextCompletion(WithChoices):
         """A choice's first text starts with its echo."""
         choice: Json = {"index": at, "text": text, "logprobs": None, "finish_reason": None}
         found = self.new_logprobs(at, through)
+        if self._is_silent:
+            choice["text"], text, found = "", "", found and []
         if at in self._unechoed:
             self._unechoed.remove(at)
             output, start = self.outputs[at], self._starts[at // self.choices]

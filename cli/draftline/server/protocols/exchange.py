@@ -58,7 +58,7 @@ class Exchange:
         self.is_streamed = fields.get("stream", bool, self.streams_by_default)
         self.may_be_kept = fields.get("cache_prompt", bool, True)
         self.owner, self.items = caller
-        self.options = fields.options
+        self.fields, self.options = fields, fields.options
         self.choices = 1
         """The number of answers to each prompt."""
         self.outputs: Sequence[Output] = ()
@@ -144,6 +144,14 @@ def read_stops(fields: Fields, name: str) -> None:
         stops: Any = fields.options["stop"]
         check_count(len(stops), MOST_STOPS, "texts", name)
         check_count(max(map(len, stops), default=0), LONGEST_STOP, "characters in one text", name)
+
+
+def read_silence(fields: Fields, name: str) -> bool:
+    """Returns whether the request asks for no tokens. The engine then writes one, which must not be sent."""
+    if is_silent := fields.copies(name) == {name: 0}:
+        fields.ignore(name)
+        fields.options["max_tokens"] = 1
+    return is_silent
 
 
 def read_effort(fields: Fields, name: str) -> None:

@@ -131,7 +131,7 @@ class Fields:
     def finish(self) -> None:
         """Passes over each field that has not been read, unless it is known to change the answer."""
         for name, value in self._left.items():
-            if value in ([], {}, *_CANNOT_HONOUR.get(name, ())):
+            if value in ([], {}, *_CANNOT_HONOUR.get(name, ())) or (name, value) == ("verbosity", "medium"):
                 continue
             if name in _CANNOT_HONOUR:
                 raise unsupported(self.path(name))

@@ -9,6 +9,7 @@ from draftline.server.protocols.exchange import (
     Exchange,
     Json,
     read_sampling,
+    read_silence,
     read_stops,
     timings,
 )
@@ -25,10 +26,7 @@ class Infill(Exchange):
         read_sampling(fields)
         read_stops(fields, "stop")
         # With no tokens to write, an editor has its open files read ahead of time.
-        self._is_silent = fields.copies("n_predict") == {"n_predict": 0}
-        if self._is_silent:
-            fields.ignore("n_predict")
-            fields.options["max_tokens"] = 1
+        self._is_silent = read_silence(fields, "n_predict")
         fields.option("max_tokens", "n_predict", setting="max_tokens")
         others = [
             f"{one.get('filename', str, '')}\n{one.get('text', str)}\n"

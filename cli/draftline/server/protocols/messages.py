@@ -155,7 +155,11 @@ def _read_block(
             mark = "Error: " if block.get("is_error", bool, False) else ""
             transcript.start("tool", mark + result, tool_call_id=block.get("tool_use_id", str))
         case "tool_addition", _:  # The model is shown every tool from the start, so only a new one matters.
-            tools += filter(None, [block.inner("tool").any("definition")])
+            if new := block.inner("tool").get("definition", dict, {}):
+                tools[:] = [
+                    one for one in tools if not (isinstance(one, dict) and one.get("name") == new.get("name"))
+                ]
+                tools.append(new)
         case "compaction", _:
             transcript.add(role, block.get("content", str, ""))
         case kind, "user" if kind in _MEDIA and is_last:

@@ -44,7 +44,7 @@ class ToolNames(dict[str, Named]):
             yield (_as_function(tool) if is_custom else tool) | ({"name": shown} if name else {})
 
     def shown(self, call: Fields) -> str:
-        name = call.get("name", str)
+        name = (call.inner("function") if "function" in call else call).get("name", str)
         return longer if (longer := f"{call.any('namespace')}__{name}") in self else name
 
 

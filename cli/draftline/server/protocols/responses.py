@@ -41,7 +41,7 @@ class OpenAiResponse(WithBlocks):
         self._is_kept = fields.get("store", bool, True)
         read_sampling(fields)
         self._names = ToolNames()
-        read_openai_tools(fields, self._names.flattened)
+        read_openai_tools(fields, self._names.flattened, self._names.shown)
         fields.option("max_output_tokens", setting="max_tokens")
         read_effort(fields.inner("reasoning"), "effort")
         text = fields.inner("text")

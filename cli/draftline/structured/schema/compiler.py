@@ -1,6 +1,5 @@
 """Compiles a JSON Schema, and follows a reply through it byte by byte."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from draftline.errors import InputError, brief
-from draftline.structured.matcher import Matcher, UnsupportedError, fresh_matcher
+from draftline.structured.matcher import Matcher, UnsupportedError
 from draftline.structured.schema.document import Schema, read_schema
 from draftline.structured.schema.guard import Guard
-from draftline.structured.schema.key_order import grammar_for
-from draftline.structured.schema.matching import compiled
+from draftline.structured.schema.key_order import matcher_for
 from draftline.structured.schema.narrowing import Narrowed, Narrowing
 from draftline.structured.schema.partial import Partial
 
@@ -126,10 +124,7 @@ def compile_schema(text: str, subject: str, *, is_object: bool = False) -> Compi
         guard = Guard(schema, checks_digits=narrowing.has_long_integers)
         is_guarded = narrowing.needs_guard or narrowing.has_long_integers
         # A model sees a tool's schema, but not an answer's, whose author may want reasons before a verdict.
-        lark = grammar_for(narrowed, keeps_required_order=not is_object)
-        matcher = (
-            fresh_matcher(json.dumps({"grammars": [{"lark_grammar": lark}]})) if lark else compiled(narrowed)
-        )
+        matcher = matcher_for(narrowed, keeps_required_order=not is_object)
         return CompiledSchema(narrowed, matcher, guard if is_guarded else None)
     except RecursionError:
         cause = "it is nested too deeply, or is defined as itself"

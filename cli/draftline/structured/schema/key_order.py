@@ -8,12 +8,17 @@ has a bit for each key, which is set once the key is written.
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from draftline.structured.schema.matching import SPACE, with_options
+from llguidance import LLMatcher
+
+from draftline.structured.matcher import UnsupportedError, fresh_matcher
+from draftline.structured.schema.matching import SPACE, compiled, with_options
 
 _MOST_KEYS = 64
 """The bits that a rule of llguidance's has."""
+_MOST_CHARACTERS = 200_000
 _COMMON = f"""
 SPACE: /{SPACE}/
 gap: SPACE?
@@ -22,19 +27,21 @@ colon: SPACE? ":" SPACE?
 """
 
 
-def grammar_for(narrowed: dict[str, Any], *, keeps_required_order: bool) -> str | None:
-    """Returns None if the schema's own order is the only one. Optional keys may come anywhere."""
+def matcher_for(narrowed: dict[str, Any], *, keeps_required_order: bool) -> LLMatcher:
+    """Optional keys may come anywhere. A schema whose grammar would be too large keeps its own order."""
     writer = _Writer(narrowed["$defs"], keeps_required_order)
-    root = _name(narrowed)
-    if root not in writer.opened:
-        return None
-    rules = (rule for name in writer.reachable(root, writer.opened) for rule in writer.rules(name))
-    return "\n".join([f"start: {root}", _COMMON, *rules])
+    if (root := _name(narrowed)) in writer.opened:
+        with suppress(UnsupportedError):
+            rules = (rule for name in writer.reachable(root, writer.opened) for rule in writer.rules(name))
+            lark = "\n".join([f"start: {root}", _COMMON, *rules])
+            return fresh_matcher(json.dumps({"grammars": [{"lark_grammar": lark}]}))
+    return compiled(narrowed)
 
 
 class _Writer:
     def __init__(self, definitions: dict[str, Any], keeps_required_order: bool) -> None:
         self._definitions, self._keeps_required_order = definitions, keeps_required_order
+        self._room = _MOST_CHARACTERS
         self.opened: set[str] = set()
         """The definitions that are written out here. Each of the others is left to llguidance whole."""
         if not all(definitions.values()) and any(not definitions[one] for one in _references(definitions)):
@@ -81,7 +88,11 @@ class _Writer:
     def _whole(self, schema: dict[str, Any]) -> str:
         names = {name for inner in {*_references(schema)} for name in self.reachable(inner)}
         definitions = {name: self._definitions[name] for name in names}
-        return f"%json {json.dumps(with_options(schema | {'$defs': definitions}))}"
+        text = json.dumps(with_options(schema | {"$defs": definitions}))
+        self._room -= len(text)
+        if self._room < 0:  # Each part has its own copy of what it refers to.
+            raise UnsupportedError
+        return f"%json {text}"
 
     def _object(self, rule: str, option: dict[str, Any]) -> Iterator[str]:
         firsts, others, needed = [], [], ""

@@ -10,7 +10,8 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-_MOST_REFERENCES = 500
+_MOST_GROWTH = 4
+"""Following references may add this many times the schema's own size."""
 _TYPES: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _UNIONS = ("anyOf", "oneOf")
 
@@ -21,7 +22,7 @@ def outline(schema: dict[str, Any]) -> dict[str, Any]:
 
 class _Outliner:
     def __init__(self, root: dict[str, Any]) -> None:
-        self._root, self._references_left = root, _MOST_REFERENCES
+        self._root, self._room = root, _MOST_GROWTH * len(json.dumps(root))
 
     def of(self, given: object, above: tuple[str, ...]) -> dict[str, Any]:
         """`above` has the references that led here. One that comes again is not followed."""
@@ -46,10 +47,10 @@ class _Outliner:
         """Takes out the keywords that the templates lack, and yields what stands in for each."""
         if isinstance(reference := schema.pop("$ref", None), str):
             target: object = {"type": "object"}
-            if reference not in above and self._references_left:
-                self._references_left -= 1
+            if reference not in above and self._room > 0:
                 with suppress(LookupError, TypeError):
                     target = reduce(getitem, reference.split("/")[1:], self._root)
+                self._room -= len(json.dumps(target))
             yield self.of(target, (*above, reference))
         for keyword in ("allOf", *_UNIONS):
             if not isinstance(listed := schema.pop(keyword, None), list):
