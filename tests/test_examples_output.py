@@ -18,6 +18,7 @@ NOT_REPEATABLE = {
     "draftline bench": "it shows speeds",
     "draftline chat": "it has no seed",
     "draftline check -m": "it describes the machine",
+    "draftline ps": "it shows a process id",
     "draftline worker": "it describes the machine",
     "--show-drafts": "the planner goes by the machine's speed",
     '"rounds"': "the planner goes by the machine's speed",

@@ -30,7 +30,7 @@ def client_settings(address: str, model: Served, *, has_key: bool) -> list[str]:
     return [
         "Claude Code:",
         f"  ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key} API_TIMEOUT_MS={_HOUR_MS} "
-        f"CLAUDE_STREAM_IDLE_TIMEOUT_MS={_HOUR_MS} "  # Pings do not count, so it would give up after ten minutes.
+        f"CLAUDE_STREAM_IDLE_TIMEOUT_MS={_HOUR_MS} "  # By default, it gives up after ten minutes of pings.
         f"CLAUDE_CODE_MAX_CONTEXT_TOKENS={size} CLAUDE_CODE_MAX_OUTPUT_TOKENS={answer} claude --model local",
         "Codex:",
         f"  codex -m local -c model_provider=draftline -c model_context_window={size} "
