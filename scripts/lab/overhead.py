@@ -38,6 +38,7 @@ class _Instant:
 
     context_size = cells = 2**16
     most_slots, chunk_size, can_branch, spare_leaves = 1, 128, True, MAX_WIDTH - 1
+    most_busy, longest_shared_draft = 1, MAX_WIDTH
 
     def __init__(self, patterns: Logits, cost: tuple[float, float]) -> None:
         self.vocab_size = patterns.shape[1]
@@ -64,6 +65,9 @@ class _Instant:
 
     def open_slot(self) -> int:
         return 0
+
+    def rest(self, slot: int) -> None:
+        pass
 
     def close_slot(self, slot: int) -> None:
         self._positions = []

@@ -71,7 +71,7 @@ def test_our_kernels_run_beside_it(blas, asked):
 
 
 def test_a_model_on_llama_cpps_kernels_still_gets_it(blas, asked, tmp_path):
-    uncovered = tiny.write_gguf(tmp_path / "d.gguf", kind="TQ2_0")
+    uncovered = tiny.write_gguf(tmp_path / "d.gguf", kind="NVFP4")
     done = blas(*asked, "-md", uncovered, "-v")  # The draft is loaded after the main model.
     assert done.returncode == 0
     assert [line[-1] for line in done.stderr.splitlines() if "backend_ptrs.size()" in line][-2:] == ["1", "2"]

@@ -43,7 +43,7 @@ def test_texts_that_grow_branch_and_go_back_have_the_bits_of_a_whole_cache(
         cache_of(path, kernels, 4096, layout=Layout(8192, windows=windows)),
         cache_of(path, kernels, 8192, threads=1),
     )
-    assert isinstance(small.model._slots, WindowedSequences)
+    assert isinstance(small.model.slots, WindowedSequences)
     rng, rereads = np.random.default_rng(window), []
     texts = [(Text(small), Text(whole), rng.integers(0, 256, 900).tolist()) for _ in range(2)]
     for turn in range(120):

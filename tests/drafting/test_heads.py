@@ -1,4 +1,4 @@
-"""MTP, EAGLE-3 and DFlash heads, in the real llama.cpp.
+"""MTP, EAGLE-3 and DFlash heads and Gemma 4's assistants, in the real llama.cpp.
 
 `head_guesses.json` has what llama-server guesses with the same files. To record it again, name that program
 in LLAMA_SERVER and run this file.
@@ -132,7 +132,7 @@ def test_a_head_that_is_often_right_gives_over_two_tokens_a_pass(pairs, kind):
     assert reply.generated_tokens / reply.rounds > 2
 
 
-@pytest.mark.parametrize("kind", ["EAGLE-3", "DFlash"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_requests_that_share_passes_get_the_drafts_that_they_get_alone(pairs, kind):
     def drafts(replies):
         return [(reply.tokens, reply.drafted, reply.accepted) for reply in replies]
@@ -148,6 +148,32 @@ def test_requests_that_share_passes_get_the_drafts_that_they_get_alone(pairs, ki
         assert drafts(answer.result() for answer in answers) == alone
         assert max(one.width for one in answers[0].output.tally.passes[1:]) >= 16
         assert engine._pair.planner.sources["model"].states.missed == 0
+
+
+def test_an_assistant_that_is_tested_on_earlier_tokens_guesses_as_it_did_then(pairs, monkeypatch):
+    def watched(passes, asks, use):
+        (ask,) = asks
+        if not ask.nodes[0].parent and len(then) >= 3:
+            rows = passes.source.score([ask._replace(earlier=3)])[ask.job]
+            at = len(ask.job.history)
+            compared.extend(
+                np.allclose(then[at - 3 + n], rows[n], atol=1e-3) for n in range(3) if at - 3 + n in then
+            )
+
+        def note(job, rows):
+            then[len(job.history)] = rows[0].copy()
+            use(job, rows)
+
+        return score(passes, asks, note)
+
+    then, compared, score = {}, [], DraftPasses.score
+    monkeypatch.setattr(DraftPasses, "score", watched)
+    with Engine(
+        model=pairs["assistant", False][0], draft=pairs["assistant", False][1], ctx_size=512
+    ) as engine:
+        engine.generate(PROMPT, temperature=0, max_tokens=TOKENS, draft_max=1)
+    assert len(compared) > 15
+    assert all(compared)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -196,6 +222,9 @@ def test_a_head_drafts_for_a_model_on_a_worker(pairs, kind, worker):
         ("llama", "EAGLE-3", {}, "reads the layers [0, 1, 2], and that model has only 0 to 1"),
         ("qwen3", "EAGLE-3", {"target_hidden_size": 512}, "states of 512 numbers"),
         ("llama", "MTP", {}, "it is for qwen35, not llama"),
+        ("gemma3", "assistant", {}, "it is for gemma4, not gemma3"),
+        ("gemma4", "assistant", {"embedding_length_out": 512}, "states of 512 numbers"),
+        ("gemma4", "assistant", {"attention.head_count_kv": 1}, "a cache of another shape"),
     ],
 )
 def test_a_head_that_does_not_fit_gets_a_sentence(tmp_path, main, kind, changed, words):
@@ -210,9 +239,9 @@ def test_a_head_that_does_not_fit_gets_a_sentence(tmp_path, main, kind, changed,
     assert (checked.returncode, words in json.loads(checked.stdout)["checks"][0]["reason"]) == (2, True)
 
 
-@pytest.mark.parametrize("kind", ["MTP", "EAGLE-3", "DFlash"])
+@pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_head_is_not_a_main_model(pairs, kind):
-    with pytest.raises(InputError, match=f"is a {kind} head"):
+    with pytest.raises(InputError, match=f"is a trained head .{kind}"):
         Engine(model=pairs[kind, False][1])
 
 

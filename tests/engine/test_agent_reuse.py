@@ -65,7 +65,7 @@ def test_parked_conversations_go_on_with_the_same_tokens(
     }
     chats = [[{"role": "system", "content": "Be brief. " * 20 + name * 40}] for name in "abc"]
     settings, reused = resolve(None, options | {"draft": draft, "draft_max": 3}), []
-    with Engine.from_settings(settings, Reporter(), batch_size=8) as engine, Engine(**options) as plain:
+    with Engine.from_settings(settings, Reporter(), batch_size=2) as engine, Engine(**options) as plain:
         for turn in range(12):
             chat = chats[turn % 3]
             del chat[3 if turn == 9 else len(chat) :]

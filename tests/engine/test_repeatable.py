@@ -24,7 +24,7 @@ def with_matrices(path, kinds, head=tiny.HEAD):
         for name, shape in names.items():
             kind = gguf.GGMLQuantizationType[kinds.get(name.split(".")[-1], "Q8_0")]
             values = rng.standard_normal(shape, np.float32) / 10
-            writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
+            writer.add_tensor(f"{name}.weight", tiny.quantize(values, kind), raw_dtype=kind)
 
     return tiny.write_gguf(path, edit=add, without=(*shapes, *kinds))
 
@@ -32,6 +32,10 @@ def with_matrices(path, kinds, head=tiny.HEAD):
 MODELS = {
     "F16 attn_v and output": lambda path: with_matrices(path, {"attn_v": "F16", "output": "F16"}),
     "BF16 and MXFP4": lambda path: with_matrices(path, {"attn_q": "BF16", "attn_k": "MXFP4"}),
+    "ternary": lambda path: with_matrices(path, {"attn_q": "TQ1_0", "attn_k": "TQ2_0"}),
+    "a mix of IQ1 to IQ3": lambda path: with_matrices(
+        path, {"attn_q": "IQ1_M", "attn_k": "IQ2_XS", "attn_v": "IQ3_S"}
+    ),
     "heads of 80": lambda path: with_matrices(path, {}, head=80),
     "heads of 96": lambda path: with_matrices(path, {}, head=96),
     **{
@@ -58,11 +62,11 @@ def test_a_covered_model_is_repeatable_and_says_so(kernels, tmp_path, name):
 
 
 def test_one_matrix_that_is_not_covered_is_enough_and_check_names_it(kernels, tmp_path):
-    path = with_matrices(tmp_path / "m.gguf", {"attn_v": "TQ2_0"})
+    path = with_matrices(tmp_path / "m.gguf", {"attn_v": "NVFP4"})
     reply = json_of("run", "Hi", "-m", path, "-n", 3)
     assert (reply["kernels"], reply["repeatable"]) == (True, False)
     status, reason = finding(path)
-    assert (status, "blk.0.attn_v.weight (tq2_0)" in reason) == ("warning", True)
+    assert (status, "blk.0.attn_v.weight (nvfp4)" in reason) == ("warning", True)
 
 
 def test_attention_that_is_not_covered_is_enough_too(kernels, tmp_path):

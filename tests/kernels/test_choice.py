@@ -40,15 +40,15 @@ def header(*matrices, **numbers):
         (header(("Q4_K", GB, False)), WINS, True),
         (header(("Q4_K", GB, False)), LOSES, False),
         (header(("Q4_K", GB, False)), WINS_ONLY_WIDE, True),
-        (header(("Q4_K", GB, False), ("IQ2_S", GB // 4, False)), WINS, True),
-        (header(("Q4_K", GB, False), ("IQ2_S", GB, False)), WINS, False),
+        (header(("Q4_K", GB, False), ("NVFP4", GB // 4, False)), WINS, True),
+        (header(("Q4_K", GB, False), ("NVFP4", GB, False)), WINS, False),
         (
-            header(("Q4_K", GB, False), ("IQ2_S", 8 * GB, True), expert_count=8, expert_used_count=2),
+            header(("Q4_K", GB, False), ("NVFP4", 8 * GB, True), expert_count=8, expert_used_count=2),
             WINS,
             False,
         ),
         (
-            header(("Q4_K", GB, False), ("IQ2_S", 8 * GB, True), expert_count=64, expert_used_count=2),
+            header(("Q4_K", GB, False), ("NVFP4", 8 * GB, True), expert_count=64, expert_used_count=2),
             WINS,
             True,
         ),
@@ -87,7 +87,7 @@ def test_a_model_that_stock_runs_faster_gets_stock_unless_told(
     assert "would not make it faster" in note
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "IQ2_S"])
+@pytest.mark.parametrize("name", ["Q4_K", "NVFP4"])
 def test_a_format_is_measured_once(kernels, monkeypatch, name):
     monkeypatch.setattr(format_costs, "_REPEATS", 1)
     monkeypatch.setattr(format_costs.FreeCpus, "count", lambda _: 2)

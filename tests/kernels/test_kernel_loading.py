@@ -78,7 +78,7 @@ def test_a_bad_build_is_never_used_or_kept(
 
 
 def test_a_format_that_is_not_covered_runs_on_stock_kernels(tmp_path, draft_gguf, notes):
-    path = tiny.write_gguf(tmp_path / "m.gguf", kind="TQ2_0")
+    path = tiny.write_gguf(tmp_path / "m.gguf", kind="NVFP4")
     with Engine(model=path, draft=draft_gguf, reporter=notes) as engine:
         assert engine.generate("Hi", max_tokens=2).kernels is False
     assert "cover only F32, F16, BF16, Q8_0" in notes.all[-1]

@@ -26,10 +26,10 @@ def test_nodes_that_are_not_covered_are_left_to_ggml(kernels):
     other_size = probe.attention(kernels, queries, cache, mask, 2)
     assert not other_size.taken
     assert reference.error(other_size.values, reference.attention(queries, cache, mask)) < 0.02
-    ones, kind = np.ones((4, 256), np.float32), GGMLQuantizationType.TQ2_0
-    other_format = probe.product(kernels, kind, gguf.quantize(ones, kind), ones, 2)
+    ones, kind = np.ones((4, 256), np.float32), GGMLQuantizationType.NVFP4
+    other_format = probe.product(kernels, kind, tiny.quantize(ones, kind), ones, 2)
     assert not other_format.taken
-    assert np.allclose(other_format.values, 256)
+    assert np.allclose(other_format.values, 256, rtol=0.01)
 
 
 def logits_by_width(path, kernels, widths, threads=1, split=1, repack=True):
@@ -149,7 +149,7 @@ def test_streamed_weights_keep_their_bits_and_skipped_layers_come_back(kernels, 
 
 @pytest.mark.parametrize(
     ("kind", "layout", "words"),
-    [("TQ2_0", Layout(), "the product with blk.0."), ("Q8_0", Layout(key_type="q4_0"), "a cache in q4_0")],
+    [("NVFP4", Layout(), "the product with blk.0."), ("Q8_0", Layout(key_type="q4_0"), "a cache in q4_0")],
 )
 def test_a_survey_names_the_first_node_that_is_left_to_ggml(kernels, tmp_path, kind, layout, words):
     with closing(Weights(tiny.write_gguf(tmp_path / "m.gguf", kind=kind), kernels=kernels)) as weights:

@@ -64,7 +64,7 @@ def test_warnings_and_failures_each_have_a_reason(tmp_path, main_gguf, kernels):
     hybrid, exact = (
         architectures.write(tmp_path / "h.gguf", "lfm2"),
         tiny.write_gguf(
-            tmp_path / "e.gguf", kind="TQ2_0", vocabulary=tiny.tokens() + [f"[PAD{n}]" for n in range(9000)]
+            tmp_path / "e.gguf", kind="NVFP4", vocabulary=tiny.tokens() + [f"[PAD{n}]" for n in range(9000)]
         ),
     )
     found = findings("-m", hybrid, "-md", exact, "-ngl", 99, "-t", 500, "-c", 3000)

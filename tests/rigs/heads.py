@@ -7,7 +7,7 @@ import numpy as np
 from tests.rigs import tiny
 from tests.rigs.tiny import HEAD, HEADS, HIDDEN, KV_HEADS, VOCAB, WIDTH
 
-KINDS = ("MTP inside", "MTP", "EAGLE-3", "DFlash")
+KINDS = ("MTP inside", "MTP", "EAGLE-3", "DFlash", "assistant")
 BLOCK = 6
 _FIRST_SCORED = 32
 
@@ -54,6 +54,27 @@ _MTP = _layer(
 _WITH_MTP = _QWEN | {"block_count": 3, "nextn_predict_layers": 1}
 _FFN_NORM = {"ffn_norm": (WIDTH,)}
 
+# Gemma 4 has a layer with a sliding window and narrow heads, then one without.
+_GEMMA = {"attention.sliding_window": 16, "attention.sliding_window_pattern": [True, False]}
+_GEMMA |= dict.fromkeys(
+    ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), HEAD // 2
+)
+_GEMMA |= dict.fromkeys(("attention.key_length", "attention.value_length"), HEAD)
+_GEMMA |= {"block_count": 2, "embedding_length_per_layer_input": 0}
+_NARROW = WIDTH // 2
+
+
+def _gemma_layers(width, *, with_cache):
+    tensors = {"rope_freqs": (HEAD // 2,), "token_embd": (VOCAB, width), "output_norm": (width,)}
+    for at, head in enumerate((HEAD // 2, HEAD)):
+        own = dict.fromkeys(("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), (width,))
+        own |= {"attn_q": (HEADS * head, width), "attn_output": (width, HEADS * head), "attn_q_norm": (head,)}
+        own |= {"ffn_gate": (HIDDEN, width), "ffn_up": (HIDDEN, width), "ffn_down": (width, HIDDEN)}
+        cache = dict.fromkeys(("attn_k", "attn_v"), (KV_HEADS * head, width)) | {"attn_k_norm": (head,)}
+        tensors |= _layer(at, own, cache if with_cache else {"layer_output_scale": (1,)})
+    return tensors
+
+
 # For each: its architecture, its metadata and its tensors.
 _FILES = {
     "llama": (
@@ -69,6 +90,15 @@ _FILES = {
     "qwen35": ("qwen35", _QWEN | {"block_count": 2}, _ENDS | _TRUNK),
     "MTP inside": ("qwen35", _WITH_MTP, _ENDS | _TRUNK | _MTP),
     "MTP": ("qwen35", _WITH_MTP, _ENDS | _MTP),
+    "gemma4": ("gemma4", _GEMMA, _gemma_layers(WIDTH, with_cache=True) | _ENDS),
+    "assistant": (
+        "gemma4-assistant",
+        _GEMMA
+        | {"embedding_length": _NARROW, "embedding_length_out": WIDTH, "nextn_predict_layers": 2}
+        | {"attention.shared_kv_layers": 2},
+        _gemma_layers(_NARROW, with_cache=False)
+        | {"nextn.pre_projection": (_NARROW, 2 * WIDTH), "nextn.post_projection": (WIDTH, _NARROW)},
+    ),
     # It borrows the embeddings, and scores only some tokens.
     "EAGLE-3": (
         "eagle3",
@@ -88,7 +118,9 @@ _FILES = {
 def pair(folder, kind, *, rigged=False):
     """The main model's file and the head's, which may be the same."""
     main = write(
-        folder / "main.gguf", {"MTP inside": kind, "MTP": "qwen35"}.get(kind, "llama"), rigged=rigged
+        folder / "main.gguf",
+        {"MTP inside": kind, "MTP": "qwen35", "assistant": "gemma4"}.get(kind, "llama"),
+        rigged=rigged,
     )
     return main, main if kind == "MTP inside" else write(folder / "head.gguf", kind, rigged=rigged)
 
@@ -121,9 +153,9 @@ def _values(name, shape, rigged):
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
     if name.endswith("ssm_a"):
         return -np.exp(values) / 20
-    if "norm" in name:
+    if "norm" in name or name.endswith(("rope_freqs", "scale")):
         return 1 + values / 10
-    if name == "output":
+    if name == "output" or shape == (VOCAB, _NARROW):  # An assistant's embeddings are only its output matrix.
         values[tiny.BOS :] = 0
         if not rigged:  # Three tokens stand out, so that a random head is sometimes right by chance.
             first = ord("a") - _FIRST_SCORED * (len(values) < VOCAB)

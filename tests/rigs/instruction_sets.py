@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from draftline.backend.kernels import build
+from draftline.backend.kernels import build, codebooks
 from draftline.backend.kernels.instruction_sets import SETS, available, cpu, flags_for
 from draftline.backend.kernels.reference import PLAIN
 
@@ -61,7 +61,7 @@ def recipe(name):
 
 def compile_all(compiler, folder):
     """These builds take minutes, so each is kept until its compiler, flags or sources change."""
-    command = [compiler[0], *build.FLAGS, *compiler[1:], f"-I{build.SOURCES}", "-c"]
+    command = [compiler[0], *build.FLAGS, *compiler[1:], f"-I{build.SOURCES}", "-I.", "-c"]
     inputs = hashlib.sha256(subprocess.check_output([compiler[0], "--version"]) + repr(cpu()).encode())
     for path in sorted([*build.SOURCES.glob("*.[ch]"), *HARNESS.rglob("*.[ch]")]):
         inputs.update(path.read_bytes())
@@ -71,6 +71,7 @@ def compile_all(compiler, folder):
         return
 
     sources = [path for path in build.SOURCES.glob("*.c") if path.name not in USERS_OF_GGML]
+    codebooks.write_header(folder)
     sources.append(HARNESS / "main.c")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: subprocess.run([*command, source], cwd=folder, check=True), sources))

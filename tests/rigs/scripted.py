@@ -59,7 +59,14 @@ class ScriptedModel:
     A pass takes `cost(width)` seconds, on no clock but `seconds`. `cache` is the latest slot's tokens.
     """
 
-    can_branch, most_slots, chunk_size, spare_leaves = True, 96, 128, 255
+    can_branch, most_slots, chunk_size, spare_leaves, longest_shared_draft = True, 96, 128, 255, 256
+
+    @property
+    def most_busy(self):
+        return self.most_slots
+
+    def rest(self, slot):
+        pass
 
     def __init__(self, script, *, context_size=512, vocab_size=VOCAB, cost=lambda width: 1, cells=0):
         self.script, self.context_size, self.vocab_size = script, context_size, vocab_size

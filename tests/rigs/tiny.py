@@ -5,6 +5,8 @@ import json
 import gguf
 import numpy as np
 
+from draftline.backend.kernels import reference
+
 WIDTH, HIDDEN, HEADS, KV_HEADS, LAYERS = 256, 512, 4, 2, 2
 HEAD = WIDTH // HEADS
 CONTROL = ["<|bos|>", "<|im_start|>", "<|im_end|>"]
@@ -93,12 +95,24 @@ def write_gguf(
         if name.split(".")[-2] in without:
             continue
         stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
-        writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
+        writer.add_tensor(name, quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def quantize(values, kind):
+    """The `gguf` package cannot write every format. NVFP4 keeps only the signs, and the others are random."""
+    if kind.name.startswith(("IQ1", "IQ2", "IQ3")):
+        return reference.random_weights(np.random.default_rng(0), kind, *values.shape, scale=0.001)
+    if kind.name != "NVFP4":
+        return gguf.quantize(values, kind)
+    # Four scales of 1, and then runs of 16 weights of 1 or -1: the low nibbles, and then the high ones.
+    codes = np.where(values < 0, 10, 2).astype(np.uint8).reshape(-1, 4, 2, 8)
+    nibbles = (codes[:, :, 0] | codes[:, :, 1] << 4).reshape(-1, 32)
+    return np.hstack([np.full((len(nibbles), 4), 0x38, np.uint8), nibbles]).reshape(len(values), -1)
 
 
 def _kind(token):

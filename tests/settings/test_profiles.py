@@ -25,6 +25,12 @@ BUNDLED = {
         "Qwen/Qwen2.5-Coder-0.5B-Instruct-GGUF:Q8_0",
     ),
     "qwen3-8b": ("Qwen/Qwen3-8B-GGUF:Q4_K_M", "Qwen/Qwen3-0.6B-GGUF:Q8_0"),
+    "qwen3.5-9b": ("unsloth/Qwen3.5-9B-MTP-GGUF:UD-Q4_K_XL", "auto"),
+    "qwen3.6-35b-a3b": ("unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_XL", "auto"),
+    "qwen3.8-27b": ("ggml-org/Qwen3.8-27B-GGUF:Q4_K_M", "auto"),
+    "gemma-4-e4b": ("unsloth/gemma-4-E4B-it-qat-GGUF:UD-Q4_K_XL", "auto"),
+    "gemma-4-26b-a4b": ("unsloth/gemma-4-26B-A4B-it-GGUF:UD-Q4_K_XL", "auto"),
+    "gpt-oss-20b": ("ggml-org/gpt-oss-20b-GGUF:MXFP4", "auto"),
     "gemma-3-12b": ("ggml-org/gemma-3-12b-it-GGUF:Q4_K_M", "ggml-org/gemma-3-270m-it-GGUF:Q8_0"),
 }
 

@@ -51,7 +51,7 @@ class Batch:
         self.width = 0
 
     def add(self, read: Read, places: Sequence[Place], states_as: StatesAs = "state") -> None:
-        handle, first_scored = self.handle, self.width + len(places) - read.outputs
+        handle, end = self.handle, self.width + len(places) - read.padding
         for row, (position, (own, *others)) in enumerate(places):
             state = None if read.states is None else _embedding(read.states[row])
             if state and states_as == "alone":
@@ -64,7 +64,7 @@ class Batch:
                 raise ValueError(f"token {read.tokens[row]} of sequence {own} does not fit in the batch")
             for sequence in others:
                 llama_cpp.llama_batch_ext_add_seq(handle, at, sequence)
-            self._finish(position, read.slot, is_scored=at >= first_scored)
+            self._finish(position, read.slot, is_scored=end - read.outputs <= at < end)
 
     def add_unplaced(self, states: States) -> None:
         """Adds hidden states as input to an encoder, which has no cache to place them in."""

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from draftline.backend import layout as layouts
 from draftline.backend import library
 from draftline.backend.batch import Batch, StatesAs
-from draftline.backend.checkpoints import Checkpoints
 from draftline.backend.kernels.native import Workspace
 from draftline.backend.layout import CELL_PADDING, Layout
+from draftline.backend.recurrent import RecurrentSequences
 from draftline.backend.sequences import SEQUENCES, Sequences
 from draftline.backend.thread_pool import ThreadPool
 from draftline.backend.thread_tuner import ThreadTuner
@@ -57,6 +57,7 @@ class Context:
         self.can_branch = self.is_head or not weights.is_recurrent
         self.tap: Callable[[int], States] | None = None
         """Returns the hidden states of the last pass, given the number of tokens in it."""
+        self.taps_only_scored = False
         self._tapped: dict[int, list[States]] = {}
         cells = layout.cells
         if context_size <= weights.original_context:  # Room for other requests must not change the text.
@@ -81,8 +82,10 @@ class Context:
             *(layout.key_type, layout.value_type, bool(self._layout.windows)),
         )
         """Contexts on one file that agree in this compute identical results and save identical states."""
-        self._slots = self._new_slots()
-        self.most_slots = min(self._slots.most_slots, (self._layout.windows and layout.slots) or SEQUENCES)
+        self.slots = self._new_slots()
+        self.most_slots = min(self.slots.most_slots, (self._layout.windows and layout.slots) or SEQUENCES)
+        self.most_busy = min(self.slots.most_busy, self.most_slots)
+        self.longest_shared_draft = self.slots.longest_shared_draft
         self._batch = weights.resources.enter_context(closing(Batch(self.handle, self._capacity)))
         if self.can_branch:
             self._batch.allow_all_sequences(self.handle)
@@ -102,7 +105,7 @@ class Context:
 
     @property
     def spare_leaves(self) -> int:
-        return self._slots.spare_leaves
+        return self.slots.spare_leaves
 
     def survey(self) -> None:
         """Makes later passes compute nothing: they only inspect the graph to find `node_left`."""
@@ -124,27 +127,30 @@ class Context:
         return np.concatenate(self._tapped[slot])
 
     def open_slot(self) -> int:
-        return self._slots.open_slot()
+        return self.slots.open_slot()
 
     def close_slot(self, slot: int) -> None:
-        self._slots.close_slot(slot)
+        self.slots.close_slot(slot)
+
+    def rest(self, slot: int) -> None:
+        self.slots.rest(slot)
 
     def usable(self, slot: int, length: int) -> int:
-        return self._slots.usable(slot, length)
+        return self.slots.usable(slot, length)
 
     def share(self, source: int, target: int, length: int) -> None:
-        self._slots.share(source, target, length)
+        self.slots.share(source, target, length)
 
     def save(self, slot: int, start: int, end: int) -> bytes | None:
-        return self._slots.save(slot, start, end)
+        return self.slots.save(slot, start, end)
 
     def restore(self, slot: int, end: int, state: bytes) -> bool:
-        return self._slots.restore(slot, end, state)
+        return self.slots.restore(slot, end, state)
 
     def truncate(self, slot: int, length: int, path: Sequence[int] = ()) -> int:
-        if length and (kept := self._slots.keep(slot, length, path)):
+        if length and (kept := self.slots.keep(slot, length, path)):
             return kept
-        self._slots.clear(slot)
+        self.slots.clear(slot)
         return 0
 
     def extend(self, reads: Sequence[Read]) -> Logits:
@@ -160,18 +166,29 @@ class Context:
         for read in reads:
             unscored = len(read.tokens) - read.outputs
             # A head's graph gives wrong rows if only some tokens of a pass are scored.
-            head = unscored if self.is_head else min(max(self._slots.cut(read), excess), unscored)
+            head = unscored if self.is_head else min(max(self.slots.cut(read), excess), unscored)
             for at in range(0, head, self.chunk_size):
                 self._decode([read.part(at, min(at + self.chunk_size, head))])
             excess -= head
             tails.append(read.part(head, len(read.tokens)))
-        if any(tail.tokens for tail in tails):
-            self._decode(tails)
-        logits = self._logits(outputs)
+        logits = self._score([tail for tail in tails if tail.tokens])
         self.weights.check()  # A worker that was lost meanwhile has left zeros.
         if self.weights.suppressed:
             logits[:, self.weights.suppressed] = BANNED
         return logits
+
+    def _score(self, reads: Sequence[Read]) -> Logits:
+        batches, rows = self.slots.batches(reads) if reads else [], dict[int, Logits]()
+        if not reads or [read.slot for read in batches[0]] == [read.slot for read in reads]:
+            for batch in batches:
+                self._decode(batch)
+            return self._logits(sum(read.outputs for read in reads))
+        for batch in batches:
+            self._decode(batch)
+            logits = self._logits(sum(read.outputs for read in batch)).copy()
+            for read in batch:
+                rows[read.slot], logits = logits[: read.outputs], logits[read.outputs :]
+        return np.concatenate([rows[read.slot] for read in reads])
 
     def _is_valid(self, read: Read) -> bool:
         fits = read.start + len(read.tokens) <= self.context_size and read.outputs <= len(read.tokens)
@@ -186,25 +203,31 @@ class Context:
 
     def _decode(self, reads: Sequence[Read]) -> None:
         batch, width = self._batch, sum(len(read.tokens) for read in reads)
-        self._slots.make_room(width)
+        self.slots.make_room(width)
         batch.clear()
         for read in reads:
-            batch.add(read, self._slots.place(read.slot, read.start, read.parents), self.states_as)
-        if self._tuner:
-            self._process_tuned(self._tuner, width)
-        else:
-            self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
-        states = self.tap(width) if self.tap else None
+            batch.add(read, self.slots.place(read.slot, read.start, read.parents), self.states_as)
+        self._run_batch()
         for read in reads:
-            self._slots.note_read(read)
-            if states is not None:
-                self._tapped.setdefault(read.slot, []).append(states[: len(read.tokens)])
-                states = states[len(read.tokens) :]
+            self.slots.note_read(read)
+        if self.tap:
+            self._keep_states(self.tap, reads)
         if self.weights.packed:
             self.weights.packed.read_ahead()
 
-    def _process_tuned(self, tuner: ThreadTuner, width: int) -> None:
-        """Decodes the batch on as many threads as the tuner says, and tells it how that went."""
+    def _keep_states(self, tap: Callable[[int], States], reads: Sequence[Read]) -> None:
+        counts = [read.outputs if self.taps_only_scored else len(read.tokens) for read in reads]
+        states = tap(sum(counts))
+        for read, count in zip(reads, counts, strict=True):
+            self._tapped.setdefault(read.slot, []).append(states[: count - read.padding])
+            states = states[count:]
+
+    def _run_batch(self) -> None:
+        """Decodes the batch on as many threads as any tuner says, and tells it how that went."""
+        tuner, width = self._tuner, self._batch.width
+        if not tuner:
+            self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+            return
         if (threads := tuner.choose(width)) != self.threads:
             llama_cpp.llama_set_n_threads(self.handle, threads, threads)
             self.threads = threads
@@ -222,6 +245,7 @@ class Context:
         if not (status := llama_cpp.llama_process(self.handle, kind, self._batch.handle)):
             return
         if status == _ABORTED:
+            self.slots.note_abort()
             raise AbortedError
         self.weights.check()
         cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
@@ -230,11 +254,11 @@ class Context:
             "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
         )
 
-    def _new_slots(self) -> Sequences | Checkpoints:
+    def _new_slots(self) -> Sequences | RecurrentSequences:
         window, windows = self.weights.window, self._layout.windows
         if not self.can_branch:
             ends = self.weights.vocabulary.message_ends if self._layout.spare_bytes else frozenset()
-            return Checkpoints(self.handle, self._layout.spare_bytes, ends)
+            return RecurrentSequences(self.handle, self._layout.spare_bytes, ends)
         cells = layouts.window_cells(window, windows, on_gpu=bool(self.weights.offload))
         if windows and cells < llama_cpp.llama_n_ctx(self.handle):
             ends = self.weights.vocabulary.message_ends
@@ -254,7 +278,9 @@ class Context:
             params.kv_unified = True
             params.n_seq_max = layout.windows or (2 if weights.offload else SEQUENCES)
         else:
-            params.n_rs_seq = layout.snapshots
+            params.n_rs_seq, params.n_seq_max = layout.snapshots, layout.sequences
+            params.kv_unified = layout.sequences > 1
+            params.n_ctx += (layout.sequences - 1) * layout.snapshots  # For the padding of drafts.
         params.swa_full = not layout.windows
         params.type_k, params.type_v = _type_number(layout.key_type), _type_number(layout.value_type)
         params.n_threads = params.n_threads_batch = threads

@@ -23,6 +23,8 @@ class Layout(NamedTuple):
     """If not 0, the cache of a sliding-window layer holds only this many windows plus one pass."""
     slots: int = 0
     """If not 0, the most texts that share those windows. Otherwise there may be one for each window."""
+    sequences: int = 1
+    """How many texts a recurrent model has states for in the context."""
     snapshots: int = 0
     """How many tokens a recurrent model can roll back without a copy of its state."""
     spare_bytes: int = 0

@@ -5,13 +5,14 @@ too. Sharing a prefix, or keeping a branch, only adds a sequence to cells: nothi
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import llama_cpp
 
-from draftline.decoding.model import Read
+from draftline.decoding.model import MAX_WIDTH, Read
 
 SEQUENCES = 256
 """The most sequences that llama.cpp allows."""
@@ -52,7 +53,8 @@ class _Tree:
 class Sequences:
     """Implements the slot methods of `decoding.model.Model`. A slot's number is its trunk's sequence."""
 
-    most_slots = 96
+    most_slots = most_busy = 96
+    longest_shared_draft = MAX_WIDTH
 
     def __init__(self, context: llama_cpp.llama_context_p, window: int) -> None:
         self._context = context
@@ -89,11 +91,33 @@ class Sequences:
         """Returns 0: here no tokens need a pass of their own. Compare `Checkpoints.cut`."""
         return 0
 
+    def batches(self, reads: Sequence[Read]) -> list[list[Read]]:
+        """Returns the reads that llama.cpp can run together, which here are all of them."""
+        return [[*reads]]
+
+    def rest(self, slot: int) -> None:
+        """Does nothing, as an idle slot keeps its cells until it is closed."""
+
+    @contextmanager
+    def prefix(self, slot: int, length: int) -> Iterator[int]:
+        """Lends a sequence that holds just the first `length` cells of a slot, which must be a chain."""
+        if length == self._trees[slot].settled:
+            yield slot
+            return
+        self._copy(slot, sequence := self._take(), 0, length)
+        try:
+            yield sequence
+        finally:
+            self._give_back(sequence)
+
     def make_room(self, width: int) -> None:
         """Is called before each pass. It does nothing here, as the scheduler has already made room."""
 
     def note_read(self, read: Read) -> None:
         """Is called for each read of a pass that ran to its end."""
+
+    def note_abort(self) -> None:
+        """Is called after a pass that was ended early."""
 
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
         """Returns the position and sequences of a pass's tokens, which become the cells from `start` on."""

@@ -61,7 +61,7 @@ class KvCache:
 
     @property
     def most_busy(self) -> int:
-        return self.model.most_slots if self.model.can_branch else 1
+        return self.model.most_busy
 
     @property
     def room(self) -> int:
@@ -117,13 +117,14 @@ class KvCache:
         slot.rewind(history)
         self._busy.remove(slot)
         self._idle.append(slot)
+        self.model.rest(slot.number)
         if store and self.store:
             self.store.keep(slot)
         slot.snapshot = None
 
     def make_room(self, cells: int) -> bool:
         """Drop idle slots, oldest first, until that many cells are free. Returns whether they are."""
-        while self.model.cells - cells_held(self.slots) < cells:
+        while self.model.can_branch and self.model.cells - cells_held(self.slots) < cells:
             if not self._idle:
                 return False
             self._drop(self._idle[0])

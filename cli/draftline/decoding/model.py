@@ -33,12 +33,19 @@ class Read(NamedTuple):
     """Whether this is a chunk of a prompt that goes on."""
     states: States | None = None
     """The hidden states that go with the tokens, if the model is a draft head."""
+    padding: int = 0
+    """How many of the tokens, after the scored ones, only fill up a recurrent model's pass."""
+
+    def padded(self, width: int) -> "Read":
+        """The read must be a chain."""
+        padding, parents = width - len(self.tokens), range(self.start - 1, self.start + width - 1)
+        return self._replace(tokens=[*self.tokens, *[0] * padding], parents=parents, padding=padding)
 
     def part(self, first: int, end: int) -> "Read":
         outputs = max(end - max(first, len(self.tokens) - self.outputs), 0)
         tokens, parents = self.tokens[first:end], self.parents[first:end]
         states = None if self.states is None else self.states[first:end]
-        return Read(self.slot, tokens, self.start + first, outputs, parents, states=states)
+        return Read(self.slot, tokens, self.start + first, outputs, parents, self.more, states)
 
 
 class Model(Protocol):
@@ -49,11 +56,15 @@ class Model(Protocol):
     cells: int
     """The most cells that all the slots can hold together. A shared cell counts once."""
     most_slots: int
+    most_busy: int
+    """How many slots can be in use at once."""
     vocab_size: int
     chunk_size: int
     """How many tokens a pass needs in order to read a prompt at full speed."""
     can_branch: bool
-    """Whether it reads trees and shares cells. If not, it reads chains, and one slot is busy at a time."""
+    """Whether it reads trees and shares cells. If not, it reads chains, and parks idle slots itself."""
+    longest_shared_draft: int
+    """The longest draft that does not need a pass of its own."""
 
     @property
     def spare_leaves(self) -> int:
@@ -63,6 +74,9 @@ class Model(Protocol):
     def open_slot(self) -> int: ...
 
     def close_slot(self, slot: int) -> None: ...
+
+    def rest(self, slot: int) -> None:
+        """Says that a slot is idle, until it is next used."""
 
     def usable(self, slot: int, length: int) -> int:
         """Returns how many of a slot's first `length` cells a text could continue from.

@@ -147,7 +147,8 @@ class Scheduler:
         return rows <= MAX_WIDTH and promised + expected_end(job) - self._borrowed(job) <= self.cache.room
 
     def _borrowed(self, job: Job) -> int:
-        return max((_shareable(other, job) for other in self.running), default=0)
+        others = self.running if self.cache.model.can_branch else []
+        return max((_shareable(other, job) for other in others), default=0)
 
     def _preempt(self) -> None:
         """While the cache is too full, sends jobs back to the queue: paused ones first, then the youngest.

@@ -106,7 +106,8 @@ class Slot:
     def share_from(self, source: "Slot", length: int) -> None:
         """Replaces this slot's text with the first `length` tokens of `source`, sharing their cells."""
         self.model.share(source.number, self.number, length)
-        self._rows, self._spans, self.tokens = {}, [*source._spans], source.tokens[:length]
+        self._rows, self.tokens = {}, source.tokens[:length]
+        self._spans = [*source._spans] if self.model.can_branch else []  # A parked text's cells are copied.
         self._own = source._own = None
         self._fit_spans()
 

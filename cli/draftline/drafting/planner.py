@@ -247,7 +247,7 @@ class Planner:
         model = self._main
         load = load._replace(room=min(load.room, load.leaves) if model.can_branch else load.room)
         round_ = self._round(jobs, load)
-        if len(jobs) > 1 and round_.least_floor() > _HOPELESS:
+        if len(jobs) > 1 and (not model.longest_shared_draft or round_.least_floor() > _HOPELESS):
             for job in jobs:
                 self._note_unused(job, _CROWDED)
             return {}
@@ -261,7 +261,7 @@ class Planner:
                 self._policies[job],
                 self.state,
                 [name for name, own in users.items() if job in own],
-                most=self._most_nodes(job),
+                most=min(self._most_nodes(job), model.longest_shared_draft if len(jobs) > 1 else MAX_WIDTH),
                 can_branch=model.can_branch,
             )
             for job in jobs

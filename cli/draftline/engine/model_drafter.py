@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from draftline.backend.context import Context
-from draftline.backend.heads import DFlashContext, HeadContext, Tap
+from draftline.backend.heads import AssistantContext, DFlashContext, HeadContext, Tap
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.slot import Reading
+from draftline.drafting.drafters.assistant import AssistantModel
 from draftline.drafting.drafters.block_head import BlockModel
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.drafters.head import HeadModel
@@ -33,13 +34,17 @@ def model_drafter(pair: Pair, main: KvCache, draft: KvCache) -> DraftModel:
     if not isinstance(small, HeadContext):
         return DraftModel(draft, large.vocab_size, likely)
 
-    states = HiddenStates(Tap(large, heads.target_layers(pair.draft)).width)
+    states = HiddenStates(
+        Tap(large, heads.target_layers(pair.draft), only_scored=pair.head == "assistant").width
+    )
 
     def keep_states(readings: Sequence[Reading]) -> None:
         for reading in readings:
             states.add(reading, large.tapped(reading.slot.number))
 
     main.after_pass = keep_states
+    if isinstance(small, AssistantContext):
+        return AssistantModel(draft, likely, small, main, states)
     if isinstance(small, DFlashContext):
         size = heads.block_size(pair.draft)
         return BlockModel(

@@ -7,7 +7,7 @@ from typing import Literal
 from draftline.errors import InputError
 from draftline.models.header import Header
 
-Kind = Literal["MTP", "EAGLE-3", "DFlash"]
+Kind = Literal["MTP", "EAGLE-3", "DFlash", "assistant"]
 
 # For these architectures, llama.cpp can output a layer's input. Asking one that cannot aborts the process.
 _WITH_LAYER_INPUTS = (
@@ -47,7 +47,7 @@ def kind_of(header: Header) -> Kind | None:
     if header.architecture in ("eagle3", "dflash"):
         return "EAGLE-3" if header.architecture == "eagle3" else "DFlash"
     is_bare = _has_mtp(header) and not any(name.startswith("blk.0.") for name in header.matrices)
-    return "MTP" if header.architecture == "gemma4-assistant" or is_bare else None
+    return "assistant" if header.architecture == "gemma4-assistant" else "MTP" if is_bare else None
 
 
 def _has_mtp(header: Header) -> bool:
@@ -89,8 +89,10 @@ def check_fit(main: Header, head: Header, kind: Kind) -> None:
 
 def _misfit(main: Header, head: Header, kind: Kind) -> str | None:
     variant = next((name for tensor, name in _OTHER_VARIANTS.items() if tensor in head.matrices), None)
-    if variant or head.architecture == "gemma4-assistant" or "lilicorr.hidden_size" in head.metadata:
-        return f"draftline cannot run {variant or 'this variety of'} heads"
+    if variant or "lilicorr.hidden_size" in head.metadata:
+        return f"draftline cannot run {variant or 'LiliCorr'} heads"
+    if kind == "assistant":
+        return _assistant_misfit(main, head)
     width, layers = main.number("embedding_length"), target_layers(head)
     if (expected := head.number("target_hidden_size") or head.number("embedding_length")) != width:
         return f"it reads states of {expected:,} numbers, and that model's have {width:,}"
@@ -110,6 +112,23 @@ def _misfit(main: Header, head: Header, kind: Kind) -> str | None:
     if kind == "DFlash" and not (block_size(head) > 1 and "tokenizer.ggml.mask_token_id" in head.metadata):
         return "it has no mask token, or no block to fill"
     return None
+
+
+def _assistant_misfit(main: Header, head: Header) -> str | None:
+    """An assistant reads the caches of the main model's last two layers. Other shapes abort llama.cpp."""
+    if main.architecture != "gemma4":
+        return f"it is for gemma4, not {main.architecture}"
+    if (expected := head.number("embedding_length_out")) != (width := main.number("embedding_length")):
+        return f"it reads states of {expected:,} numbers, and that model's have {width:,}"
+    if _cache_shapes(head) != _cache_shapes(main):
+        return "it expects a cache of another shape"
+    return None
+
+
+def _cache_shapes(header: Header) -> tuple[object, ...]:
+    sizes = (header.number(f"attention.key_length{suffix}") for suffix in ("_swa", ""))
+    slides = header.array(f"{header.architecture}.attention.sliding_window_pattern")
+    return *sizes, [*slides][-2:], header.per_layer("attention.head_count_kv")[-2:]
 
 
 def _trunk_layers(header: Header) -> int:

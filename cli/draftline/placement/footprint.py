@@ -88,9 +88,10 @@ def _caches(header: Header, context: int, layout: Layout, *, on_gpu: bool) -> li
     cells = in_window = layouts.padded(max(context, layout.cells, layouts.widest_pass(on_gpu=on_gpu)))
     if layout.windows:
         in_window = min(cells, layouts.window_cells(sliding_window(header), layout.windows, on_gpu=on_gpu))
+    states = layout.sequences * (1 + layout.snapshots)
     rows = {False: _row_bytes(header, layout, ""), True: _row_bytes(header, layout, "_swa")}
     return [
-        round(heads * rows[slides] * (in_window if slides else cells)) + state * (1 + layout.snapshots)
+        round(heads * rows[slides] * (in_window if slides else cells)) + state * states
         for heads, slides, state in zip(_cached_heads(header), _slides(header), _states(header), strict=True)
     ]
 

@@ -9,7 +9,7 @@ from typing import Any
 from draftline.backend import library
 from draftline.backend.context import Context
 from draftline.backend.free_cpus import FreeCpus
-from draftline.backend.heads import DFlashContext, EagleContext, HeadContext, MtpContext
+from draftline.backend.heads import AssistantContext, DFlashContext, EagleContext, HeadContext, MtpContext
 from draftline.backend.kernels import loader as kernels
 from draftline.backend.kernels.build import FORMATS
 from draftline.backend.kernels.errors import UnavailableError
@@ -27,7 +27,12 @@ from draftline.placement.placer import Placement, Placer, context_for, device_ne
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 
-_HEADS: dict[str, type[HeadContext]] = {"MTP": MtpContext, "EAGLE-3": EagleContext, "DFlash": DFlashContext}
+_HEADS: dict[str, type[HeadContext]] = {
+    "MTP": MtpContext,
+    "EAGLE-3": EagleContext,
+    "DFlash": DFlashContext,
+    "assistant": AssistantContext,
+}
 
 
 class Loader:
@@ -167,7 +172,7 @@ class Loader:
             tuner = ThreadTuner(threads, self._free_cpus.count, first=self.threads, explores=explores)
         # llama.cpp may repack only a model that fits, as the copy cannot be paged out. Repacking changes its
         # results, so this goes by the total memory, and not by what is free.
-        alone = replace(placement, layout=placement.layout._replace(cells=0, windows=0))
+        alone = replace(placement, layout=placement.layout._replace(cells=0, windows=0, sequences=1))
         repack = chosen is not None or alone.host_weights + alone.host_cache + memory.RESERVE < memory.total()
         with_head = pair.head is not None if main else pair.draft is not None and pair.draft.part == "MTP"
         options: dict[str, Any] = {"context_size": placement.context, "layout": placement.layout}

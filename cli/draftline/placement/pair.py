@@ -35,7 +35,7 @@ def find_main(settings: Settings, reporter: Reporter) -> Pair:
     source = sources.find(settings.model or "", sources.MAIN_QUANTS, offline=settings.offline)
     if kind := heads.kind_of(main := source.header(reporter)):
         raise InputError(
-            f"{main.path} is a {kind} head, not a model: give it with --draft, beside its model."
+            f"{main.path} is a trained head ({kind}), not a model: give it with --draft, beside its model."
         )
     return Pair(main, None, (source,))
 

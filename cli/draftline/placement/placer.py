@@ -34,6 +34,8 @@ _SQUEEZE = 0.85
 
 # A recurrent main model keeps snapshots for drafts of up to this length, in no more than these bytes.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 8, 2**29
+_MOST_STATES = 16
+"""The most requests that share a recurrent model's passes. With their longest drafts, they fit in one."""
 # If it serves several clients, it parks their conversations in this part of the memory that it leaves.
 _PARKED_SHARE, _MOST_PARKED = 4, 2**33
 _MOST_DEVICES = 15  # ggml's scheduler takes 16 backends, with the CPU.
@@ -173,12 +175,13 @@ class Placer:
         return self._settings.gpu_layers if is_main else self._settings.gpu_layers_draft
 
     def _widened(self, one: Placement, requests: int, windows_each: int = 1) -> Placement:
-        """Returns `one` with room in its cache for `requests`. A recurrent model serves one at a time."""
-        if one.header.is_recurrent:
-            spare = (self._available - memory.RESERVE - one.host_weights - one.host_cache) // _PARKED_SHARE
-            spare = max(min(spare, _MOST_PARKED), 0) if one.is_main and requests > 1 else 0
-            return replace(one, layout=one.layout._replace(spare_bytes=spare))
+        """Returns `one` with room in its cache for `requests`."""
         cells, windows = requests * min(_CELLS_EACH, one.context), 0
+        if one.header.is_recurrent:
+            one = replace(one, layout=one.layout._replace(cells=cells, sequences=min(requests, _MOST_STATES)))
+            spare = (self._available - memory.RESERVE - one.host_weights - one.host_cache) // _PARKED_SHARE
+            spare = max(min(spare, _MOST_PARKED), 0) if one.is_main and self._batch_size > 1 else 0
+            return replace(one, layout=one.layout._replace(spare_bytes=spare))
         if window := sliding_window(one.header):
             # There is a window for each request, and one to roll back to: see `backend/windows.py`.
             wanted = requests * windows_each

@@ -14,6 +14,7 @@ from pathlib import Path
 import llama_cpp
 
 from draftline.backend import library
+from draftline.backend.kernels import codebooks
 from draftline.backend.kernels.errors import UnavailableError
 from draftline.backend.kernels.instruction_sets import cpu, flags_for
 from draftline.backend.threads import default_threads
@@ -39,7 +40,8 @@ def fingerprint(instruction_set: str = "auto") -> str:
 
 def compile_to(target: Path, cpu_flags: Sequence[str]) -> None:
     """Compiles the kernels into the shared library `target`, and leaves the object files beside it."""
-    compiler = [*_compiler(), *FLAGS, *cpu_flags, f"-I{_headers()}"]
+    compiler = [*_compiler(), *FLAGS, *cpu_flags, f"-I{_headers()}", f"-I{target.parent}"]
+    codebooks.write_header(target.parent)
 
     def step(*arguments: Path | str) -> None:
         _run([*compiler, *map(str, arguments)], "they did not compile", "set CC to a recent gcc or clang")

@@ -4,7 +4,7 @@
 
 #define EVERY_FORMAT(X)                                                                                    \
     X(f32) X(f16) X(bf16) X(q8_0) X(q6_K) X(q5_K) X(q5_1) X(q5_0) X(q4_K) X(q4_1) X(q4_0) X(iq4_xs) X(iq4_nl) \
-    X(mxfp4) X(q3_K) X(q2_K)
+    X(mxfp4) X(q3_K) X(q2_K) X(iq3_s) X(iq3_xxs) X(iq2_s) X(iq2_xs) X(iq2_xxs) X(iq1_m) X(iq1_s) X(tq2_0) X(tq1_0)
 
 #define DECLARE(name) extern const format name##_format;
 #define ADDRESS(name) &name##_format,

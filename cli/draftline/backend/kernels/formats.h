@@ -52,7 +52,7 @@ struct format {
     const char *name; // as ggml has it
     const method *method;
     int columns, bytes; // of its smallest whole piece
-    bool extras_first;  // see packing.h
+    int extras_first;   // the most extra bytes that come before its body: see packing.h
     coding coding;
     const arithmetic *arithmetic; // for quantized_method
 };

@@ -76,10 +76,10 @@ static bool is_whole(const tensor *t, const tensor *shape) {
 // Finds the strides of a source whose operation has the rows of `shape`. Returns false if `tokens` does not suit them.
 static bool find_strides(const tensor *t, const tensor *shape, int64_t tokens, size_t *of_token, size_t *of_row) {
     const bool whole = is_whole(t, shape);
-    const size_t of_plane = t->ne[2] > 1 ? t->nb[2] : 0;
+    const size_t of_plane = planes_of(t) > 1 ? t->nb[2] : 0;
     *of_row = whole ? t->ne[0] * sizeof(float) : t->ne[1] > 1 ? t->nb[1] : 0;
-    *of_token = !whole && shape->ne[2] == tokens ? of_plane : *of_row * (ggml_nrows(shape) / tokens);
-    return whole || shape->ne[2] == tokens || shape->ne[2] == 1;
+    *of_token = !whole && planes_of(shape) == tokens ? of_plane : *of_row * (ggml_nrows(shape) / tokens);
+    return whole || planes_of(shape) == tokens || planes_of(shape) == 1;
 }
 
 static int64_t most_rows(const stage *s) {
@@ -111,7 +111,7 @@ static bool can_join(const fused *f, const row_op *op, const tensor *const in[2]
 static fused *stage_for(planner *p, const row_op *op, const tensor *const in[2], const tensor *out) {
     if (open_stage(p) && can_join(p->fused, op, in, out)) return p->fused;
     const int64_t needed = tokens_needed(op, in[0]);
-    return add_fused(p, needed ? needed : in[0]->ne[in[0]->ne[2] > 1 ? 2 : 1]);
+    return add_fused(p, needed ? needed : planes_of(in[0]) > 1 ? planes_of(in[0]) : in[0]->ne[1]);
 }
 
 static row_op *append(planner *p, fused *f, row_op op, const tensor *const in[2]) {

@@ -88,7 +88,8 @@ static bool covers_product(const tensor *node) {
     if (!format_of(weights->type) || !is_weights(weights) || !ggml_is_contiguous(weights)) return false;
     if (input->type != GGML_TYPE_F32 || input->nb[0] != sizeof(float)) return false;
     if (chosen) return input->ne[1] == 1 || input->ne[1] == chosen->ne[0];
-    return ggml_is_matrix(weights) && (ggml_is_contiguous(input) || ggml_is_matrix(input));
+    const bool evenly_spaced = is_stacked(input) && (planes_of(input) == 1 || input->nb[2] == input->ne[1] * input->nb[1]);
+    return ggml_is_matrix(weights) && (ggml_is_contiguous(input) || evenly_spaced);
 }
 
 static bool is_cache(const tensor *t) {
@@ -113,8 +114,9 @@ bool is_covered(const tensor *node) {
 
 // Whether a source has `count` floats for each row of `shape`. Rows may share them.
 static bool has_floats_for(const tensor *t, const tensor *shape, int64_t count) {
-    if (t->type != GGML_TYPE_F32 || t->nb[0] != sizeof(float) || t->ne[0] != count || t->ne[3] != 1) return false;
-    return (t->ne[1] == 1 || t->ne[1] == shape->ne[1]) && (t->ne[2] == 1 || t->ne[2] == shape->ne[2]);
+    if (t->type != GGML_TYPE_F32 || t->nb[0] != sizeof(float) || t->ne[0] != count || !is_stacked(t)) return false;
+    const bool same_planes = t->ne[2] == shape->ne[2] && t->ne[3] == shape->ne[3];
+    return (t->ne[1] == 1 || t->ne[1] == shape->ne[1]) && (planes_of(t) == 1 || same_planes);
 }
 
 static bool has_rows_of(const tensor *t, const tensor *shape) { return has_floats_for(t, shape, shape->ne[0]); }
@@ -123,7 +125,7 @@ static bool as_rotation(const tensor *node, row_op *op) {
     const int mode = node->op_params[2], first_rotated = node->op_params[15];
     op->rotated = node->op_params[1], op->by_halves = mode != GGML_ROPE_TYPE_NORMAL;
     if (!is_given(node->src[1]) || (node->src[2] && !is_given(node->src[2]))) return false;
-    return mode != GGML_ROPE_TYPE_VISION && !first_rotated && op->rotated % (2 * LANES) == 0;
+    return mode != GGML_ROPE_TYPE_VISION && node->ne[3] == 1 && !first_rotated && op->rotated % (2 * LANES) == 0;
 }
 
 static bool as_store(const tensor *node, row_op *op) {
@@ -165,11 +167,13 @@ bool is_repeatable_in_ggml(const tensor *node) {
     case GGML_OP_DUP: case GGML_OP_CPY: case GGML_OP_CONT: case GGML_OP_CONCAT: case GGML_OP_REPEAT:
     case GGML_OP_GET_ROWS: case GGML_OP_SET_ROWS: case GGML_OP_FILL: case GGML_OP_PAD: case GGML_OP_ARANGE:
     case GGML_OP_ADD: case GGML_OP_ADD_ID: case GGML_OP_SUB: case GGML_OP_MUL: case GGML_OP_DIV: case GGML_OP_SCALE:
-    case GGML_OP_SQR: case GGML_OP_SQRT: case GGML_OP_LOG: case GGML_OP_CLAMP: case GGML_OP_UNARY: case GGML_OP_GLU:
-    case GGML_OP_NORM: case GGML_OP_RMS_NORM: case GGML_OP_L2_NORM: case GGML_OP_SUM_ROWS: case GGML_OP_ROPE:
+    case GGML_OP_SQR: case GGML_OP_SQRT: case GGML_OP_LOG: case GGML_OP_CLAMP: case GGML_OP_UNARY:
+    case GGML_OP_NORM: case GGML_OP_L2_NORM: case GGML_OP_SUM_ROWS: case GGML_OP_ROPE:
     case GGML_OP_ARGSORT: case GGML_OP_TOP_K: case GGML_OP_SSM_CONV: case GGML_OP_SSM_SCAN:
     case GGML_OP_GATED_DELTA_NET:
         return true;
+    case GGML_OP_RMS_NORM: case GGML_OP_GLU:
+        return is_stacked(node->src[0]); // Otherwise it may be ours in a pass of one request, and round differently.
     case GGML_OP_SOFT_MAX:
         return !node->src[1]; // With a mask it is attention's, over however many cells the pass has.
     default:

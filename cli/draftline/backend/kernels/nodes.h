@@ -17,6 +17,10 @@ static inline const tensor *root_of(const tensor *t) { return t->view_src ? t->v
 // Whether a tensor has its numbers before the pass begins.
 static inline bool is_given(const tensor *t) { return root_of(t)->op == GGML_OP_NONE; }
 
+// A recurrent layer has a fourth dimension for the requests. If that only continues the third, the two count as one.
+static inline bool is_stacked(const tensor *t) { return t->ne[3] == 1 || t->nb[3] == t->ne[2] * t->nb[2]; }
+static inline int64_t planes_of(const tensor *t) { return t->ne[2] * t->ne[3]; }
+
 bool is_computed(const tensor *node);
 bool is_product(const tensor *node);
 

@@ -26,13 +26,14 @@ INLINE void pack_extras(const uint8_t *from, size_t stride, int count, uint8_t *
 
 void pack_tile(const matrix *m, const uint8_t *rows, place to) {
     const int bytes = m->format->bytes, chunks = chunks_of(bytes), extras = extras_of(bytes);
-    const int body_at = m->format->extras_first ? extras : 0, extras_at = m->format->extras_first ? 0 : 16 * chunks;
+    const int body_at = smaller(m->format->extras_first, extras);
     const size_t stride = m->row_bytes;
     uint8_t *body = (uint8_t *)to.body, *extra = (uint8_t *)to.extra;
     for (const uint8_t *piece = rows; piece < rows + stride; piece += bytes, extra += extras * TILE) {
         // Prefetch half of the next tile. The other half is prefetched while this one is multiplied.
         for (int r = 0; r < TILE / 2; r++) prefetch_bytes((uintptr_t)piece + (TILE + r) * stride, bytes);
-        pack_extras(piece + extras_at, stride, extras, extra);
+        pack_extras(piece, stride, body_at, extra);
+        pack_extras(piece + body_at + 16 * chunks, stride, extras - body_at, extra + body_at * TILE);
         for (int chunk = 0; chunk < chunks; chunk++, body += LINE)
             UNROLL for (int r = 0; r < TILE; r += LANES) {
                 vu words[PLANES];

@@ -2,7 +2,7 @@
 //
 // A file stores one row after another. The kernels want a tile of rows side by side, so that a vector holds
 // four bytes of each. A piece (what ggml calls a block) is a body, in chunks of 16 bytes, and up to 14 extra
-// bytes before or after it. One chunk of a tile becomes four lines, one for each of its words.
+// bytes around it. One chunk of a tile becomes four lines, one for each of its words.
 // Those go to four planes that lie far apart, because a core reads several streams faster than one. The extra
 // bytes are a fifth stream, with two bytes of each row side by side.
 #pragma once

@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 _SCALE_OFFSETS = {
     **{name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS")},
     **{name: [0, 2] for name in ("Q5_1", "Q4_1", "Q5_K", "Q4_K")},
+    **{name: [0] for name in ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S")},
+    "TQ2_0": [64],
+    "TQ1_0": [52],
+    "IQ1_M": [],
     "Q6_K": [208],
     "Q3_K": [108],
     "Q2_K": [80, 82],
@@ -51,6 +55,9 @@ def random_weights(
         blocks.fill(fill)
     if kind.name == "MXFP4":  # Its scale is a power of two, in the first byte.
         blocks[..., 0] = 128 + int(np.log2(scale)) - rng.integers(0, 3, blocks.shape[:2])
+    if kind.name == "IQ1_M":  # Its scale is the top nibbles of the last four pairs of bytes.
+        bits = rng.uniform(-scale, scale, (*blocks.shape[:2], 1)).astype(np.float16).view(np.uint16)
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | (bits >> np.arange(0, 16, 4) & 15) << 4
     for offset in _SCALE_OFFSETS[kind.name]:
         scales = rng.uniform(-scale, scale, (*blocks.shape[:2], 1)).astype(np.float16)
         blocks[..., offset : offset + 2] = scales.view(np.uint8)

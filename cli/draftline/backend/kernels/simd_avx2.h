@@ -92,6 +92,11 @@ INLINE vu look_up(const uint8_t table[16], vu indexes) {
     return shuffle_bytes((vu)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), indexes);
 }
 
+// Replaces each lane with that entry of the table.
+INLINE vu gather(const uint32_t *table, vu indexes) {
+    return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)indexes, 4);
+}
+
 // The integer dot product. In each lane, four unsigned weights meet the same four signed activations.
 //
 // Without VNNI there is no instruction for that, only one that adds products in pairs, into 16 bits. Widening

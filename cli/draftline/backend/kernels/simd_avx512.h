@@ -78,6 +78,8 @@ INLINE vu look_up(const uint8_t table[16], vu indexes) {
     return shuffle_bytes((vu)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), indexes);
 }
 
+INLINE vu gather(const uint32_t *table, vu indexes) { return (vu)_mm512_i32gather_epi32((__m512i)indexes, table, 4); }
+
 #define DOT_IN_16_BITS (!HAS_VNNI)
 #define DOT_SIGNED_WEIGHTS 0
 

@@ -60,6 +60,8 @@ INLINE void split_f16(vu pairs, vf out[2]) {
 
 INLINE vu look_up(const uint8_t table[16], vu indexes) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes); }
 
+INLINE vu gather(const uint32_t *table, vu at) { return (vu){table[at[0]], table[at[1]], table[at[2]], table[at[3]]}; }
+
 // Both sides of this dot product are signed, which suits every format: the others' bytes are below 128.
 #define DOT_IN_16_BITS 0
 #define DOT_SIGNED_WEIGHTS 1

@@ -26,6 +26,9 @@ INLINE vu word_of(block b, int chunk, int k) {
     return (vu)load(b.at.body + k % 4 * b.at.plane + (chunk + k / 4) * LINE);
 }
 
+INLINE vu word_at(block b, unsigned word) { return word_of(b, word / 4, word % 4); }
+INLINE int number_of(block b) { return 4 * b.half + b.quarter; }
+
 // In a chunk that has a byte for each run of a span, returns the word that holds this block's two.
 INLINE vu run_bytes(block b, int chunk) {
     return (vu)load(b.at.body + (2 * b.half + b.quarter / 2) * b.at.plane + chunk * LINE);
@@ -34,6 +37,7 @@ INLINE vu run_bytes(block b, int chunk) {
 // These load the F16, or the 16-bit integer, that lies `offset` bytes into each row's extra bytes.
 INLINE vf extra_f16(block b, int offset) { return load_f16(b.at.extra + offset * TILE); }
 INLINE vu extra_half(block b, int offset) { return load_halves(b.at.extra + offset * TILE); }
+INLINE vu extra_word(block b, int offset) { return extra_half(b, offset) | extra_half(b, offset + 2) << 16; }
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
@@ -70,7 +74,9 @@ INLINE void for_blocks(const unpacker f, place at, int columns, void each(unpack
 
 INLINE void store_block(const unpacker f, block b, void *state) {
     weight_block *out = (*(weight_block **)state)++;
-    UNROLL for (int k = 0; k < 8; k++) out->bytes[k] = f.bytes_of(b, k);
+    vu bytes[8]; // A store might change the weights, so none comes between steps that share their work.
+    EACH(k, 8) bytes[k] = f.bytes_of(b, k);
+    EACH(k, 8) out->bytes[k] = bytes[k];
     UP_TO(run, f.coding.runs, 2) {
         const factors own = f.factors_of(b, run);
         out->runs[run].scale = own.scale;
@@ -121,18 +127,29 @@ INLINE void multiply_part_by(const unpacker f, const part *p, const int tokens) 
 // On AVX2, the formats with the least to unpack are quicker to unpack again for each group than to keep in a panel.
 #define FEW(width) (LANES == 8 && width == BLOCK ? 4 * NARROW : NARROW)
 
-enum { EXTRAS_LAST, EXTRAS_FIRST };
+enum { EXTRAS_LAST = 0, UNIT_FIRST = 2, EXTRAS_FIRST = 16 };
 
-// `name` is as ggml has it. A piece takes `size` bytes for `width` columns, and the rest is the format's `coding`.
-#define FORMAT(name, width, size, extras, ...)                                                                      \
+#define UNPACKER(name, width, size, ...)                                                                            \
     INLINE unpacker name(void) { return (unpacker){name##_bytes, name##_factors, width, size, {__VA_ARGS__}}; }     \
     static void name##_unpack(place from, int blocks, weight_block *out) {                                          \
         for_blocks(name(), from, blocks * BLOCK, store_block, &out);                                                \
-    }                                                                                                               \
+    }
+
+#define DEFINE_FORMAT(name, few, part, width, size, extras, ...)                                                    \
+    static const arithmetic name##_arithmetic = {few, BLOCKS * sizeof(activation_block), prepare_blocks,            \
+                                                 multiply_spans, multiply_panels, part, name##_unpack};             \
+    const format name##_format = {#name, &quantized_method, width, size, extras, {__VA_ARGS__}, &name##_arithmetic}
+
+// `name` is as ggml has it. A piece takes `size` bytes for `width` columns, and the rest is the format's `coding`.
+#define FORMAT(name, width, size, extras, ...)                                                                      \
+    UNPACKER(name, width, size, __VA_ARGS__)                                                                        \
     static void name##_part(const part *p) {                                                                        \
-        UNROLL for (int n = 1; n <= NARROW; n++)                                                                \
+        UNROLL for (int n = 1; n <= NARROW; n++)                                                                    \
             if (n == p->tokens) multiply_part_by(name(), p, n);                                                     \
     }                                                                                                               \
-    static const arithmetic name##_arithmetic = {FEW(width), BLOCKS * sizeof(activation_block), prepare_blocks,     \
-                                                 multiply_spans, multiply_panels, name##_part, name##_unpack};      \
-    const format name##_format = {#name, &quantized_method, width, size, extras, {__VA_ARGS__}, &name##_arithmetic}
+    DEFINE_FORMAT(name, FEW(width), name##_part, width, size, extras, __VA_ARGS__)
+
+// Where unpacking is most of the work, even one token goes through a panel. That is much less code to compile.
+#define PANEL_FORMAT(name, width, size, extras, ...)                                                                \
+    UNPACKER(name, width, size, __VA_ARGS__)                                                                        \
+    DEFINE_FORMAT(name, 0, NULL, width, size, extras, __VA_ARGS__)

@@ -23,12 +23,12 @@ class HiddenStates:
         """How many requested states were missing, because the main model took their tokens from a cache."""
 
     def add(self, reading: Reading, rows: States) -> None:
-        """Keeps the states of one reading. Call this before the slot's `note_read`."""
+        """Keeps the states of a reading's last tokens. Call this before the slot's `note_read`."""
         keys = [*_keys(reading.slot.owner, reading.slot.tokens, reading.chain)]
         of_rows = keys[-1:]
         for token, parent in zip(reading.tokens, reading.parents, strict=True):
             of_rows.append(_key([token], of_rows[parent]))
-        for key, row in zip([*keys, *of_rows[1:]], rows, strict=True):
+        for key, row in zip([*keys, *of_rows[1:]][reading.width - len(rows) :], rows, strict=True):
             self._rows[key] = row.copy()
             self._rows.move_to_end(key)
         while len(self._rows) > self._most:

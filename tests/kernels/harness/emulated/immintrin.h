@@ -74,3 +74,10 @@ static inline __m256i _mm512_cvtps_ph(__m512 x, int rounding) {
     return _mm256_set_m128i(_mm256_cvtps_ph(_mm256_loadu_ps(numbers + 8), 0),
                             _mm256_cvtps_ph(_mm256_loadu_ps(numbers), 0));
 }
+
+#undef _mm512_i32gather_epi32
+static inline __m512i _mm512_i32gather_epi32(__m512i indexes, const void *table, int scale) {
+    sixteen_ints out;
+    for (int i = 0; i < 16; i++) out[i] = *(const int32_t *)((const char *)table + scale * ((sixteen_ints)indexes)[i]);
+    return (__m512i)out;
+}
