@@ -22,7 +22,8 @@ enum { EVEN_OFFSET = -8, ODD_OFFSET = 120 };
 enum {
     AT_ONCE = LANES == 16 ? 6 : 5, // tokens whose sums for a tile the registers have room for
     WINOGRAD_AT_ONCE = 5,
-    FEW_TOKENS = 2 * AT_ONCE,      // the most for which weights are unpacked again for each group
+    // The most tokens for which weights are unpacked again for each group. On a Zen 3, four are quicker without that.
+    FEW_TOKENS = LANES == 16 ? 2 * AT_ONCE : 3,
 };
 
 INLINE vi same_bytes(uint8_t x) { return (vi)((byte_lanes){0} + x); }
