@@ -109,8 +109,9 @@ def test_conversations_that_come_go_and_are_cancelled_keep_their_bits(pair, seed
     assert sum(reused) > 100 * len(reused)
 
 
-def test_a_pass_that_is_aborted_spoils_no_other_text(pair, kernels):
-    """To run the first and the third together, llama.cpp sets out to move the second one's state."""
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_pass_that_is_aborted_spoils_no_other_text(pair, kernels, is_closed):
+    """To run the first and the third together, llama.cpp sets out to swap the last two states."""
 
     def scored(*numbers):
         return cache.run([slots[n].scoring(texts[n], 1) for n in numbers])[0].copy()
@@ -124,9 +125,24 @@ def test_a_pass_that_is_aborted_spoils_no_other_text(pair, kernels):
         for n, text in enumerate(texts):
             scored(n)
             text.append(1)
+        if is_closed:
+            slots[1].rewind([])
         abort.set(True)
         with pytest.raises(AbortedError):
             scored(0, 2)
         abort.set(False)
         alone = Solo(Context(weights, context_size=512, threads=1))
         assert np.array_equal(scored(1), alone.extend(texts[1], 0, 1))
+
+
+def test_a_system_prompt_is_read_once_however_many_conversations_come_at_once(pair):
+    def chat(n):
+        return [
+            {"role": "system", "content": OPENING * 2},
+            {"role": "user", "content": f"{n} asks this. " * 16},
+        ]
+
+    settings = resolve(None, OPTIONS | {"model": pair[0], "strategy": "off", "ctx_size": 4096})
+    with Engine.from_settings(settings, Reporter(), batch_size=3) as engine:
+        replies = all_at_once(engine, [(chat(n), {"max_tokens": 4}) for n in range(14)])
+    assert min(reply.cached_tokens for reply in replies[1:]) >= 256

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import llama_cpp
 
+from draftline.backend.layout import USUAL_COPIES
 from draftline.backend.sequences import Place, read_state, write_state
 from draftline.decoding.model import Read
 
 _MOST_REREAD = 8
 """Once a round reads this many tokens again, they get their own pass and the state after it is copied."""
-_PROMPT, _PROMPT_TAIL, _PROMPTS_KEPT = 32, 16, 2
+_PROMPT, _PROMPT_TAIL, _PROMPTS_KEPT = 32, 16, USUAL_COPIES - 1
 """A read of over `_PROMPT` unscored tokens is a prompt.
 
 Its state is copied `_PROMPT_TAIL` tokens before the end, because a chat template may render that end
@@ -107,6 +108,8 @@ class Checkpoints:
 
     def copy(self, *, of_prompt: bool) -> None:
         if self.copies and self.copies[-1].length == self.length:
+            if of_prompt:
+                self.copies[-1] = self.copies[-1]._replace(of_prompt=True)
             return
         if state := read_state(self._context, self.sequence, partial=True):
             prompts = [copy for copy in self.copies if copy.of_prompt]

@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from itertools import pairwise
 
 import llama_cpp
 import numpy as np
@@ -166,9 +167,12 @@ class Context:
         for read in reads:
             unscored = len(read.tokens) - read.outputs
             # A head's graph gives wrong rows if only some tokens of a pass are scored.
-            head = unscored if self.is_head else min(max(self.slots.cut(read), excess), unscored)
-            for at in range(0, head, self.chunk_size):
-                self._decode([read.part(at, min(at + self.chunk_size, head))])
+            cut = unscored if self.is_head else min(self.slots.cut(read), unscored)
+            head = min(max(cut, excess), unscored)
+            for at, end in pairwise(
+                [*range(0, cut, self.chunk_size), *range(cut, head, self.chunk_size), head]
+            ):
+                self._decode([read.part(at, end)])
             excess -= head
             tails.append(read.part(head, len(read.tokens)))
         logits = self._score([tail for tail in tails if tail.tokens])

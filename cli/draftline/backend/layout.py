@@ -10,6 +10,9 @@ CELL_PADDING = 256
 WINDOW_SLACK = 32
 """Positions that a slot keeps before its sliding window, so that it can always go back that far."""
 
+USUAL_COPIES = 3
+"""The copies of a recurrent state that a text keeps in main memory, even if there is none to spare."""
+
 # On a CPU, smaller chunks of a prompt are read as fast, and take less memory.
 _CPU_CHUNK, _GPU_CHUNK = 128, 512
 

@@ -10,6 +10,7 @@ from itertools import count
 import llama_cpp
 
 from draftline.backend.checkpoints import Checkpoints
+from draftline.backend.layout import USUAL_COPIES
 from draftline.backend.sequences import Place, read_state, write_state
 from draftline.decoding.model import Read
 from draftline.errors import RunError
@@ -38,6 +39,7 @@ class RecurrentSequences:
         )
         self.longest_shared_draft: int = 0 if may_split else llama_cpp.llama_n_rs_seq(context)
         self._numbers = count()
+        self._in_pass: list[int] = []
         self._texts: dict[int, Checkpoints] = {}
         self._idle: dict[int, bytes | None] = {}
         """Each idle slot's parked state, or None while it is in the context. The oldest comes first."""
@@ -101,18 +103,31 @@ class RecurrentSequences:
     def make_room(self, width: int) -> None:
         for text in self._texts.values():
             text.has_snapshots = False
+        self._in_pass = []
         self._make_way(width, sequences=0)
 
     def note_read(self, read: Read) -> None:
         self._texts[read.slot].has_snapshots = 1 < len(read.tokens) <= self.longest_shared_draft + 1
 
     def note_abort(self) -> None:
-        """A pass also moves the states of sequences that are not in it, so none of them can be trusted."""
+        """A pass of several sequences also moves the states of others, so then none can be trusted."""
+        if len(self._in_pass) == 1:
+            return  # Its length is ahead of the caller's, so `keep` will restore a copy.
         for slot, text in self._texts.items():
             if text.sequence >= 0 and not text.restore_copy(text.length):
                 self.clear(slot)
+        # A place that a state was to leave counts as zeroed, until a sequence has had it and been removed.
+        free = self._free()
+        copies = [text.copies[-1] for text in self._texts.values() if text.sequence >= 0]
+        if not copies:
+            llama_cpp.llama_memory_clear(self._memory, False)
+        for sequence in free if copies else ():
+            write_state(self._context, sequence, copies[0].state, partial=True)
+        for sequence in free:
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
     def place(self, slot: int, start: int, parents: Sequence[int]) -> list[Place]:
+        self._in_pass.append(slot)
         return self._texts[slot].place(start, parents)
 
     def keep(self, slot: int, length: int, path: Sequence[int]) -> int | None:
@@ -145,7 +160,12 @@ class RecurrentSequences:
         return {*range(self.most_busy)} - {text.sequence for text in self._texts.values()}
 
     def _idle_bytes(self) -> int:
-        copies = {id(copy): len(copy.state) for slot in self._idle for copy in self._texts[slot].copies}
+        """The usual copies of a text in the context are part of the cache's size, and not of this."""
+        copies = {
+            id(copy.state): len(copy.state)
+            for slot, state in self._idle.items()
+            for copy in self._texts[slot].copies[: None if state else -USUAL_COPIES]
+        }
         return sum(len(state or b"") for state in self._idle.values()) + sum(copies.values())
 
     def _wake(self, slot: int) -> Checkpoints:

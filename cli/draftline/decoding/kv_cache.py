@@ -105,12 +105,21 @@ class KvCache:
         shared, closest = _longest_prefix(self.slots, tokens, owner)
         return shared if closest and shared < min(len(closest.tokens), len(tokens)) else None
 
+    def cells_to_resume(self, tokens: Sequence[int], owner: str) -> int:
+        """A recurrent model brings an idle text back whole. Returns its length if it has most of `tokens`."""
+        if self.model.can_branch:
+            return 0
+        shared, best = _longest_prefix(self._idle, tokens, owner)
+        return len(best.tokens) if best and 2 * shared > len(tokens) else 0
+
     def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
         """Lets a slot share the longest prefix of `tokens` that its owner has. Returns its new length."""
         held = slot.rewind(tokens)
-        shared, source = _longest_prefix(self.slots, tokens, slot.owner)
-        if source and shared > held and (shared := self.model.usable(source.number, shared)) > held:
-            slot.share_from(source, shared)
+        own = [(shared_length(one.tokens, tokens), one) for one in self.slots if one.owner == slot.owner]
+        usable = ((self.model.usable(one.number, shared), one) for shared, one in own if shared > held)
+        length, source = max(usable, key=lambda one: (one[0], -len(one[1].tokens)), default=(0, slot))
+        if length > held:
+            slot.share_from(source, length)
         return len(slot.tokens)
 
     def release(self, slot: Slot, history: Sequence[int], *, store: bool = False) -> None:

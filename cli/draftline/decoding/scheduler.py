@@ -144,7 +144,9 @@ class Scheduler:
 
         promised = sum(one.cells_until(expected_end(one.job)) for one in self._running)
         rows = sum(one.fixed_width for one in (job, *self.running))
-        return rows <= MAX_WIDTH and promised + expected_end(job) - self._borrowed(job) <= self.cache.room
+        needed = expected_end(job) - self._borrowed(job)
+        needed = max(needed, self.cache.cells_to_resume(job.reusable, job.owner))
+        return rows <= MAX_WIDTH and promised + needed <= self.cache.room
 
     def _borrowed(self, job: Job) -> int:
         others = self.running if self.cache.model.can_branch else []

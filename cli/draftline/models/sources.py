@@ -55,7 +55,7 @@ class Source:
     def heads_beside(self) -> Sequence["Source"]:
         """Returns the files in the model's repo or folder that are named as trained heads, best first."""
         # A folder may hold many models, so a head's file name must contain the model's name.
-        model = re.sub(r"[-._](?:UD-)?[^-.]+$", "", self.path.stem).lower()
+        model = re.sub(r"(?:-qat)?[-._](?:UD-)?[^-.]+$", "", self.path.stem).lower()
         files = [path.name for path in self.path.parent.glob("*") if model in path.name.lower()]
         return [Source(self.path.with_name(name)) for name in choose.head_files(files)]
 

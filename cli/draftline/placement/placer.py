@@ -8,7 +8,7 @@ from functools import cached_property
 from draftline.backend import devices
 from draftline.backend import layout as layouts
 from draftline.backend.devices import Device, Offload
-from draftline.backend.layout import WINDOW_SLACK, Layout
+from draftline.backend.layout import USUAL_COPIES, WINDOW_SLACK, Layout
 from draftline.backend.sequences import SEQUENCES
 from draftline.errors import InputError
 from draftline.models.header import Header
@@ -79,7 +79,8 @@ class Placement:
     @property
     def host_cache(self) -> int:
         whole = self.footprint.cache_in(range(len(self.footprint.layers)))
-        return whole - sum(map(self.footprint.cache_in, self._off_host))
+        copies = USUAL_COPIES * self.layout.sequences * state_bytes(self.header)
+        return whole + copies - sum(map(self.footprint.cache_in, self._off_host))
 
     @property
     def _off_host(self) -> list[range]:
