@@ -11,6 +11,7 @@ from lab.article import article
 from lab.barriers import barriers
 from lab.batching import batching
 from lab.clients import clients
+from lab.copied import copy
 from lab.cost import cost
 from lab.disk import disk
 from lab.draft_step import draft_step
@@ -47,6 +48,7 @@ _MEASURING = (
     workers,
     disk,
     edit,
+    copy,
     templated,
     rows,
     start,

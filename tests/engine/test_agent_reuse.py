@@ -6,30 +6,15 @@ from draftline import Engine, Reporter
 from draftline.decoding.slot import shared_length
 from draftline.settings.resolve import resolve
 from lab.agent import requests
-from tests.rigs import architectures, tiny
+from tests.rigs import architectures
+from tests.rigs.agents import MODELS, options_for
 
-ENDS = {"google-gemma-4-31B-it": "<turn|>", "openai-gpt-oss-120b": "<|end|>"}
 
-
-@pytest.mark.parametrize(
-    ("architecture", "template"),
-    [
-        ("llama", "HuggingFaceTB-SmolLM3-3B"),
-        ("qwen35", "Qwen3.5-4B"),
-        ("gemma4", "google-gemma-4-31B-it"),
-        ("gemma3", "openai-gpt-oss-120b"),
-    ],
-)
+@pytest.mark.parametrize(("architecture", "template"), MODELS)
 def test_what_an_earlier_request_held_is_not_read_again(
     llama_source, kernels, tmp_path, architecture, template
 ):
-    # The tiny vocabulary has only one token that ends a message.
-    source = (llama_source / f"models/templates/{template}.jinja").read_text()
-    (file := tmp_path / "t.jinja").write_text(source.replace(ENDS.get(template, "<|im_end|>"), "<|im_end|>"))
-    changed = {"attention.sliding_window": 128} if "gemma" in architecture else {}
-    path = architectures.write(tmp_path / "m.gguf", architecture, changed=changed)
-    options = {"model": path, "chat_template": file, "ctx_size": 16384, "threads": 1, "prompt_cache": False}
-    options |= {"temperature": 0, "max_tokens": 40, "strategy": "off", "logit_bias": {tiny.IM_END: False}}
+    options = options_for(llama_source, tmp_path, architecture, template)
     prompts, held, reused, answers = [], 0, 0, {}
     with Engine.from_settings(resolve(None, options), Reporter(), batch_size=8) as engine:
         for at, (messages, tools) in enumerate(requests(words=16)):

@@ -25,6 +25,7 @@ _WITH_LAYER_INPUTS = (
         "maion-coder",
     ),
     *("minimax-01", "minimax-m3", "mistral-large4", "muse-glimmer", "muse-spark", "ricursive", "zaya1"),
+    *("deepseek4", "deepseek41", "hunyuan_vl", "nanbeige", "qwen4exp", "sensenova_u1"),
 )
 # For these, it can output the last hidden state.
 _WITH_LAST_STATE = (
