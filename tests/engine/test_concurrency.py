@@ -66,7 +66,7 @@ def test_every_request_has_the_tokens_that_it_has_alone(kernels, tmp_path, main,
             runtime.scheduler.step()
         kept = [at for at, answer in enumerate(answers) if not answer.job.cancelled]
         assert [answers[at].outcome.tokens for at in kept] == [alone[at] for at in kept]
-    assert max(batch_sizes) == 1 if main == "lfm2" else min(parallel, 5) <= max(batch_sizes) <= parallel
+    assert min(parallel, 5) <= max(batch_sizes) <= parallel
 
 
 def test_threads_get_their_own_answers_and_share_passes(engine):
