@@ -26,15 +26,20 @@ _KERNELS = (
 
 
 def main(mode: str = "", *run_arguments: str) -> None:
-    must_build = mode == "rebuild" or not _is_installed() or (mode == "dev" and _lacks_rpc())
-    if must_build:
+    record = _LOGS / "cmake-args.txt"  # scripts/setup reads it too.
+    built_with = record.read_text(encoding="utf-8") if record.exists() else ""
+    cmake_args = os.environ.get("CMAKE_ARGS", built_with)
+    is_asked = mode == "rebuild" or cmake_args != built_with
+    must_build = is_asked or not _is_installed() or (mode == "dev" and _lacks_rpc(cmake_args))
+    if must_build and not (cmake_args or built_with):
         _refuse_to_lose_a_gpu()
+    if must_build:
         _say("Building llama.cpp for this machine, which takes a few minutes.")
     _say("Installing draftline and its dependencies into .venv")
     with tempfile.TemporaryDirectory() as wheels, Jobs(_LOGS) as jobs:
         # pip's cache does not know what a build was made with.
-        is_cached = mode != "rebuild" and not os.environ.get("CMAKE_ARGS")
-        build = _start_build(jobs, wheels, is_cached) if must_build else None
+        is_cached = not (is_asked or cmake_args)
+        build = _start_build(jobs, wheels, cmake_args, is_cached) if must_build else None
         _install(jobs, *other_requirements(dev=mode == "dev"))
         _install(jobs, "--no-deps", "--editable", str(ROOT))
         if not build:
@@ -45,8 +50,9 @@ def main(mode: str = "", *run_arguments: str) -> None:
         # pip may have taken an earlier build from its cache, and workers need RPC.
         if is_cached and not any("libggml-rpc" in name for name in _names_in(wheel)):
             wheel.unlink()
-            wheel = _built(jobs, _start_build(jobs, wheels, is_cached=False), wheels)
+            wheel = _built(jobs, _start_build(jobs, wheels, cmake_args, is_cached=False), wheels)
         _install(jobs, "--force-reinstall", "--no-deps", str(wheel))
+        record.write_text(cmake_args, encoding="utf-8")
         _install(jobs, str(wheel))  # Its own dependencies.
         if download:
             kernels = jobs.start("kernels", "Building the kernels", [sys.executable, "-P", "-c", _KERNELS])
@@ -61,13 +67,15 @@ def _prefetch(jobs: Jobs, stage: str, run_arguments: Sequence[str]) -> Job:
     return jobs.start(stage, "Finding the models", command)
 
 
-def _start_build(jobs: Jobs, wheels: str, is_cached: bool) -> Job:
+def _start_build(jobs: Jobs, wheels: str, cmake_args: str, is_cached: bool) -> Job:
     anew = [] if is_cached else ["--no-cache-dir", "--no-binary", "llama-cpp-python"]
     command = [*_PIP, "wheel", "--verbose", "--no-deps", "--wheel-dir", wheels, *anew, LLAMA]
     # Not in CMAKE_ARGS, which is split at spaces.
     defines = [f"CMAKE_PROJECT_INCLUDE={ROOT}/scripts/quick.cmake", os.environ.get("SKBUILD_CMAKE_DEFINE")]
     joined = ";".join(filter(None, defines))
-    return jobs.start("build", "Building llama.cpp", command, SKBUILD_CMAKE_DEFINE=joined)
+    return jobs.start(
+        "build", "Building llama.cpp", command, SKBUILD_CMAKE_DEFINE=joined, CMAKE_ARGS=cmake_args
+    )
 
 
 def _built(jobs: Jobs, build: Job, wheels: str) -> Path:
@@ -96,8 +104,8 @@ def _is_installed() -> bool:
     return LLAMA.partition("==")[2] in versions and _has_library("llama")
 
 
-def _lacks_rpc() -> bool:
-    return "GGML_RPC" not in os.environ.get("CMAKE_ARGS", "") and not _has_library("ggml-rpc")
+def _lacks_rpc(cmake_args: str) -> bool:
+    return "GGML_RPC" not in cmake_args and not _has_library("ggml-rpc")
 
 
 def _has_library(name: str) -> bool:
@@ -105,8 +113,9 @@ def _has_library(name: str) -> bool:
 
 
 def _refuse_to_lose_a_gpu() -> None:
+    """For a build that was installed by hand, so that its arguments are not known."""
     for backend in ("cuda", "hip", "vulkan", "sycl"):
-        if _has_library(f"ggml-{backend}") and not os.environ.get("CMAKE_ARGS"):
+        if _has_library(f"ggml-{backend}"):
             sys.exit(
                 f"Error: llama.cpp has to be built again, and would lose its {backend} backend: "
                 "set CMAKE_ARGS as you did before."

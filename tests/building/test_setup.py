@@ -1,6 +1,7 @@
 """What scripts/setup does while llama.cpp builds. A stand-in for pip spares these tests the build itself."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -28,6 +29,7 @@ print(*words, file=open(here / "calls", "a"), flush=True)
 if words[0] == "wheel":
     if os.environ.get("BROKEN"):
         sys.exit("c++: not found")
+    print(f"built with {os.environ['CMAKE_ARGS']}", file=open(here / "calls", "a"), flush=True)
     deadline = time.monotonic() + 120
     while (awaited := os.environ.get("AWAITED")) and not any(here.rglob(awaited)):
         assert time.monotonic() < deadline
@@ -110,6 +112,38 @@ def test_a_build_with_cmake_args_never_comes_from_the_cache(pip_calls, monkeypat
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_CUDA=on")
     install.main()
     assert ["--no-cache-dir" in call for call in pip_calls("wheel")] == [True]
+
+
+def test_cmake_args_are_kept_and_a_change_builds_again(pip_calls, monkeypatch):
+    monkeypatch.setattr(install, "_is_installed", lambda: True)
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_CUDA=on")
+    install.main()
+    install.main()
+    monkeypatch.delenv("CMAKE_ARGS")
+    install.main()
+    install.main("rebuild")
+    monkeypatch.setenv("CMAKE_ARGS", "")
+    install.main()
+    assert pip_calls("built with") == ["built with -DGGML_CUDA=on"] * 2 + ["built with "]
+
+
+@pytest.mark.parametrize(
+    ("given", "installs"), [(None, False), ("-DA=1", False), ("-DA=2", True), ("", True)]
+)
+def test_the_script_notices_other_cmake_args(tmp_path, monkeypatch, given, installs):
+    for folder in ("scripts", ".venv/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(Path(__file__).parents[2] / "scripts/setup", tmp_path / "scripts")
+    for name in ("python", "draftline"):
+        (tmp_path / ".venv/bin" / name).symlink_to(shutil.which("echo"))
+    (tmp_path / "pyproject.toml").write_text("project")
+    (tmp_path / ".venv/.draftline-ready").write_text(f"{tmp_path}\nproject")
+    (tmp_path / ".venv/cmake-args.txt").write_text("-DA=1")
+    monkeypatch.delenv("CMAKE_ARGS", raising=False)
+    if given is not None:
+        monkeypatch.setenv("CMAKE_ARGS", given)
+    done = subprocess.run([tmp_path / "scripts/setup"], capture_output=True, text=True, check=True)
+    assert ("building.install" in done.stderr) == installs
 
 
 def test_a_build_that_is_there_is_kept(pip_calls, repos, monkeypatch):

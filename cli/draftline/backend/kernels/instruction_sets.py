@@ -1,6 +1,7 @@
 """Lists the instruction sets that the kernels can be built for, and finds those that this CPU has."""
 
 import platform
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -131,4 +132,5 @@ def cpu() -> str:
             wanted = ("model name", "CPU part", *_FEATURE_LINES)
             return "\n".join(line for line in first_core if line.startswith(wanted))
     except OSError:
-        return f"{platform.machine()} {platform.processor()} {platform.node()}"
+        name = subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string 2>/dev/null")  # On a Mac.
+        return f"{platform.machine()} {name}"
