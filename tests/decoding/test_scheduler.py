@@ -1,7 +1,9 @@
 """Requests that share passes, on scripted models."""
 
 import gc
+import multiprocessing
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -169,15 +171,17 @@ def test_a_fixed_chain_keeps_its_length_in_a_batch():
 
 
 def test_a_finished_request_is_freed_without_the_garbage_collector():
+    """It runs in a new process, as garbage from other tests' threads and finalizers would count too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(left_by_a_request).result() == ([None, None], 0)
+
+
+def left_by_a_request():
     rig = rig_of(2)
     gc.collect()
     gc.disable()
-    try:
-        answer = rig.queue(DOCUMENTS[0], strategy="auto")
-        rig.run()
-        left = [weakref.ref(one) for one in (answer, answer.job)]
-        del answer
-        assert [one() for one in left] == [None, None]
-        assert gc.collect() == 0
-    finally:
-        gc.enable()
+    answer = rig.queue(DOCUMENTS[0], strategy="auto")
+    rig.run()
+    left = [weakref.ref(one) for one in (answer, answer.job)]
+    del answer
+    return [one() and repr(one()) for one in left], gc.collect()
