@@ -182,11 +182,14 @@ class Context:
         return logits
 
     def _score(self, reads: Sequence[Read]) -> Logits:
-        batches, rows = self.slots.batches(reads) if reads else [], dict[int, Logits]()
-        if not reads or [read.slot for read in batches[0]] == [read.slot for read in reads]:
-            for batch in batches:
-                self._decode(batch)
+        """Returns the rows in the order of `reads`. They are copied only if the batches change that."""
+        if not reads:
+            return self._logits(0)
+        batches = self.slots.batches(reads)
+        if [read.slot for read in batches[0]] == [read.slot for read in reads]:
+            self._decode(batches[0])
             return self._logits(sum(read.outputs for read in reads))
+        rows: dict[int, Logits] = {}
         for batch in batches:
             self._decode(batch)
             logits = self._logits(sum(read.outputs for read in batch)).copy()

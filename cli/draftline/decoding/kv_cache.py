@@ -60,17 +60,13 @@ class KvCache:
         return [*self._busy, *self._idle]
 
     @property
-    def most_busy(self) -> int:
-        return self.model.most_busy
-
-    @property
     def room(self) -> int:
         """The cells that are free, or that only idle slots hold."""
         return self.model.cells - cells_held(self._busy)
 
     def acquire(self, tokens: Sequence[int], owner: str = "") -> Slot | None:
         """Returns a slot with the longest cached or stored prefix of `tokens`, or None if all are busy."""
-        if len(self._busy) == self.most_busy:
+        if len(self._busy) == self.model.most_busy:
             return None
         shared, best = _longest_prefix(self._idle, tokens, owner)
         # In a conversation's next turn, all that differs is an answer that the client has reworded.

@@ -126,7 +126,7 @@ class Scheduler:
 
     def _next_with_room(self) -> Job | None:
         """Returns the next waiting job if it fits. Paused jobs are set aside to make room for it."""
-        most = min(self._parallel or self.proposer.useful_requests(), self.cache.most_busy)
+        most = min(self._parallel or self.proposer.useful_requests(), self.cache.model.most_busy)
         paused = [one for one in self._running if one.job.listener.is_behind]
         if len(self._running) - len(paused) >= most:
             return None

@@ -116,7 +116,7 @@ class DraftSequence(ModelDrafter):
         """The text that it reads: the job's, without the tokens `left_out` after the opening."""
         self.left_out: list[int] = []
         self.slot: Slot | None = None
-        """This is None until it is needed, and while another request has a recurrent model's only slot."""
+        """This is None until it is needed, and while other requests have all of the model's slots."""
         self.is_shut_out = False
         """Whether the other requests have left it no room in this round."""
         self._rows: dict[Node, int] = {}
