@@ -16,3 +16,23 @@ set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)
 if(PROJECT_NAME STREQUAL "ggml" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     add_compile_options("$<$<IN_LIST:$<TARGET_PROPERTY:NAME>,ggml-cpu$<SEMICOLON>ggml-cpu-sapphirerapids>:-include${CMAKE_CURRENT_LIST_DIR}/tile_config.h>")
 endif()
+
+# A GPU's backend needs its maker's driver and libraries. If ggml were linked to it, nothing would load without them, not
+# even the CPU's backend. So it becomes a plug-in, which backend/gpu_backends.py opens. ggml's own option for that would
+# make one of the CPU's backend too, which could then not be built for this very CPU.
+function(draftline_unlink_gpu_backends)
+    foreach(backend ggml-cuda ggml-hip ggml-vulkan)
+        if(TARGET ${backend})
+            target_compile_definitions(${backend} PRIVATE GGML_BACKEND_DL)
+        endif()
+    endforeach()
+    foreach(property LINK_LIBRARIES INTERFACE_LINK_LIBRARIES COMPILE_DEFINITIONS INTERFACE_COMPILE_DEFINITIONS)
+        get_property(values TARGET ggml PROPERTY ${property})
+        list(FILTER values EXCLUDE REGEX "^(ggml-(cuda|hip|vulkan)|GGML_USE_(CUDA|HIP|VULKAN))$")
+        set_property(TARGET ggml PROPERTY ${property} ${values})
+    endforeach()
+endfunction()
+
+if(PROJECT_NAME STREQUAL "llama.cpp")
+    cmake_language(DEFER CALL draftline_unlink_gpu_backends)
+endif()

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from draftline import Engine, Reporter
+from draftline.placement import gpus
 from draftline.storage import folders, records
 from lab.loopback_hub import LoopbackHub
 from lab.loopback_workers import LoopbackWorker
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# On a machine with a GPU, such as a Mac, the tests still expect the CPU. Those in tests/gpu/ choose a device.
+os.environ.update(backend.hidden_by for backend in gpus.BACKENDS)
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -123,7 +127,7 @@ def new_worker():
 
 @pytest.fixture(scope="session")
 def llama_source(request):
-    from tests.rigs.llama_source import unpacked
+    from lab.llama_source import unpacked
 
     return unpacked(request.config.cache.mkdir("llama-source"))
 

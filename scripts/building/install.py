@@ -4,6 +4,7 @@ It takes the arguments of scripts/setup.
 """
 
 import os
+import re
 import signal
 import sys
 import sysconfig
@@ -11,10 +12,13 @@ import tempfile
 import zipfile
 from collections.abc import Sequence
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 
+from building.choice import Build, choose
 from building.jobs import Job, Jobs
 from building.project import LLAMA, ROOT, other_requirements
+from draftline.placement import gpus
 
 _LOGS = Path(sys.prefix)
 _PIP = [sys.executable, "-m", "pip"]
@@ -31,26 +35,35 @@ def main(mode: str = "", *run_arguments: str) -> None:
     cmake_args = os.environ.get("CMAKE_ARGS", built_with)
     is_asked = mode == "rebuild" or cmake_args != built_with
     must_build = is_asked or not _is_installed() or (mode == "dev" and _lacks_rpc(cmake_args))
-    if must_build and not (cmake_args or built_with):
-        _refuse_to_lose_a_gpu()
+    builds: list[Build] = []
     if must_build:
-        _say("Building llama.cpp for this machine, which takes a few minutes.")
+        builds, announcement = choose(cmake_args)
+        if not (cmake_args or built_with):
+            _refuse_to_lose_a_gpu(builds)
+        _say(announcement)
     _say("Installing draftline and its dependencies into .venv")
     with tempfile.TemporaryDirectory() as wheels, Jobs(_LOGS) as jobs:
         # pip's cache does not know what a build was made with.
-        is_cached = not (is_asked or cmake_args)
-        build = _start_build(jobs, wheels, cmake_args, is_cached) if must_build else None
+        is_cached = not (is_asked or any(one.cmake_args for one in builds))
+        build = _start_build(jobs, wheels, builds[0], is_cached) if builds else None
         _install(jobs, *other_requirements(dev=mode == "dev"))
         _install(jobs, "--no-deps", "--editable", str(ROOT))
         if not build:
             _install(jobs, LLAMA)  # An interrupted set-up may have left it without its own dependencies.
             return
         download = _prefetch(jobs, "download", run_arguments) if mode == "run" else None
+        for tried, instead in pairwise(builds):
+            if jobs.wait(build):
+                break
+            log = build.log.rename(_LOGS / f"build-{tried.target.lower()}.log")
+            _say(f"The build for {tried.target} failed ({_first_error(log)}). Its whole log is {log}.")
+            _say(f"Building for {instead.target} instead. `scripts/setup rebuild` tries again.")
+            build = _start_build(jobs, wheels, instead, is_cached=False)
         wheel = _built(jobs, build, wheels)
         # pip may have taken an earlier build from its cache, and workers need RPC.
         if is_cached and not any("libggml-rpc" in name for name in _names_in(wheel)):
             wheel.unlink()
-            wheel = _built(jobs, _start_build(jobs, wheels, cmake_args, is_cached=False), wheels)
+            wheel = _built(jobs, _start_build(jobs, wheels, builds[0], is_cached=False), wheels)
         _install(jobs, "--force-reinstall", "--no-deps", str(wheel))
         record.write_text(cmake_args, encoding="utf-8")
         _install(jobs, str(wheel))  # Its own dependencies.
@@ -67,15 +80,21 @@ def _prefetch(jobs: Jobs, stage: str, run_arguments: Sequence[str]) -> Job:
     return jobs.start(stage, "Finding the models", command)
 
 
-def _start_build(jobs: Jobs, wheels: str, cmake_args: str, is_cached: bool) -> Job:
+def _start_build(jobs: Jobs, wheels: str, build: Build, is_cached: bool) -> Job:
     anew = [] if is_cached else ["--no-cache-dir", "--no-binary", "llama-cpp-python"]
     command = [*_PIP, "wheel", "--verbose", "--no-deps", "--wheel-dir", wheels, *anew, LLAMA]
     # Not in CMAKE_ARGS, which is split at spaces.
     defines = [f"CMAKE_PROJECT_INCLUDE={ROOT}/scripts/quick.cmake", os.environ.get("SKBUILD_CMAKE_DEFINE")]
     joined = ";".join(filter(None, defines))
-    return jobs.start(
-        "build", "Building llama.cpp", command, SKBUILD_CMAKE_DEFINE=joined, CMAKE_ARGS=cmake_args
-    )
+    variables = {"SKBUILD_CMAKE_DEFINE": joined, "CMAKE_ARGS": build.cmake_args}
+    return jobs.start("build", "Building llama.cpp", command, PATH=gpus.path_with_toolkits(), **variables)
+
+
+def _first_error(log: Path) -> str:
+    """Returns CMake's first message, which starts on the line after its heading, or a compiler's."""
+    text = log.read_text(encoding="utf-8")
+    found = re.search(r"(?s:CMake Error at .*?\n(.+?)(?:\.\s|\Z))|(?i:(?:error|fatal) *: .+)", text)
+    return " ".join((found[1] or found[0]).split())[:200].rstrip(".:") if found else "it gave no reason"
 
 
 def _built(jobs: Jobs, build: Job, wheels: str) -> Path:
@@ -112,13 +131,14 @@ def _has_library(name: str) -> bool:
     return any(Path(sysconfig.get_path("platlib"), "llama_cpp/lib").glob(f"lib{name}.*"))
 
 
-def _refuse_to_lose_a_gpu() -> None:
-    """For a build that was installed by hand, so that its arguments are not known."""
+def _refuse_to_lose_a_gpu(builds: Sequence[Build]) -> None:
+    """For a build that was installed by hand, or whose GPU or compiler is not to be found just now."""
     for backend in ("cuda", "hip", "vulkan", "sycl"):
-        if _has_library(f"ggml-{backend}"):
+        option = f"-DGGML_{backend.upper()}"
+        if _has_library(f"ggml-{backend}") and not any(option in one.cmake_args for one in builds):
             sys.exit(
                 f"Error: llama.cpp has to be built again, and would lose its {backend} backend: "
-                "set CMAKE_ARGS as you did before."
+                f"set CMAKE_ARGS to {option}=on to keep it, or to {option}=off."
             )
 
 

@@ -16,6 +16,7 @@ from lab.cost import cost
 from lab.disk import disk
 from lab.draft_step import draft_step
 from lab.edit import edit
+from lab.fast_device import fast_device
 from lab.fit import fit
 from lab.flat import flat
 from lab.fresh import fresh
@@ -55,6 +56,7 @@ _MEASURING = (
     draft_step,
     accuracy,
     overhead,
+    fast_device,
     flat,
     fit,
     schemas,

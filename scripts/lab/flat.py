@@ -18,7 +18,7 @@ from draftline.bench.run import USUAL_TOKENS
 from draftline.commands.bench import BENCH_OPTIONS
 from draftline.commands.options import with_options
 from draftline.commands.terminal.reporter import TerminalReporter
-from draftline.decoding.model import Logits, Read
+from draftline.decoding.model import Read, Rows
 from draftline.drafting.planner_state import Priors
 from draftline.engine.engine import Engine
 from draftline.settings.resolve import resolve
@@ -31,7 +31,7 @@ class _Flat:
         self._extend, self._seconds, self._ahead = model.extend, seconds, 0.0
         model.extend = self._timed  # type: ignore[method-assign]
 
-    def _timed(self, reads: Sequence[Read]) -> Logits:
+    def _timed(self, reads: Sequence[Read]) -> Rows:
         began = time.perf_counter()
         logits = self._extend(reads)
         self._ahead += self._seconds - (time.perf_counter() - began)

@@ -38,7 +38,7 @@ class _Instant:
 
     context_size = cells = 2**16
     most_slots, chunk_size, can_branch, spare_leaves = 1, 128, True, MAX_WIDTH - 1
-    most_busy, longest_shared_draft = 1, MAX_WIDTH
+    most_busy, longest_shared_draft, was_cold = 1, MAX_WIDTH, False
 
     def __init__(self, patterns: Logits, cost: tuple[float, float]) -> None:
         self.vocab_size = patterns.shape[1]
@@ -97,13 +97,7 @@ def overhead(
     """
     settings = resolve(profile, flags)
     settings = replace(settings, max_tokens=settings.max_tokens or _TOKENS, seed=settings.seed or 0)
-    rng = np.random.default_rng(0)
-    main = rng.standard_normal((_PATTERNS, vocabulary), np.float32)
-    draft = main.copy()
-    for row in range(_PATTERNS):  # The two agree about as often as a real pair.
-        likely, logits = rng.choice(vocabulary, 60, replace=False), 6 + rng.exponential(2, 60)
-        main[row, likely], draft[row, likely] = logits, logits + rng.standard_normal(60)
-
+    main, draft = agreeing_logits(vocabulary)
     ways = {"plain": (_MACHINES["CPU"], replace(settings, strategy="off"))}
     ways |= {name: (cost, settings) for name, cost in _MACHINES.items()}
     results = {
@@ -119,6 +113,17 @@ def overhead(
             for context, own in by_context.items()
         ]
         print_table(["planned for", "context", "rows a round", "draft's rows", "ms a round"], rows)
+
+
+def agreeing_logits(vocabulary: int) -> tuple[Logits, Logits]:
+    """Returns rows for a main and a draft model that agree about as often as a real pair."""
+    rng = np.random.default_rng(0)
+    main = rng.standard_normal((_PATTERNS, vocabulary), np.float32)
+    draft = main.copy()
+    for row in range(_PATTERNS):
+        likely, logits = 3 + rng.choice(vocabulary - 3, 60, replace=False), 6 + rng.exponential(2, 60)
+        main[row, likely], draft[row, likely] = logits, logits + rng.standard_normal(60)
+    return main, draft
 
 
 def _measure(

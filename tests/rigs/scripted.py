@@ -60,6 +60,7 @@ class ScriptedModel:
     """
 
     can_branch, most_slots, chunk_size, spare_leaves, longest_shared_draft = True, 96, 128, 255, 256
+    was_cold = False
 
     @property
     def most_busy(self):

@@ -6,7 +6,7 @@ from typing import Literal
 
 import llama_cpp
 
-from draftline.backend.sequences import SCRATCH, SEQUENCES, Place
+from draftline.backend.sequences import SCRATCH, Place
 from draftline.decoding.model import Read, States
 from draftline.errors import RunError
 
@@ -28,7 +28,8 @@ class _Limits(ctypes.Structure):
 class Batch:
     def __init__(self, context: llama_cpp.llama_context_p, capacity: int) -> None:
         self.handle = llama_cpp.llama_batch_ext_init(context)
-        self.width = 0
+        self.width = self._highest = 0
+        self._limits: _Limits | None = None
         self.positions, self.owners = (ctypes.c_int32 * capacity)(), (ctypes.c_int32 * capacity)()
         """The position of each token in the batch, and the slot that owns it."""
         self._position = (ctypes.c_int32 * 4)()
@@ -44,27 +45,47 @@ class Batch:
         expected = llama_cpp.llama_n_batch(context), llama_cpp.llama_n_seq_max(context)
         if (limits.tokens, limits.sequences) != expected:
             raise RunError("This is not the llama.cpp that draftline was made for: install draftline again.")
-        limits.sequences = SEQUENCES
+        self._limits = limits
 
     def clear(self) -> None:
         llama_cpp.llama_batch_ext_clear(self.handle)
-        self.width = 0
+        self.width = self._highest = 0
 
     def add(self, read: Read, places: Sequence[Place], states_as: StatesAs = "state") -> None:
         handle, end = self.handle, self.width + len(places) - read.padding
+        self._allow(max([max(place.sequences) for place in places]))
         for row, (position, (own, *others)) in enumerate(places):
-            state = None if read.states is None else _embedding(read.states[row])
-            if state and states_as == "alone":
-                at = llama_cpp.llama_batch_ext_add_embd(handle, own, state)
-            else:
+            if read.states is None:
                 at = llama_cpp.llama_batch_ext_add_token(handle, own, read.tokens[row])
-            if at != self.width or (
-                state and states_as in _SETTERS and not _SETTERS[states_as](handle, at, state)
-            ):
+            else:
+                at = self._add_with_state(own, read.tokens[row], _embedding(read.states[row]), states_as)
+            if at != self.width:
                 raise ValueError(f"token {read.tokens[row]} of sequence {own} does not fit in the batch")
             for sequence in others:
                 llama_cpp.llama_batch_ext_add_seq(handle, at, sequence)
             self._finish(position, read.slot, is_scored=end - read.outputs <= at < end)
+
+    def pad(self, width: int, sequences: Sequence[int]) -> None:
+        """Fills the batch with scored tokens that no other token sees. They use all of `sequences`."""
+        first, own = self.width, sequences[0]
+        self._allow(max(sequences))
+        for position in range(width - first):
+            llama_cpp.llama_batch_ext_add_token(self.handle, own, 0)
+            self._finish(position, own, is_scored=True)
+        for sequence in sequences[1:]:
+            llama_cpp.llama_batch_ext_add_seq(self.handle, first, sequence)
+
+    def _add_with_state(self, sequence: int, token: int, state: llama_cpp.llama_embd, how: StatesAs) -> int:
+        if how == "alone":
+            return int(llama_cpp.llama_batch_ext_add_embd(self.handle, sequence, state))
+        at: int = llama_cpp.llama_batch_ext_add_token(self.handle, sequence, token)
+        return at if at >= 0 and _SETTERS[how](self.handle, at, state) else -1
+
+    def _allow(self, sequence: int) -> None:
+        """llama.cpp checks every pair of the sequences that are allowed, which takes 0.1 ms for all 256."""
+        self._highest = max(self._highest, sequence)
+        if self._limits:
+            self._limits.sequences = self._highest + 1
 
     def add_unplaced(self, states: States) -> None:
         """Adds hidden states as input to an encoder, which has no cache to place them in."""

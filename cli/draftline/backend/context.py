@@ -18,20 +18,28 @@ from draftline.backend.batch import Batch, StatesAs
 from draftline.backend.kernels.native import Workspace
 from draftline.backend.layout import CELL_PADDING, Layout
 from draftline.backend.recurrent import RecurrentSequences
-from draftline.backend.sequences import SEQUENCES, Sequences
+from draftline.backend.sequences import SEQUENCES, Place, Sequences
 from draftline.backend.thread_pool import ThreadPool
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.weights import Weights
 from draftline.backend.windows import WindowedSequences
-from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read, States
+from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read, Rows, States
 from draftline.errors import InputError, NoRoomError, RunError
 
-_ABORTED = 2
-_DECODE_FAILURES = {1: "its cache is full", -1: "the batch was invalid"}
+_FULL, _ABORTED = 1, 2
+_DECODE_FAILURES = {_FULL: "its cache is full", -1: "the batch was invalid"}
 BANNED = -1e9
 """The score of a suppressed token. It is finite, so that sums and JSON can hold it."""
+_WIDE = 65
+"""A GPU runs all passes of this many tokens or more with the same code."""
 _NO_ROW_LISTS = "LLAMA_KV_ROWS_DISABLE"
 _DEFAULT_LAYOUT = Layout()
+
+Placed = Sequence[tuple[Read, Sequence[Place]]]
+
+
+class CacheFullError(RunError):
+    pass
 
 
 class Context:
@@ -60,6 +68,7 @@ class Context:
         """Returns the hidden states of the last pass, given the number of tokens in it."""
         self.taps_only_scored = False
         self._tapped: dict[int, list[States]] = {}
+        self.was_cold, self._widths_run = False, set[int]()
         cells = layout.cells
         if context_size <= weights.original_context:  # Room for other requests must not change the text.
             cells = min(cells, weights.original_context // CELL_PADDING * CELL_PADDING)
@@ -93,7 +102,8 @@ class Context:
         if abort:
             abort.watch(self.handle)
         if not weights.offload:  # llama.cpp has cleared a row of logits for each sequence. Few will be used.
-            library.release_zeros(self._logits(llama_cpp.llama_n_seq_max(self.handle)))
+            rows = llama_cpp.llama_n_seq_max(self.handle), self.vocab_size
+            library.release_zeros(np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), rows))
 
     @property
     def node_left(self) -> str | None:
@@ -107,6 +117,10 @@ class Context:
     @property
     def spare_leaves(self) -> int:
         return self.slots.spare_leaves
+
+    def while_waiting(self, chore: Callable[[], None]) -> None:
+        """Does a chore that need not be done at once. A GPU's context leaves it for its next pass."""
+        chore()
 
     def survey(self) -> None:
         """Makes later passes compute nothing: they only inspect the graph to find `node_left`."""
@@ -154,13 +168,13 @@ class Context:
         self.slots.clear(slot)
         return 0
 
-    def extend(self, reads: Sequence[Read]) -> Logits:
+    def extend(self, reads: Sequence[Read]) -> Rows:
         outputs = sum(read.outputs for read in reads)
         # llama.cpp aborts the process on most of these, and a freed context would crash it.
         if not (self.weights.close.alive and outputs <= MAX_WIDTH and all(map(self._is_valid, reads))):
             raise ValueError(f"cannot score {outputs} of {sum(len(read.tokens) for read in reads)} tokens")
         self.weights.check()
-        self._tapped = {}
+        self._tapped, self.was_cold = {}, False
         # The scored tokens all go in the last call, because each call overwrites the logits. As many others
         # as fit go too, as a call of their own would read all the weights again.
         excess, tails = sum(len(read.tokens) for read in reads) - self._capacity, []
@@ -177,25 +191,25 @@ class Context:
             tails.append(read.part(head, len(read.tokens)))
         logits = self._score([tail for tail in tails if tail.tokens])
         self.weights.check()  # A worker that was lost meanwhile has left zeros.
-        if self.weights.suppressed:
-            logits[:, self.weights.suppressed] = BANNED
         return logits
 
-    def _score(self, reads: Sequence[Read]) -> Logits:
+    def _score(self, reads: Sequence[Read]) -> Rows:
         """Returns the rows in the order of `reads`. They are copied only if the batches change that."""
         if not reads:
             return self._logits(0)
         batches = self.slots.batches(reads)
         if [read.slot for read in batches[0]] == [read.slot for read in reads]:
-            self._decode(batches[0])
-            return self._logits(sum(read.outputs for read in reads))
+            return self._scores_of(batches[0])
         rows: dict[int, Logits] = {}
         for batch in batches:
-            self._decode(batch)
-            logits = self._logits(sum(read.outputs for read in batch)).copy()
+            logits = np.asarray(self._scores_of(batch)).copy()
             for read in batch:
                 rows[read.slot], logits = logits[: read.outputs], logits[read.outputs :]
         return np.concatenate([rows[read.slot] for read in reads])
+
+    def _scores_of(self, reads: Sequence[Read]) -> Rows:
+        self._decode(reads)
+        return self._logits(sum(read.outputs for read in reads))
 
     def _is_valid(self, read: Read) -> bool:
         fits = read.start + len(read.tokens) <= self.context_size and read.outputs <= len(read.tokens)
@@ -206,21 +220,29 @@ class Context:
             # Reading logits waits for a GPU, and timers need that.
             llama_cpp.llama_synchronize(self.handle)
             return np.empty((0, self.vocab_size), np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), (rows, self.vocab_size))
+        start = llama_cpp.llama_get_logits(self.handle)
+        return self._without_suppressed(np.ctypeslib.as_array(start, (rows, self.vocab_size)))
+
+    def _without_suppressed(self, logits: Logits) -> Logits:
+        if self.weights.suppressed:
+            logits[:, self.weights.suppressed] = BANNED
+        return logits
 
     def _decode(self, reads: Sequence[Read]) -> None:
-        batch, width = self._batch, sum(len(read.tokens) for read in reads)
-        self.slots.make_room(width)
-        batch.clear()
-        for read in reads:
-            batch.add(read, self.slots.place(read.slot, read.start, read.parents), self.states_as)
-        self._run_batch()
+        self.slots.make_room(sum(len(read.tokens) for read in reads))
+        self._run([(read, self.slots.place(read.slot, read.start, read.parents)) for read in reads])
         for read in reads:
             self.slots.note_read(read)
         if self.tap:
             self._keep_states(self.tap, reads)
         if self.weights.packed:
             self.weights.packed.read_ahead()
+
+    def _run(self, placed: Placed) -> None:
+        self._batch.clear()
+        for read, places in placed:
+            self._batch.add(read, places, self.states_as)
+        self._run_batch()
 
     def _keep_states(self, tap: Callable[[int], States], reads: Sequence[Read]) -> None:
         counts = [read.outputs if self.taps_only_scored else len(read.tokens) for read in reads]
@@ -249,6 +271,12 @@ class Context:
         """Runs the batch through the decoder or the encoder, or raises."""
         if self.workspace:
             self.workspace.begin_pass(self._batch.width, self._batch.positions, self._batch.owners)
+        if (
+            self.weights.offload.has_local_gpu
+            and (width := min(self._batch.width, _WIDE)) not in self._widths_run
+        ):
+            self.was_cold = True
+            self._widths_run.add(width)
         if not (status := llama_cpp.llama_process(self.handle, kind, self._batch.handle)):
             return
         if status == _ABORTED:
@@ -256,7 +284,7 @@ class Context:
             raise AbortedError
         self.weights.check()
         cause = _DECODE_FAILURES.get(status, "it ran out of memory or its device failed")
-        raise RunError(
+        raise (CacheFullError if status == _FULL else RunError)(
             f"llama.cpp could not run {self.weights.path.name}, because {cause} (code {status}): "
             "try again, with a smaller --ctx-size or fewer --gpu-layers if it recurs."
         )

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_int, c_size_t
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from draftline.backend import library
+from draftline.backend import gpu_backends, library
 from draftline.backend.library import call
 from draftline.backend.rpc.link import Link
 from draftline.errors import InputError, WorkerError
@@ -60,6 +61,10 @@ class Offload:
     def count(self) -> int:
         return sum(count for _, count in self.layers)
 
+    @cached_property
+    def has_local_gpu(self) -> bool:
+        return any(not device.remote for device, _ in self.layers)
+
     @property
     def links(self) -> list[Link]:
         return [device.remote.link for device, _ in self.layers if device.remote]
@@ -103,6 +108,7 @@ def lent_by(host: str, port: int, timeout: float) -> list[Device]:
 def local_gpus() -> list[Device]:
     """Returns the discrete GPUs, or else the integrated ones. A GPU that two backends see counts once."""
     with registry_lock:
+        gpu_backends.load()
         handles = _of_type(_GPU)
         if not handles and (integrated := _of_type(_INTEGRATED_GPU)):
             handles = [one for one in integrated if _backend_of(one) == _backend_of(integrated[0])]

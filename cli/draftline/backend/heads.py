@@ -67,7 +67,7 @@ class HeadContext(Context):
         llama_cpp.llama_set_embeddings_nextn(self.handle, True, True)
 
     def extend(self, reads: Sequence[Read]) -> Logits:
-        logits = super().extend(reads)
+        logits = np.asarray(super().extend(reads))
         return np.maximum(logits, BANNED, out=logits)  # A head may score only some tokens, and the rest -inf.
 
     def encode(self, states: States) -> States:
@@ -103,6 +103,7 @@ class AssistantContext(MtpContext):
         # It stores nothing, but llama.cpp looks for free cells all the same.
         slots.make_room(width := sum(read.outputs for read in reads))
         self._batch.clear()
+        self.was_cold = False
         with ExitStack() as lent:
             for read in reads:
                 sequence = lent.enter_context(slots.prefix(read.slot, read.start))

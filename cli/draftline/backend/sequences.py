@@ -110,6 +110,16 @@ class Sequences:
         finally:
             self._give_back(sequence)
 
+    @contextmanager
+    def spare(self, count: int) -> Iterator[list[int]]:
+        """Lends that many empty sequences, or none if there are too few."""
+        lent = self._free[-count:] if len(self._free) >= count else []
+        try:
+            yield lent
+        finally:
+            for sequence in lent:
+                self._remove(sequence, 0)
+
     def make_room(self, width: int) -> None:
         """Is called before each pass. It does nothing here, as the scheduler has already made room."""
 

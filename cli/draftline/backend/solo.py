@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from draftline.backend.context import Context
 from draftline.backend.kernels.native import Kernels
 from draftline.backend.weights import Weights
@@ -26,7 +28,7 @@ class Solo:
     def extend(self, tokens: Sequence[int], start: int, outputs: int) -> Logits:
         """Reads `tokens` after the first `start` in the cache, and scores the last `outputs` of them."""
         parents = range(start - 1, start + len(tokens) - 1)
-        return self.context.extend([Read(self._slot, tokens, start, outputs, parents)])
+        return np.asarray(self.context.extend([Read(self._slot, tokens, start, outputs, parents)]))
 
     def truncate(self, length: int) -> int:
         return self.context.truncate(self._slot, length)

@@ -11,7 +11,7 @@ import numpy as np
 from draftline.decoding.acceptance import RULES, Row
 from draftline.decoding.constraint import Constraint
 from draftline.decoding.logprobs import LogProbabilities, log_probabilities
-from draftline.decoding.model import Logits
+from draftline.decoding.model import Rows
 from draftline.decoding.proposal import Proposal
 from draftline.decoding.sampler import Sampler
 from draftline.settings.schema import DEFAULT_LENIENCE, Settings
@@ -147,12 +147,12 @@ class Job:
     def is_scoring_prompt(self) -> bool:
         return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length - 1
 
-    def score_prompt(self, rows: Logits, start: int) -> Logits:
+    def score_prompt(self, rows: Rows, start: int) -> Rows:
         """Takes the rows of the tokens from `start` on. Returns the last token's, if it is among them."""
         assert self.prompt_scores is not None
         following = self.history[start + 1 : start + 1 + len(rows)]
         self.prompt_scores[start:] = map(
-            log_probabilities, rows, following, repeat(self.settings.logprobs or 0)
+            log_probabilities, np.asarray(rows), following, repeat(self.settings.logprobs or 0)
         )
         return rows[len(following) :]
 
@@ -166,7 +166,7 @@ class Job:
         self.listener.end(error)
         self.listener = _Nobody()
 
-    def commit(self, rows: Logits, proposal: Proposal, this: Pass, now: float) -> bool:
+    def commit(self, rows: Rows, proposal: Proposal, this: Pass, now: float) -> bool:
         """Picks tokens from the rows for as long as they were drafted. Returns whether the job goes on."""
         history, tally, sampler, count = self.history, self.tally, self.sampler, self.settings.logprobs
         if not tally.passes:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Protocol
 
-from draftline.decoding.model import AbortedError, Logits, Model
+from draftline.decoding.model import AbortedError, Model, Rows
 from draftline.decoding.slot import Reading, Slot, cells_held, shared_length
 
 _MOST_IDLE = 32
@@ -140,7 +140,7 @@ class KvCache:
         while self._idle:
             self._drop(self._idle[0])
 
-    def run(self, readings: Sequence[Reading]) -> list[Logits]:
+    def run(self, readings: Sequence[Reading]) -> list[Rows]:
         """Runs a pass that fits in `room`. Returns each reading's logits, valid until the next pass."""
         self.make_room(sum(reading.width for reading in readings))
         if self.store and not self.model.can_branch:

@@ -1,7 +1,7 @@
 """What the scheduler needs from a language model. `backend.context.Context` is the real one."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,33 @@ States = NDArray[np.float32]
 
 MAX_WIDTH = 256
 """The most rows that a pass can score: one committed token and the largest draft."""
+
+
+class LazyRows:
+    """Rows of logits that are copied from a GPU only when they are used. `np.asarray` copies them all."""
+
+    def __init__(self, fetch: Callable[[range], Logits], rows: range) -> None:
+        self._fetch, self._rows = fetch, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, which: int) -> Logits: ...
+    @overload
+    def __getitem__(self, which: slice) -> "LazyRows": ...
+    def __getitem__(self, which: int | slice) -> "Logits | LazyRows":
+        if isinstance(which, slice):
+            assert which.step is None
+            return LazyRows(self._fetch, self._rows[which])
+        row = self._rows[which]
+        return self._fetch(range(row, row + 1)).reshape(-1)
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Logits:
+        return np.array(self._fetch(self._rows), dtype, copy=copy)
+
+
+Rows = Logits | LazyRows
 
 
 class AbortedError(Exception):
@@ -65,6 +92,8 @@ class Model(Protocol):
     """Whether it reads trees and shares cells. If not, it reads chains, and parks idle slots itself."""
     longest_shared_draft: int
     """The longest draft that does not need a pass of its own."""
+    was_cold: bool
+    """Whether the last pass was a GPU's first of its width. It may have stopped to compile or to allocate."""
 
     @property
     def spare_leaves(self) -> int:
@@ -88,7 +117,7 @@ class Model(Protocol):
     def share(self, source: int, target: int, length: int) -> None:
         """Replaces `target`'s content with the first `length` cells of `source`, which must be usable."""
 
-    def extend(self, reads: Sequence[Read]) -> Logits:
+    def extend(self, reads: Sequence[Read]) -> Rows:
         """Runs one pass. Returns the scored rows of all the reads, which are valid until the next call.
 
         After an exception the cache may hold anything, except that `AbortedError` keeps all earlier cells.

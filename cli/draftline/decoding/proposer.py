@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from draftline.decoding.job import Job
-from draftline.decoding.model import Logits
+from draftline.decoding.model import Rows
 from draftline.decoding.proposal import Proposal
 
 
@@ -37,5 +37,5 @@ class Proposer(Protocol):
         """Returns a proposal for each of `jobs`, which are the ones that are writing."""
         ...
 
-    def observe(self, rows: Sequence[Logits], width: int, seconds: float, *, had_prompts: bool) -> None:
+    def observe(self, rows: Sequence[Rows], width: int, seconds: float, *, had_prompts: bool) -> None:
         """Called after each pass of the main model. `rows` has the logits for each of the last proposals."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from draftline.decoding.job import Job, Pass
 from draftline.decoding.kv_cache import KvCache
-from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits
+from draftline.decoding.model import MAX_WIDTH, AbortedError, Rows
 from draftline.decoding.proposal import Proposal
 from draftline.decoding.proposer import Load, Proposer
 from draftline.decoding.queue import Queue
@@ -228,7 +228,7 @@ class Scheduler:
             quota, room = quota - (end - start), room - (end - start)
         return chunks
 
-    def _commit(self, one: _Running, rows: Logits, proposal: Proposal, this: Pass) -> None:
+    def _commit(self, one: _Running, rows: Rows, proposal: Proposal, this: Pass) -> None:
         one.is_writing, one.borrowed = True, 0
         try:
             goes_on = one.job.commit(rows, proposal, this, self.clock())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from draftline.decoding.job import Job
 from draftline.decoding.model import Logits
@@ -14,6 +15,9 @@ from draftline.drafting.policies import Policy
 
 Pick = tuple[Job, Node, int]
 """A job, a node, and the token that the main model picked there."""
+
+Later = Callable[[Callable[[], None]], None]
+"""Does a chore at once, or while a GPU runs the main model's next pass."""
 
 _STAKE, _OF_PROMPT, _OF_GAIN = 1.0, 0.01, 0.1
 """What a drafter may spend on reading earlier text, which is lost if the answer ends at once.
@@ -30,6 +34,7 @@ class DraftPasses:
     main: CostModel
     policies: Mapping[Job, Policy]
     clock: Callable[[], float]
+    later: Later
 
     def _affordable(self, job: Job) -> int:
         """Returns how many of the job's earlier tokens the drafter may read."""
@@ -53,8 +58,8 @@ class DraftPasses:
             use(job, rows)
         if not (scored and self.source.width):
             return 0.0
-        if unit := self.main.plain_seconds:
-            self.stats.costs.record(self.source.width, (self.clock() - began) / unit)
+        if (unit := self.main.plain_seconds) and not self.source.was_cold:
+            self.later(partial(self.stats.costs.record, self.source.width, (self.clock() - began) / unit))
         return self.stats.costs.of(self.source.width)
 
     def read(self, nodes: Mapping[Job, Sequence[Node]], earlier: Sequence[Node] = ()) -> float:

@@ -13,15 +13,18 @@ objective for one round.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
 
 from draftline.decoding.job import Job
-from draftline.decoding.model import MAX_WIDTH, Logits, Model
+from draftline.decoding.model import MAX_WIDTH, Model, Rows
 from draftline.decoding.proposal import Proposal
 from draftline.decoding.proposer import Load
 from draftline.drafting.calibration import Calibration, Outcome
 from draftline.drafting.chains import fixed_chains, sampled_chains
 from draftline.drafting.cost_model import GENTLE, CostModel
-from draftline.drafting.draft_passes import DraftPasses, Pick
+from draftline.drafting.draft_passes import DraftPasses, Later, Pick
 from draftline.drafting.drafters.draft_model import DraftModel
 from draftline.drafting.drafters.drafter import SHORTLIST, Node, Source
 from draftline.drafting.planner_state import PlannerState, Priors
@@ -35,6 +38,8 @@ from draftline.settings.schema import MAX_PARALLEL
 _LONGEST_CHAIN = 32
 _EXTRAPOLATION = 4
 """Drafts may make a pass this many times as wide as the widest that has been timed."""
+_NODE_SECONDS = 4e-5
+"""About what a node costs outside the pass, to grow, place and drop. It limits the trees of a fast GPU."""
 _HOPELESS = 0.9
 """If a node would need this chance to be worth its time, no trees are grown."""
 
@@ -57,7 +62,7 @@ _TOO_SHORT = "the answer had too few tokens left to repay reading the prompt"
 class Planner:
     """Implements `decoding.proposer.Proposer`. `slope` is assumed for costs that are not known.
 
-    If a draft model fails, the planner goes on without it, and tells `note` why.
+    If a draft model fails, the planner goes on without it, and tells `note` why. It learns in `later`.
     """
 
     def __init__(
@@ -66,8 +71,10 @@ class Planner:
         clock: Callable[[], float],
         slope: float = GENTLE,
         note: Callable[[str], None] = lambda text: None,
+        later: Later = lambda chore: chore(),
     ) -> None:
         self._main, self.clock, self.slope, self._note = main, clock, slope, note
+        self._later = later
         self.sources: dict[str, Source] = {}
         self.draft_failure = ""
         """Why the draft model was dropped, if it was."""
@@ -184,12 +191,14 @@ class Planner:
         self._rows = [grown[job][1] if job in grown else None for job in jobs]
         return [proposals.get(job) or Proposal() for job in jobs]
 
-    def observe(self, rows: Sequence[Logits], width: int, seconds: float, *, had_prompts: bool) -> None:
+    def observe(self, rows: Sequence[Rows], width: int, seconds: float, *, had_prompts: bool) -> None:
         began, main = self.clock(), self.state.main
         for grown, own in zip(self._rows, rows, strict=True):
             if grown and grown[0].learners:
                 _teach(*grown, own)
         self._rows, restarts = [], main.restarts
+        if self._main.was_cold:
+            return
         if had_prompts:  # Few of its rows were scored, so it says little about other passes.
             main.record_prompt(width, seconds)
         elif self._plain_width:
@@ -204,8 +213,8 @@ class Planner:
                 self._exploration = 0.0
 
     def _passes(self, name: str) -> DraftPasses:
-        state = self.state
-        return DraftPasses(self.sources[name], state.drafters[name], state.main, self._policies, self.clock)
+        source, stats = self.sources[name], self.state.drafters[name]
+        return DraftPasses(source, stats, self.state.main, self._policies, self.clock, self._later)
 
     def _fixed_chains(self, jobs: Sequence[Job], load: Load) -> dict[Job, Proposal]:
         return fixed_chains({job: self._policies[job] for job in jobs}, map(self._passes, self.sources), load)
@@ -333,7 +342,12 @@ class Planner:
         main, fewest = self.state.main, _fewest(jobs)
         most = min(sum(map(self._most_nodes, jobs)), load.room, self._most_added(fewest))
         costs = self._costs(load, 1, most, fewest)
-        return Round(load.tokens, costs, main.cheapest_extra(load.width, most), rate=load.tokens / costs[0])
+        each = self._node_cost()
+        extra = [cost + each for cost in main.cheapest_extra(load.width, most)]
+        return Round(load.tokens, costs, extra, rate=load.tokens / costs[0])
+
+    def _node_cost(self) -> float:
+        return _NODE_SECONDS / (self.state.main.plain_seconds or math.inf)
 
     def _best_chain(
         self, name: str, load: Load, jobs: int, longest: int, fewest: int = 0
@@ -347,6 +361,8 @@ class Planner:
     def _costs(self, load: Load, jobs: int, longest: int, fewest: int) -> list[float]:
         """Returns the main model's cost if each job adds 0 to `longest` tokens. Too few are ruled out."""
         costs = self.state.main.of_each(range(load.width, load.width + jobs * max(longest, 0) + 1, jobs))
+        each = jobs * self._node_cost()
+        costs = [cost + length * each for length, cost in enumerate(costs)]
         costs[1:fewest] = [math.inf] * len(costs[1:fewest])
         return costs
 
@@ -368,14 +384,14 @@ class Planner:
                 outcomes.setdefault(tree.calibration_at(node), []).append((tree.guesses[node], pick))
         self.state.seen += len(picks)
         for calibration, own in outcomes.items():
-            calibration.learn(own)
+            self._later(partial(calibration.learn, own))
         for name in self.sources:
             self._passes(name).judge(picks)
 
 
-def _teach(tree: Tree, nodes: Sequence[Node], rows: Logits) -> None:
+def _teach(tree: Tree, nodes: Sequence[Node], rows: Rows) -> None:
     # The likeliest rows come first, and are learnt last so that their phrases prevail.
-    for node, logits in zip(reversed(nodes), rows[::-1], strict=True):
+    for node, logits in zip(reversed(nodes), np.asarray(rows)[::-1], strict=True):
         shortlist = tree.job.sampler.shortlist(logits, node.recent, SHORTLIST, node.position)
         for drafter in tree.learners:
             drafter.learn(node, shortlist, by_main=True)

@@ -81,7 +81,7 @@ class LoadedPair:
             self.sampling_defaults = sampling_defaults(pair.main)
             self.has_full_context = main.context_size >= (pair.main.number("context_length") or MAX_CONTEXT)
             slope = GENTLE if main.weights.uses_kernels or main.weights.offload else STEEP
-            self.planner = Planner(main, time.perf_counter, slope, self.notes.append)
+            self.planner = Planner(main, time.perf_counter, slope, self.notes.append, main.while_waiting)
             self.planner.draft_failure = pair.draft_failure
             self.scheduler = Scheduler(
                 self._cache_of(main), self.planner, time.perf_counter, settings.parallel

@@ -15,7 +15,7 @@ from draftline.drafting.planner_state import PlannerState
 from draftline.errors import DraftlineError
 from draftline.models import disk
 from draftline.models.adapters import check_adapter
-from draftline.placement import kernel_choice, memory, notes
+from draftline.placement import gpus, kernel_choice, memory, notes, unused_gpu
 from draftline.placement.loading import Loader
 from draftline.placement.pair import add_draft, find_main, pair_notes
 from draftline.placement.placer import device_needs
@@ -125,7 +125,10 @@ class PairCheck:
         devices, needs = self._loader.placer.devices, device_needs(self._placements)
         warnings = notes.on_devices(self._placements, self._settings, devices)
         if not devices:
-            return "The CPU, as this build of llama.cpp sees no GPU.", warnings
+            if not (gpu := gpus.best()):
+                return "The CPU, as no GPU was found.", warnings
+            why = unused_gpu.explain(gpu)
+            return (f"The CPU. {why}", []) if gpu.is_weak and not warnings else ("The CPU.", [why])
         each = [
             f"Of {one.label}, {size(needs[one])} will be used; {size(one.free)} of {size(one.total)} is free."
             for one in devices

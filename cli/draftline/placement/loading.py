@@ -9,6 +9,7 @@ from typing import Any
 from draftline.backend import library
 from draftline.backend.context import Context
 from draftline.backend.free_cpus import FreeCpus
+from draftline.backend.gpu_context import GpuContext
 from draftline.backend.heads import AssistantContext, DFlashContext, EagleContext, HeadContext, MtpContext
 from draftline.backend.kernels import loader as kernels
 from draftline.backend.kernels.build import FORMATS
@@ -199,6 +200,8 @@ class Loader:
             undo.callback(weights.close)
             if main and pair.head:
                 context = _HEADS[pair.head](weights, main, **options)
+            elif placement.offload and not placement.offload.layers[-1][0].remote:
+                context = GpuContext(weights, is_draft=bool(main), **options)
             else:
                 context = Context(weights, **options)
             undo.pop_all()

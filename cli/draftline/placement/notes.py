@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from draftline.backend import gpu_backends
 from draftline.backend.devices import Device
 from draftline.errors import InputError
-from draftline.placement import memory
+from draftline.placement import gpus, memory, unused_gpu
 from draftline.placement.placer import Placement, device_needs
 from draftline.settings.schema import Settings
 from draftline.text.sizes import size
@@ -41,12 +42,15 @@ def on_devices(placements: Sequence[Placement], settings: Settings, devices: Seq
     """Returns warnings about options that do nothing here, and devices that are asked to hold too much."""
     main, notes = placements[0], []
     if not devices:
-        if settings.gpu_layers or settings.gpu_layers_draft or settings.tensor_split or settings.n_cpu_moe:
-            notes.append(
-                "This build of llama.cpp has no GPU to use, so everything runs on the CPU. For NVIDIA, "
-                'reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_CUDA=on" (see docs/install.md).'
-            )
-        return notes
+        asked = (
+            settings.gpu_layers or settings.gpu_layers_draft or settings.tensor_split or settings.n_cpu_moe
+        )
+        # A build for a GPU that has stopped working must not just get slow.
+        is_expected = gpu_backends.load() and settings.gpu_layers != 0
+        gpu = gpus.best() if asked or is_expected else None
+        if gpu and (asked or unused_gpu.is_built_for(gpu)):
+            return [unused_gpu.explain(gpu)]
+        return ["There is no GPU to use, so everything runs on the CPU."] if asked else []
     if settings.gpu_layers_draft and all(device.remote for device in devices):
         notes.append(
             "--gpu-layers-draft changes nothing, as a draft stays on this machine, which has no GPU."

@@ -39,6 +39,10 @@ class DraftModel:
         self.cuts: deque[tuple[str, int, list[int]]] = deque(maxlen=_CUTS_REMEMBERED)
         """The owner, start and first tokens of the latest windows. A chat's next turn starts there too."""
 
+    @property
+    def was_cold(self) -> bool:
+        return self.cache.model.was_cold
+
     def join(self, job: Job) -> ModelDrafter:
         self._drafters[job] = self._new_drafter(job)
         return self._drafters[job]
@@ -104,7 +108,7 @@ class DraftModel:
 
     def _run(self, readings: Sequence[Reading]) -> list[Logits]:
         self.width = sum(reading.width for reading in readings)
-        return self.cache.run(readings) if readings else []
+        return [np.asarray(rows) for rows in self.cache.run(readings)] if readings else []
 
 
 class DraftSequence(ModelDrafter):

@@ -110,6 +110,11 @@ class Source(Protocol):
     can_start_late: bool
     """Whether it can leave a prompt unread until the answer has begun, and then read only its end."""
 
+    @property
+    def was_cold(self) -> bool:
+        """See `Model.was_cold`."""
+        ...
+
     def join(self, job: Job) -> ModelDrafter: ...
 
     def leave(self, job: Job, *, store: bool) -> None: ...

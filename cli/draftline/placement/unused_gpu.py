@@ -1,0 +1,38 @@
+"""Says why this machine's GPU is not among llama.cpp's devices, and how to mend that."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from draftline.backend import gpu_backends, library
+from draftline.placement.gpus import Backend, Gpu
+
+
+def is_built_for(gpu: Gpu) -> bool:
+    return any(backend.library in gpu_backends.load() for backend in gpu.backends)
+
+
+def explain(gpu: Gpu) -> str:
+    errors = gpu_backends.load()
+    if built := next((backend for backend in gpu.backends if backend.library in errors), None):
+        cause = f"cannot be loaded ({error})" if (error := errors[built.library]) else "does not see it"
+        return (
+            f"The {gpu.name} is unused, as llama.cpp's {built.name} backend {cause}: install or update the "
+            f"GPU's driver, or after a change of toolkit run `{_command(built)}`."
+        )
+    usable = [backend for backend in gpu.backends if backend.has_compiler]
+    first = "" if usable else f"install {gpu.backends[0].toolkit}, then "
+    fix = f"{first}run `{_command((usable or gpu.backends)[0])}`"
+    if gpu.is_weak:
+        return f"The {gpu.name} is an integrated one, which gains little. To try it all the same, {fix}."
+    return f"This build of llama.cpp cannot use the {gpu.name}: {fix}."
+
+
+def _command(backend: Backend) -> str:
+    arguments, home = f"CMAKE_ARGS=-D{backend.option}=on", Path(sys.prefix)
+    if (home / ".draftline-ready").exists():  # scripts/setup has made this environment.
+        return f"{arguments} {shlex.quote(str(home.parent / 'scripts/setup'))} rebuild"
+    python, package = shlex.quote(sys.executable), f"--no-deps llama-cpp-python=={library.VERSION}"
+    if (home / "uv-receipt.toml").exists():
+        return f"{arguments} uv pip install --python {python} --reinstall --no-cache {package}"
+    return f"{arguments} {python} -m pip install --force-reinstall --no-cache-dir {package}"
