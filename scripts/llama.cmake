@@ -36,3 +36,8 @@ endfunction()
 if(PROJECT_NAME STREQUAL "llama.cpp")
     cmake_language(DEFER CALL draftline_unlink_gpu_backends)
 endif()
+
+# With older headers, such as Debian 12's, the build would fail only after all the shaders had been compiled.
+if(PROJECT_NAME STREQUAL "llama.cpp" AND GGML_VULKAN)
+    find_package(Vulkan 1.3.272 REQUIRED)
+endif()

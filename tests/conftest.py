@@ -25,8 +25,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# On a machine with a GPU, such as a Mac, the tests still expect the CPU. Those in tests/gpu/ choose a device.
-os.environ.update(backend.hidden_by for backend in gpus.BACKENDS)
+# Only tests/gpu/ wants a GPU, and runs only if asked. The others expect the CPU, even on a Mac.
+if not os.environ.get("DRAFTLINE_TESTS_GPU"):
+    collect_ignore = ["gpu"]
+    os.environ.update(backend.hidden_by for backend in gpus.BACKENDS)
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

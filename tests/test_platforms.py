@@ -26,6 +26,7 @@ def test_the_library_says_the_same():
     assert "RunError: draftline does not run on Windows itself" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it links as GNU's linker does, and a Mac has no CUDA")
 @pytest.mark.parametrize(
     "command", [("run", "Hi", "-m", "m.gguf"), ("check", "-m", "m.gguf"), ("worker", "--port", 0)]
 )

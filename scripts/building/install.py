@@ -45,7 +45,7 @@ def main(mode: str = "", *run_arguments: str) -> None:
     with tempfile.TemporaryDirectory() as wheels, Jobs(_LOGS) as jobs:
         # pip's cache does not know what a build was made with.
         is_cached = not (is_asked or any(one.cmake_args for one in builds))
-        build = _start_build(jobs, wheels, builds[0], is_cached) if builds else None
+        build = start_build(jobs, wheels, builds[0], is_cached) if builds else None
         _install(jobs, *other_requirements(dev=mode == "dev"))
         _install(jobs, "--no-deps", "--editable", str(ROOT))
         if not build:
@@ -58,12 +58,12 @@ def main(mode: str = "", *run_arguments: str) -> None:
             log = build.log.rename(_LOGS / f"build-{tried.target.lower()}.log")
             _say(f"The build for {tried.target} failed ({_first_error(log)}). Its whole log is {log}.")
             _say(f"Building for {instead.target} instead. `scripts/setup rebuild` tries again.")
-            build = _start_build(jobs, wheels, instead, is_cached=False)
+            build = start_build(jobs, wheels, instead, is_cached=False)
         wheel = _built(jobs, build, wheels)
         # pip may have taken an earlier build from its cache, and workers need RPC.
         if is_cached and not any("libggml-rpc" in name for name in _names_in(wheel)):
             wheel.unlink()
-            wheel = _built(jobs, _start_build(jobs, wheels, builds[0], is_cached=False), wheels)
+            wheel = _built(jobs, start_build(jobs, wheels, builds[0], is_cached=False), wheels)
         _install(jobs, "--force-reinstall", "--no-deps", str(wheel))
         record.write_text(cmake_args, encoding="utf-8")
         _install(jobs, str(wheel))  # Its own dependencies.
@@ -80,7 +80,7 @@ def _prefetch(jobs: Jobs, stage: str, run_arguments: Sequence[str]) -> Job:
     return jobs.start(stage, "Finding the models", command)
 
 
-def _start_build(jobs: Jobs, wheels: str, build: Build, is_cached: bool) -> Job:
+def start_build(jobs: Jobs, wheels: str, build: Build, is_cached: bool) -> Job:
     anew = [] if is_cached else ["--no-cache-dir", "--no-binary", "llama-cpp-python"]
     command = [*_PIP, "wheel", "--verbose", "--no-deps", "--wheel-dir", wheels, *anew, LLAMA]
     # Not in CMAKE_ARGS, which is split at spaces.

@@ -16,10 +16,11 @@ from typing import Annotated, Any
 
 import typer
 
+from draftline.bench.random_weights import write_random
 from draftline.commands.terminal.reporter import TerminalReporter
 from draftline.errors import RunError
 from lab.loopback_hub import LoopbackHub
-from lab.random_model import SHAPES, write_random
+from lab.random_model import SHAPES
 
 _MODELS = {"Meta-Llama-3.1-8B-Instruct": "llama-3.1-8b", "Llama-3.2-1B-Instruct": "llama-3.2-1b"}
 

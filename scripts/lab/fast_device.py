@@ -21,8 +21,9 @@ from building.project import ROOT
 from draftline import Engine
 from draftline.backend import library
 from draftline.commands.terminal.table import print_table
+from draftline.models import synthetic
 from draftline.placement import gpus
-from lab import llama_source, synthetic
+from lab import llama_source
 from lab.overhead import agreeing_logits
 
 _MAIN = synthetic.Shape(layers=32, width=64, hidden=64, heads=1, kv_heads=1, vocabulary=0)

@@ -5,9 +5,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import httpx2
+import psutil
 
 from draftline.errors import RunError
 
@@ -43,10 +43,7 @@ class LoopbackServer:
 
     @property
     def resident_bytes(self) -> int:
-        """Works only on Linux."""
-        return 1024 * int(
-            re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]
-        )
+        return psutil.Process(self.process.pid).memory_info().rss
 
     def close(self) -> None:
         self.client.close()

@@ -2,16 +2,15 @@
 
 import json
 import random
-import re
 import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any
 
+import psutil
 import typer
 
 from draftline.bench.prompts import built_in
@@ -153,8 +152,5 @@ def _interrupted(engine: Engine, messages: Any, options: dict[str, Any], seconds
     return "".join(pieces)
 
 
-def _resident_megabytes() -> int | None:
-    """Linux only."""
-    status = Path("/proc/self/status")
-    found = re.search(r"VmRSS:\s*(\d+)", status.read_text()) if status.exists() else None
-    return round(int(found[1]) * 1024 / 1e6) if found else None
+def _resident_megabytes() -> int:
+    return round(psutil.Process().memory_info().rss / 1e6)

@@ -1,5 +1,7 @@
 """The prompt cache on disk. Here every prompt of 128 tokens or more counts as slow."""
 
+import errno
+import io
 import os
 import shutil
 import threading
@@ -163,8 +165,12 @@ def test_the_last_tenth_of_the_disk_is_never_taken(ask, monkeypatch):
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(ask, monkeypatch):
+    class FullDisk(io.FileIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
     expected = ask(DOCUMENT, prompt_cache=False).tokens
-    monkeypatch.setattr(os, "fdopen", lambda *_: open("/dev/full", "wb"))  # noqa: PTH123, SIM115
+    monkeypatch.setattr(os, "fdopen", FullDisk)
     assert (ask(DOCUMENT).tokens, files()) == (expected, [])
 
 

@@ -63,7 +63,7 @@ def test_clang_builds_them_as_on_a_mac_and_they_give_the_same_text(kernels, requ
         40,
     )
     expected = json_of(*asked, "--kernels", "on")["logprobs"]
-    monkeypatch.setenv("CC", f"clang {' '.join(instruction_sets.WARNINGS)}")
+    monkeypatch.setenv("CC", f"clang -U__linux__ {' '.join(instruction_sets.WARNINGS)}")
     monkeypatch.setenv("XDG_CACHE_HOME", str(kept := request.config.cache.mkdir("clang")))
     assert json_of(*asked, "--kernels", "on")["logprobs"] == expected
     assert b"clang version" in next(kept.rglob(f"{build.fingerprint()}.so")).read_bytes()

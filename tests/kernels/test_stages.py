@@ -1,11 +1,11 @@
 """The stages that a pass is cut into: what they compute, and how many barriers they need."""
 
-import mmap
+import sys
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from draftline.backend.context import Context
@@ -94,11 +94,10 @@ def test_keys_that_were_stored_without_attention_do_not_each_become_a_segment(ke
 
 
 def resident_bytes():
-    if not (statm := Path("/proc/self/statm")).exists():
-        pytest.skip("needs Linux")
-    return int(statm.read_text().split()[1]) * mmap.PAGESIZE
+    return psutil.Process().memory_info().rss
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a cache is filled with zeros at once")
 def test_a_cache_takes_memory_only_as_it_fills(kernels, main_gguf):
     with closing(Weights(main_gguf, kernels=kernels)) as weights:
         before = resident_bytes()

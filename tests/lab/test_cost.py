@@ -5,13 +5,14 @@ import pytest
 
 from draftline.backend.kernels.instruction_sets import SETS, available
 from draftline.backend.solo import Solo
+from draftline.bench.random_weights import write_random
 from draftline.drafting.calibration import Calibration
+from draftline.models import synthetic
 from draftline.models.header import read_model
 from draftline.settings.values import choices
-from lab import synthetic
 from lab.__main__ import app as lab
 from lab.fit import maximum_likelihood
-from lab.random_model import SHAPES, write_random
+from lab.random_model import SHAPES
 from tests.rigs.in_process import draftline, json_of
 from tests.rigs.process import assert_refused
 

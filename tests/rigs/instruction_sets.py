@@ -29,7 +29,7 @@ SANITIZERS = [*QUICKLY, "-g", "-fsanitize=address,undefined", "-fno-sanitize-rec
 def need(found, package):
     """CI installs these. A contributor who has not is told what was not checked."""
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {package}: see CONTRIBUTING.md")
 
 
 def toolchain(machine, emulate=False):

@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 from contextlib import closing
-from pathlib import Path
 
+import psutil
 import pytest
 
 from draftline import Engine, InputError, RunError
@@ -49,8 +49,7 @@ def bytes_of_a_run(proxy, *arguments):
 
 
 def servers_of(worker):
-    tasks = Path(f"/proc/{worker.process.pid}/task")
-    return [int(pid) for task in tasks.iterdir() for pid in (task / "children").read_text().split()]
+    return [child.pid for child in psutil.Process(worker.process.pid).children()]
 
 
 def assert_lost(done, address):

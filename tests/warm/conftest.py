@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from draftline.storage import sockets
@@ -31,8 +32,8 @@ class Warm:
 
     @staticmethod
     def has_ended(pid):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
         return True
 
     def signal(self, number=signal.SIGKILL):

@@ -8,9 +8,11 @@ import stat
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import psutil
 import pytest
 
 import draftline as package
@@ -89,8 +91,12 @@ def test_ten_commands_at_once_share_one_process_and_one_load(run, warm):
         done = list(threads.map(lambda _: draftline(*run, *HI), range(10)))
     assert {(one.returncode, one.stdout, one.stderr) for one in done} == {(0, done[0].stdout, "")}
     assert len(warm.rows()) == 1
-    listening = [line for line in Path("/proc/net/unix").read_text().splitlines() if " 00010000 " in line]
-    assert sum(str(sockets.folder()) in line for line in listening) == 1
+    listening = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if any(str(sockets.folder()) in one.laddr for one in process.net_connections("unix")):
+                listening.append(process.pid)
+    assert listening == warm.pids()
 
 
 def test_it_is_private_and_holds_nothing_of_the_command(run, warm):
@@ -107,12 +113,8 @@ def test_it_is_private_and_holds_nothing_of_the_command(run, warm):
         assert inherited.read() == ""
     (pid,) = warm.pids()
     assert stat.S_IMODE(sockets.folder().stat().st_mode) == 0o700
-    assert (os.getsid(pid), b"secret" in Path(f"/proc/{pid}/cmdline").read_bytes()) == (pid, False)
-    held = {os.path.realpath(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
-    numbers = {name.partition("socket:[")[2][:-1] for name in held if "socket:[" in name}
-    over_ip = {line.split()[9] for line in Path("/proc/net/tcp").read_text().splitlines()[1:]}
-    assert numbers
-    assert not numbers & over_ip
+    assert (os.getsid(pid), "secret" in str(psutil.Process(pid).cmdline())) == (pid, False)
+    assert {one.family for one in psutil.Process(pid).net_connections("all")} == {socket.AF_UNIX}
 
 
 @pytest.mark.parametrize("flaw", ["open to others", "a link", "a file"])

@@ -7,7 +7,7 @@ from typing import Literal
 import llama_cpp
 
 from draftline.backend.sequences import SCRATCH, Place
-from draftline.decoding.model import Read, States
+from draftline.decoding.model import DeviceStates, Read, States, are_on_device
 from draftline.errors import RunError
 
 StatesAs = Literal["state", "embedding", "alone"]
@@ -58,7 +58,7 @@ class Batch:
             if read.states is None:
                 at = llama_cpp.llama_batch_ext_add_token(handle, own, read.tokens[row])
             else:
-                at = self._add_with_state(own, read.tokens[row], _embedding(read.states[row]), states_as)
+                at = self._add_with_state(own, read.tokens[row], read.states[row : row + 1], states_as)
             if at != self.width:
                 raise ValueError(f"token {read.tokens[row]} of sequence {own} does not fit in the batch")
             for sequence in others:
@@ -75,11 +75,14 @@ class Batch:
         for sequence in sequences[1:]:
             llama_cpp.llama_batch_ext_add_seq(self.handle, first, sequence)
 
-    def _add_with_state(self, sequence: int, token: int, state: llama_cpp.llama_embd, how: StatesAs) -> int:
+    def _add_with_state(self, sequence: int, token: int, states: States | DeviceStates, how: StatesAs) -> int:
+        """`states` has one row. Returns the token's place in the batch, or a negative number."""
         if how == "alone":
-            return int(llama_cpp.llama_batch_ext_add_embd(self.handle, sequence, state))
+            return int(llama_cpp.llama_batch_ext_add_embd(self.handle, sequence, _embedding(states[0])))
         at: int = llama_cpp.llama_batch_ext_add_token(self.handle, sequence, token)
-        return at if at >= 0 and _SETTERS[how](self.handle, at, state) else -1
+        if are_on_device(states):
+            return at if llama_cpp.llama_batch_ext_set_embd_state_row(self.handle, at, int(states[0])) else -1
+        return at if _SETTERS[how](self.handle, at, _embedding(states[0])) else -1
 
     def _allow(self, sequence: int) -> None:
         """llama.cpp checks every pair of the sequences that are allowed, which takes 0.1 ms for all 256."""

@@ -19,11 +19,12 @@ from draftline.backend.kernels.native import Workspace
 from draftline.backend.layout import CELL_PADDING, Layout
 from draftline.backend.recurrent import RecurrentSequences
 from draftline.backend.sequences import SEQUENCES, Place, Sequences
+from draftline.backend.tap import Tap
 from draftline.backend.thread_pool import ThreadPool
 from draftline.backend.thread_tuner import ThreadTuner
 from draftline.backend.weights import Weights
 from draftline.backend.windows import WindowedSequences
-from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read, Rows, States
+from draftline.decoding.model import MAX_WIDTH, AbortedError, Logits, Read, Rows
 from draftline.errors import InputError, NoRoomError, RunError
 
 _FULL, _ABORTED = 1, 2
@@ -64,10 +65,7 @@ class Context:
     ) -> None:
         self.weights, self.vocab_size = weights, weights.vocab_size
         self.can_branch = self.is_head or not weights.is_recurrent
-        self.tap: Callable[[int], States] | None = None
-        """Returns the hidden states of the last pass, given the number of tokens in it."""
-        self.taps_only_scored = False
-        self._tapped: dict[int, list[States]] = {}
+        self.tap: Tap | None = None
         self.was_cold, self._widths_run = False, set[int]()
         cells = layout.cells
         if context_size <= weights.original_context:  # Room for other requests must not change the text.
@@ -122,6 +120,12 @@ class Context:
         """Does a chore that need not be done at once. A GPU's context leaves it for its next pass."""
         chore()
 
+    def use_threads(self, count: int) -> None:
+        """It must be no more than the context was made with."""
+        if count != self.threads:
+            llama_cpp.llama_set_n_threads(self.handle, count, count)
+            self.threads = count
+
     def survey(self) -> None:
         """Makes later passes compute nothing: they only inspect the graph to find `node_left`."""
         if self.workspace:
@@ -136,10 +140,6 @@ class Context:
         """Makes later passes skip these layers. This needs our kernels."""
         assert self.workspace
         self.workspace.skip(layers)
-
-    def tapped(self, slot: int) -> States:
-        """Returns the hidden states of the tokens that `slot` read in the last `extend`. It needs a `tap`."""
-        return np.concatenate(self._tapped[slot])
 
     def open_slot(self) -> int:
         return self.slots.open_slot()
@@ -174,7 +174,9 @@ class Context:
         if not (self.weights.close.alive and outputs <= MAX_WIDTH and all(map(self._is_valid, reads))):
             raise ValueError(f"cannot score {outputs} of {sum(len(read.tokens) for read in reads)} tokens")
         self.weights.check()
-        self._tapped, self.was_cold = {}, False
+        self.was_cold = False
+        if self.tap:
+            self.tap.clear()
         # The scored tokens all go in the last call, because each call overwrites the logits. As many others
         # as fit go too, as a call of their own would read all the weights again.
         excess, tails = sum(len(read.tokens) for read in reads) - self._capacity, []
@@ -229,12 +231,14 @@ class Context:
         return logits
 
     def _decode(self, reads: Sequence[Read]) -> None:
+        if self.tap:
+            self.tap.before_pass()
         self.slots.make_room(sum(len(read.tokens) for read in reads))
         self._run([(read, self.slots.place(read.slot, read.start, read.parents)) for read in reads])
         for read in reads:
             self.slots.note_read(read)
         if self.tap:
-            self._keep_states(self.tap, reads)
+            self.tap.after_pass(reads)
         if self.weights.packed:
             self.weights.packed.read_ahead()
 
@@ -244,22 +248,13 @@ class Context:
             self._batch.add(read, places, self.states_as)
         self._run_batch()
 
-    def _keep_states(self, tap: Callable[[int], States], reads: Sequence[Read]) -> None:
-        counts = [read.outputs if self.taps_only_scored else len(read.tokens) for read in reads]
-        states = tap(sum(counts))
-        for read, count in zip(reads, counts, strict=True):
-            self._tapped.setdefault(read.slot, []).append(states[: count - read.padding])
-            states = states[count:]
-
     def _run_batch(self) -> None:
         """Decodes the batch on as many threads as any tuner says, and tells it how that went."""
         tuner, width = self._tuner, self._batch.width
         if not tuner:
             self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
             return
-        if (threads := tuner.choose(width)) != self.threads:
-            llama_cpp.llama_set_n_threads(self.handle, threads, threads)
-            self.threads = threads
+        self.use_threads(tuner.choose(width))
         began, before = time.monotonic(), _usage()
         self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
         after = _usage()

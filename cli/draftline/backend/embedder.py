@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from draftline.backend import library
 from draftline.backend.batch import Batch
+from draftline.backend.devices import Offload
 from draftline.backend.sequences import Place
 from draftline.backend.weights import Weights
 from draftline.decoding.model import Read
@@ -21,8 +22,8 @@ _LONGEST = 2048
 class Embedder:
     """Only one thread at a time may use it. `trained` is the context that the model was made for."""
 
-    def __init__(self, path: Path, trained: int, threads: int) -> None:
-        self._weights = weights = Weights(path, kernels=None)
+    def __init__(self, path: Path, trained: int, threads: int, offload: Offload) -> None:
+        self._weights = weights = Weights(path, kernels=None, offload=offload)
         self.close, self.context_size = weights.close, min(trained or _LONGEST, _LONGEST)
         self.width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         params = llama_cpp.llama_context_default_params()

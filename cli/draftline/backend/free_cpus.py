@@ -1,13 +1,14 @@
-"""Counts the CPUs that other programs leave free, from the times that Linux keeps for each."""
+"""Counts the CPUs that other programs leave free, from the times that the system keeps for each."""
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-# Linux counts in hundredths of a second, so a shorter interval between samples would be too coarse.
+# The system counts in hundredths of a second, so a shorter interval would be too coarse.
 _SHORTEST_LOOK = 0.25
 # Other programs may take this much of a CPU before it counts as theirs. A desktop at rest takes less.
 _TOLERATED = 0.4
@@ -23,15 +24,29 @@ class Sample(NamedTuple):
 def sample(stat: Path = Path("/proc/stat")) -> Sample | None:
     """Reads the CPU times so far, or returns None if the system does not report them."""
     try:
-        allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)}
-        rows = [row for line in stat.read_text().splitlines() if (row := line.split()) and row[0] in allowed]
-        # User and system time. Programs that were started with `nice` give way, so theirs is left out.
-        busy = sum(int(row[1]) + int(row[3]) for row in rows) / os.sysconf("SC_CLK_TCK")
-    except (AttributeError, OSError, ValueError, IndexError):
+        cpus, busy = _on_linux(stat) if sys.platform == "linux" else _elsewhere()
+    except (OSError, ValueError, IndexError):
         return None
     own = os.times()
     ours = (own.system + own.children_system) + (0 if os.nice(0) > 0 else own.user + own.children_user)
-    return Sample(time.monotonic(), len(rows), busy - ours) if busy else None
+    return Sample(time.monotonic(), cpus, busy - ours) if busy else None
+
+
+def _on_linux(stat: Path) -> tuple[int, float]:
+    """Returns how many CPUs we may use, and their user and system seconds.
+
+    Programs that were started with `nice` give way, so their time is left out.
+    """
+    allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = [row for line in stat.read_text().splitlines() if (row := line.split()) and row[0] in allowed]
+    return len(rows), sum(int(row[1]) + int(row[3]) for row in rows) / os.sysconf("SC_CLK_TCK")
+
+
+def _elsewhere() -> tuple[int, float]:
+    import psutil
+
+    rows = psutil.cpu_times(percpu=True)
+    return len(rows), sum(row.user + row.system for row in rows)
 
 
 class FreeCpus:

@@ -27,7 +27,7 @@ class GpuContext(Context):
         super().__init__(weights, **options)
         offload = weights.offload
         is_whole = offload.count > llama_cpp.llama_model_n_layer(weights.handle) and not offload.cpu_experts
-        self._padding = Padding() if is_whole and self.can_branch and not offload.links else None
+        self.padding = Padding() if is_whole and self.can_branch and not offload.links else None
         self._padded_to = 0
         """The width of the last pass if it was padded. All the tokens of such a pass are scored."""
 
@@ -59,8 +59,8 @@ class GpuContext(Context):
         if not self._gpu_logits.were_withheld:
             return self._logits(self._padded_to)[sources] if self._padded_to else self._logits(len(sources))
         llama_cpp.llama_synchronize(self.handle)
-        if self._padding and self._may_pad(reads) and not self.was_cold:
-            self._padding.record(width, self._padded_to, time.perf_counter() - began)
+        if self.padding and self._may_pad(reads) and not self.was_cold:
+            self.padding.record(width, self._padded_to, time.perf_counter() - began)
         return self._lazy_rows(sources, {*likely})
 
     def _lazy_rows(self, sources: Sequence[int], arrived: set[int]) -> LazyRows:
@@ -76,9 +76,9 @@ class GpuContext(Context):
     def _run(self, placed: Placed) -> None:
         width, outputs = sum(len(read.tokens) for read, _ in placed), sum(read.outputs for read, _ in placed)
         self._padded_to = 0
-        if self._padding and self._may_pad([read for read, _ in placed]):
+        if self.padding and self._may_pad([read for read, _ in placed]):
             used = len({sequence for _, places in placed for place in places for sequence in place.sequences})
-            if (wanted := self._padding.choose(width, used, outputs)) and self._run_padded(
+            if (wanted := self.padding.choose(width, used, outputs)) and self._run_padded(
                 placed, wanted, used
             ):
                 self._padded_to = wanted

@@ -1,4 +1,4 @@
-"""Runs trained draft heads, such as MTP, and taps the main model's hidden states for them."""
+"""Runs trained draft heads, such as MTP."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,42 +10,8 @@ import numpy as np
 from draftline.backend.context import BANNED, Context
 from draftline.backend.sequences import Place, Sequences
 from draftline.backend.weights import Weights
-from draftline.decoding.model import Logits, Read, States
+from draftline.decoding.model import DeviceStates, Logits, Read, States, are_on_device
 from draftline.storage import records
-
-
-class Tap:
-    """Makes a main model expose its hidden states: the inputs of `layers`, concatenated for each token.
-
-    An index one past the last layer, or an empty list, selects the final hidden state. The architecture must
-    expose these states, or llama.cpp aborts. With `only_scored`, Gemma 4 can leave out the last layers for
-    the rest of a prompt.
-    """
-
-    def __init__(self, main: Context, layers: Sequence[int], *, only_scored: bool = False) -> None:
-        self._context, model = main.handle, main.weights.handle
-        self._last = llama_cpp.llama_model_n_layer(model)
-        self._layers, self._each = layers or [self._last], llama_cpp.llama_model_n_embd(model)
-        self.width = len(self._layers) * self._each
-        for layer in self._layers:
-            if layer == self._last:
-                llama_cpp.llama_set_embeddings_nextn(self._context, True, only_scored)
-            else:
-                llama_cpp.llama_set_embeddings_layer_inp(self._context, layer, True)
-        main.tap, main.taps_only_scored = self.of_last_pass, only_scored
-
-    def of_last_pass(self, tokens: int) -> States:
-        if not tokens:
-            return np.empty((0, self.width), np.float32)
-        starts = (
-            llama_cpp.llama_get_embeddings_nextn(self._context)
-            if layer == self._last
-            else llama_cpp.llama_get_embeddings_layer_inp(self._context, layer)
-            for layer in self._layers
-        )
-        return np.concatenate(
-            [np.ctypeslib.as_array(start, (tokens, self._each)) for start in starts], axis=1
-        )
 
 
 class HeadContext(Context):
@@ -67,10 +33,16 @@ class HeadContext(Context):
         llama_cpp.llama_set_embeddings_nextn(self.handle, True, True)
 
     def extend(self, reads: Sequence[Read]) -> Logits:
+        if len({are_on_device(read.states) for read in reads if read.states is not None}) > 1:
+            tap = self._main.tap  # A pass takes states of one kind.
+            assert tap
+            reads = [
+                one if one.states is None else one._replace(states=tap.on_host(one.states)) for one in reads
+            ]
         logits = np.asarray(super().extend(reads))
         return np.maximum(logits, BANNED, out=logits)  # A head may score only some tokens, and the rest -inf.
 
-    def encode(self, states: States) -> States:
+    def encode(self, states: States | DeviceStates) -> States | DeviceStates:
         return states
 
     def own_states(self, count: int) -> States:
@@ -122,12 +94,12 @@ class AssistantContext(MtpContext):
 class EagleContext(HeadContext):
     states_as, skipped = "embedding", 1
 
-    def encode(self, states: States) -> States:
+    def encode(self, states: States | DeviceStates) -> States:
         """Runs EAGLE-3's encoder, which fuses the states of three layers into one."""
         encoded = [self.own_states(0)]
         for start in range(0, len(states), self.chunk_size):
             self._batch.clear()
-            self._batch.add_unplaced(rows := states[start : start + self.chunk_size])
+            self._batch.add_unplaced(rows := np.asarray(states[start : start + self.chunk_size], np.float32))
             self._process(llama_cpp.LLAMA_PROCESS_TYPE_ENCODE)
             encoded.append(self.own_states(len(rows)))
         return np.concatenate(encoded)

@@ -113,6 +113,11 @@ def new_context() -> int:
     return int(call("init", _InitParams(2**20, None, True)))
 
 
+def describe_build() -> str:
+    """Returns the backends, each with the features that it was compiled with."""
+    return str(llama_cpp.llama_print_system_info().decode(errors="replace")).strip(" |")
+
+
 def echo_log(enabled: bool) -> None:
     _log.echo = enabled
 

@@ -2,11 +2,11 @@
 
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Container
-from contextlib import suppress
 from pathlib import Path
+
+from draftline.storage import mac
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -30,10 +30,10 @@ def _efficiency_cpus(root: Path) -> set[int]:
 
 def _cores(root: Path, left_out: Container[int]) -> int:
     if sys.platform == "darwin":
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            performance_cores = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-            return int(subprocess.check_output(performance_cores, stderr=subprocess.DEVNULL))
-    if not hasattr(os, "sched_getaffinity"):
+        # Apple's chips list their fastest cores first. An Intel Mac has only the second name.
+        known = mac.sysctl(*(names := ("hw.perflevel0.physicalcpu", "hw.physicalcpu")))
+        return next((int(known[name]) for name in names if name in known), (os.cpu_count() or 2) // 2)
+    if sys.platform != "linux":
         return (os.cpu_count() or 2) // 2
     siblings = {
         _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)

@@ -1,6 +1,8 @@
 """Defines the systems that a benchmark compares, and lines up draftline's own ways of drafting."""
 
 import re
+import resource
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,7 +75,9 @@ def line_up(settings: Settings, lengths: Sequence[int]) -> dict[str, Options]:
 
 
 def peak_memory_of(process: int | str) -> int | None:
-    """Returns a process's peak resident bytes, mapped weights included. Returns None except on Linux."""
+    """Returns a process's peak resident bytes, mapped weights included. A Mac tells only our own."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if process == "self" else None
     try:
         found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
     except OSError:

@@ -9,10 +9,11 @@ import typer
 
 from draftline.commands.options import for_engine, whole_numbers, with_options
 from draftline.errors import InputError
-from draftline.settings.schema import COMMAND_ONLY, MAX_DRAFT, OPTIONS
+from draftline.settings.schema import COMMAND_ONLY, MAX_DRAFT, OPTIONS, key
 
 _SEED = 1
 _PANEL = "Benchmark"
+_LENGTHS = "2,4,8"
 
 _LEFT_OUT = {*COMMAND_ONLY, "parallel", "prompt_cache", "prompt_cache_size", "logprobs"} - {"json"}
 BENCH_OPTIONS = [name for name in OPTIONS if name not in _LEFT_OUT]
@@ -32,7 +33,7 @@ def bench(
     ] = None,
     lengths: Annotated[
         str, typer.Option(metavar="N,N", help="The fixed draft lengths to try.", rich_help_panel=_PANEL)
-    ] = "2,4,8",
+    ] = _LENGTHS,
     repeats: Annotated[
         int | None,
         typer.Option(
@@ -60,6 +61,16 @@ def bench(
             rich_help_panel=_PANEL,
         ),
     ] = None,
+    report_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--report",
+            metavar="FILE.md",
+            help="Instead, write a report on this machine to share, with FILE.json beside it. Unless you "
+            "name a model, it runs on random weights and downloads nothing.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None,
 ) -> None:
     """Compare plain decoding, fixed drafts and auto on this machine. It takes a few minutes.
 
@@ -67,7 +78,14 @@ def bench(
     draftline bench
     draftline bench prompts.txt -P qwen3-8b --temp 0 --save fastest
     draftline bench --peer 'llama.cpp=llama-server -m {model}'
+    draftline bench --report machine.md
     """
+    if report_file is not None:
+        others: dict[str, object] = {"FILE": prompts, "--lengths": lengths != _LENGTHS, "--repeats": repeats}
+        others |= {"--peer": peer, "--save": save is not None}
+        _report(report_file, profile, flags, [name for name, given in others.items() if given])
+        return
+
     from draftline.bench.peer import filled_in, parse_commands
     from draftline.bench.prompts import read_prompts
     from draftline.bench.run import measure
@@ -106,3 +124,34 @@ def bench(
         winner = replace(tried[report.winner], max_tokens=lasting.max_tokens)
         saving.save(target, {"description": report.verdict, **saving.standalone(winner)})
         reporter.aside(f"Saved as {target}: use it with -P {save}")
+
+
+def _report(path: Path, profile: str | None, flags: dict[str, object], of_comparison: list[str]) -> None:
+    from draftline.bench import machine_report, report_files
+    from draftline.commands.terminal.reporter import TerminalReporter
+    from draftline.settings.resolve import resolve
+
+    if unused := [
+        *of_comparison,
+        *(f"--{key(name)}" for name in flags if name not in machine_report.OPTIONS_USED),
+    ]:
+        raise InputError(
+            f"--report does the same work on every machine, and takes no {unused[0]}: leave it out."
+        )
+    has_model = profile is not None or "model" in flags
+    if not has_model and (named := flags.keys() & {"draft", "lora"}):
+        raise InputError(
+            f"--{min(named)} does not suit --report's random weights: name a model with --model too."
+        )
+    settings, reporter = resolve(profile, flags), TerminalReporter()
+    report_files.check_writable(path)
+    report = machine_report.make(settings, reporter, has_model=has_model)
+    report_files.write(report, path)
+    print(
+        report_files.as_json(report) if settings.json else report_files.as_markdown(report),
+        end="",
+        flush=True,
+    )
+    reporter.aside(
+        f"Saved as {path} and {path.with_suffix('.json')}. Neither holds a prompt, a path or a name."
+    )

@@ -50,6 +50,7 @@ class KvCache:
 
     def __init__(self, model: Model, store: Store | None = None) -> None:
         self.model, self.store = model, store
+        self.before_pass: Callable[[], None] = lambda: None
         self.after_pass: Callable[[Sequence[Reading]], None] = lambda _: None
         """Called after each pass, before the slots' `tokens` include what the pass read."""
         self._busy: list[Slot] = []
@@ -147,6 +148,7 @@ class KvCache:
             for reading in readings:
                 self._take_snapshot(reading)
         reads = [reading.slot.as_read(reading) for reading in readings]
+        self.before_pass()
         try:
             logits = self.model.extend(reads)
         except AbortedError:

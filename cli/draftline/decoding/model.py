@@ -1,7 +1,7 @@
 """What the scheduler needs from a language model. `backend.context.Context` is the real one."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, overload
+from typing import NamedTuple, Protocol, TypeGuard, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]
 States = NDArray[np.float32]
 """Hidden states, a row for each token."""
+DeviceStates = NDArray[np.int32]
+"""Hidden states that are still on a GPU: the number of each one's row in the main model's last pass."""
 
 MAX_WIDTH = 256
 """The most rows that a pass can score: one committed token and the largest draft."""
@@ -41,6 +43,10 @@ class LazyRows:
 Rows = Logits | LazyRows
 
 
+def are_on_device(states: States | DeviceStates) -> TypeGuard[DeviceStates]:
+    return states.ndim == 1
+
+
 class AbortedError(Exception):
     """A pass was ended early, because all its requests were cancelled."""
 
@@ -58,7 +64,7 @@ class Read(NamedTuple):
     """The cell that each token follows. Among the cells that `truncate` kept, only the last may branch."""
     more: bool = False
     """Whether this is a chunk of a prompt that goes on."""
-    states: States | None = None
+    states: States | DeviceStates | None = None
     """The hidden states that go with the tokens, if the model is a draft head."""
     padding: int = 0
     """How many of the tokens, after the scored ones, only fill up a recurrent model's pass."""

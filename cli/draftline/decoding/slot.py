@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from draftline.decoding.model import Model, Read, States
+from draftline.decoding.model import DeviceStates, Model, Read, States
 
 
 class Reading(NamedTuple):
@@ -21,7 +21,7 @@ class Reading(NamedTuple):
     parents: Sequence[int] = ()
     more: bool = False
     """Whether the chain is a chunk of a prompt, with more to follow."""
-    states: States | None = None
+    states: States | DeviceStates | None = None
     """For a draft head: a hidden state for each token of the chain, and then for each token of the tree."""
 
     @property

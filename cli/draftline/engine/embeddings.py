@@ -12,6 +12,7 @@ from draftline.backend.threads import default_threads
 from draftline.errors import InputError, RunError
 from draftline.models import disk, sources
 from draftline.models.header import read_header
+from draftline.placement.placer import whole_on_a_gpu
 from draftline.reporting import Reporter
 from draftline.settings.schema import Settings
 from draftline.text.messages import check_text
@@ -41,9 +42,8 @@ class Embeddings:
                 "sentence-transformers/all-MiniLM-L6-v2."
             )
         self.name, self._lock = header.path.stem, threading.Lock()
-        self._model = Embedder(
-            header.path, header.number("context_length"), settings.threads or default_threads()
-        )
+        threads, offload = settings.threads or default_threads(), whole_on_a_gpu(header, settings)
+        self._model = Embedder(header.path, header.number("context_length"), threads, offload)
         self.context_size, self.width = self._model.context_size, self._model.width
 
     def embed(

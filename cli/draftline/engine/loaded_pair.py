@@ -73,7 +73,9 @@ class LoadedPair:
             undo.callback(self._loader.placer.leave_workers)
             self.main = main = self._loader.main(pair)
             placements = self._loader.placer.placements(pair)
-            self.host_bytes = sum(one.host_weights + one.host_cache for one in placements)
+            self.host_bytes = sum(
+                one.host_weights + one.host_cache + self._loader.second_copy(one, pair) for one in placements
+            )
             """The main memory that it takes once it has run, and its caches are full."""
             self.device_bytes = device_needs(placements).total()
             self.is_streamed = self._loader.streaming(placements[0], pair) is not None

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from draftline.backend.context import Context
-from draftline.backend.heads import AssistantContext, DFlashContext, HeadContext, Tap
+from draftline.backend.gpu_context import GpuContext
+from draftline.backend.heads import AssistantContext, DFlashContext, HeadContext
+from draftline.backend.tap import Tap
 from draftline.decoding.kv_cache import KvCache
 from draftline.decoding.slot import Reading
 from draftline.drafting.drafters.assistant import AssistantModel
@@ -34,15 +36,16 @@ def model_drafter(pair: Pair, main: KvCache, draft: KvCache) -> DraftModel:
     if not isinstance(small, HeadContext):
         return DraftModel(draft, large.vocab_size, likely)
 
-    states = HiddenStates(
-        Tap(large, heads.target_layers(pair.draft), only_scored=pair.head == "assistant").width
-    )
+    tap = large.tap = Tap(large.handle, heads.target_layers(pair.draft), only_scored=pair.head == "assistant")
+    if pair.head == "MTP" and isinstance(large, GpuContext):
+        tap.leave_on_device(small.handle)
+    states = HiddenStates(tap.width, tap.on_host)
 
     def keep_states(readings: Sequence[Reading]) -> None:
         for reading in readings:
-            states.add(reading, large.tapped(reading.slot.number))
+            states.add(reading, tap.of(reading.slot.number))
 
-    main.after_pass = keep_states
+    main.before_pass, main.after_pass = states.save_unread, keep_states
     if isinstance(small, AssistantContext):
         return AssistantModel(draft, likely, small, main, states)
     if isinstance(small, DFlashContext):

@@ -112,6 +112,7 @@ class PairCheck:
         parts = "; ".join(
             f"{one.role}: {size(one.host_weights)} of weights and {size(one.host_cache)} of cache"
             + (" in main memory" if one.offload else "")
+            + (", and a packed copy of those weights" if self._loader.second_copy(one, self._pair) else "")
             for one in self._placements
         )
         reason = f"At a context of {self._placements[0].context:,}, {parts}. There is {size(memory.total())}."

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftline.backend.free_cpus import FreeCpus
 from draftline.backend.kernels.native import Kernels
@@ -88,31 +89,13 @@ def _write_stand_in(path: Path, name: str) -> None:
     """
     import gguf  # Slow to import.
 
-    width, hidden, keys, vocabulary, layers = 2048, 8192, 512, 512, 2
-    layer = {"attn_q": width, "attn_k": keys, "attn_v": keys, "attn_output": width}
-    layer |= {"ffn_gate": hidden, "ffn_up": hidden, "ffn_down": width, "attn_norm": 0, "ffn_norm": 0}
-    tensors = {"token_embd": vocabulary, "output": vocabulary, "output_norm": 0}
-    tensors |= {f"blk.{at}.{part}": rows for at in range(layers) for part, rows in layer.items()}
-    with closing(gguf.GGUFWriter(path, "llama")) as writer:
-        writer.add_block_count(layers)
-        writer.add_context_length(2**17)
-        writer.add_embedding_length(width)
-        writer.add_feed_forward_length(hidden)
-        writer.add_head_count(16)
-        writer.add_head_count_kv(4)
-        writer.add_layer_norm_rms_eps(1e-5)
-        writer.add_tokenizer_model("none")
-        writer.add_vocab_size(vocabulary)
-        kind = gguf.GGMLQuantizationType[name]
-        for tensor, rows in tensors.items():
-            if rows:
-                shape = gguf.quant_shape_to_byte_shape((rows, hidden if "down" in tensor else width), kind)
-                writer.add_tensor(f"{tensor}.weight", np.zeros(shape, np.uint8), raw_dtype=kind)
-            else:  # A norm is a vector.
-                writer.add_tensor(f"{tensor}.weight", np.ones(width, np.float32))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+    from draftline.models import synthetic
+
+    def zeros(kind: gguf.GGMLQuantizationType, rows: int, columns: int) -> NDArray[np.uint8]:
+        return np.zeros(gguf.quant_shape_to_byte_shape((rows, columns), kind), np.uint8)
+
+    shape = synthetic.Shape(layers=2, width=2048, hidden=8192, heads=16, kv_heads=4, vocabulary=512)
+    synthetic.write(path, shape, lambda _: gguf.GGMLQuantizationType[name], zeros)
 
 
 def time_pass(model: Solo, context: int, width: int) -> float:

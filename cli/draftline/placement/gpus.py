@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from draftline.storage import mac
+
 _LEAST_OWN_MEMORY = 3 * 2**30
 """An AMD GPU with less memory than this is taken to be part of the CPU."""
 _USUAL_HOMES = "/usr/local/cuda", "/opt/cuda", "/opt/rocm"
@@ -41,7 +43,7 @@ VULKAN = Backend(
     "Vulkan",
     "vulkan",
     "glslc",
-    "Vulkan's tools (on Debian or Ubuntu: glslc, libvulkan-dev and spirv-headers)",
+    "the Vulkan SDK (since Debian 13 and Ubuntu 24.04: glslc, libvulkan-dev and spirv-headers)",
     ("GGML_VK_VISIBLE_DEVICES", ""),
 )
 METAL = Backend(
@@ -84,7 +86,7 @@ def _is_hidden(backend: Backend) -> bool:
 def _apple() -> list[Gpu]:
     """llama.cpp's Metal backend is made for Apple's own chips, not for the GPUs of Intel Macs."""
     return [
-        Gpu(chip, (METAL,)) for chip in _lines("sysctl", "-n", "machdep.cpu.brand_string") if "Apple" in chip
+        Gpu(chip, (METAL,)) for chip in mac.sysctl("machdep.cpu.brand_string").values() if "Apple" in chip
     ]
 
 

@@ -122,6 +122,14 @@ class Loader:
     def streaming(self, placement: Placement, pair: Pair) -> Streaming | None:
         return streaming.plan(placement, self.placer.placements(pair), self._available)
 
+    def second_copy(self, placement: Placement, pair: Pair) -> int:
+        """Returns the bytes that packing adds, where the mapped weights stay in use. It is 0 without room."""
+        if not (placement.is_staged and self.choose_kernels(placement)[0]) or placement.header.part:
+            return 0
+        everyone = self.placer.placements(pair)
+        needed = sum(one.host_weights * (1 + one.is_staged) + one.host_cache for one in everyone)
+        return placement.host_weights if needed + memory.RESERVE + memory.margin() <= self._available else 0
+
     def estimated_seconds(self, placement: Placement, pair: Pair) -> dict[int, float]:
         """Estimates a pass's seconds by width from this machine's timings, where those apply."""
         on_cpu = not (placement.offload or placement.header.part) and self._settings.kernels != "off"
@@ -175,6 +183,8 @@ class Loader:
         # results, so this goes by the total memory, and not by what is free.
         alone = replace(placement, layout=placement.layout._replace(cells=0, windows=0, sequences=1))
         repack = chosen is not None or alone.host_weights + alone.host_cache + memory.RESERVE < memory.total()
+        if chosen and placement.is_staged:
+            repack = self.second_copy(placement, pair) > 0
         with_head = pair.head is not None if main else pair.draft is not None and pair.draft.part == "MTP"
         options: dict[str, Any] = {"context_size": placement.context, "layout": placement.layout}
         options |= {"threads": threads, "tuner": tuner, "abort": self.abort, "pool": self._pool}

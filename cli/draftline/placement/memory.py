@@ -1,8 +1,6 @@
 """Measures this machine's main memory, within any container's limit."""
 
 import os
-import re
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -22,8 +20,10 @@ def available(root: Path = Path("/")) -> int:
     rooms = [total(root)]
     if kilobytes := _number(root / "proc/meminfo", "MemAvailable:"):
         rooms.append(1024 * kilobytes)
-    elif sys.platform == "darwin" and (on_a_mac := _available_on_a_mac()):
-        rooms.append(on_a_mac)
+    elif sys.platform != "linux":
+        import psutil
+
+        rooms.append(psutil.virtual_memory().available)
     for group, limit in _container_limits(root).items():
         # Cached files do not count as used, because the system drops them when memory is needed.
         used = _number(group / "memory.stat", "anon") or _number(group / "memory.stat", "total_rss")
@@ -33,23 +33,16 @@ def available(root: Path = Path("/")) -> int:
 
 def taken(root: Path = Path("/")) -> int:
     """Returns this process's bytes that `available` counts as used. It is 0 if the system does not say."""
+    if sys.platform != "linux":  # There, the mapped weights that are in use do not count as available either.
+        import psutil
+
+        return psutil.Process().memory_info().rss
     return 1024 * _number(root / "proc/self/status", "RssAnon:")
 
 
 def margin() -> int:
     """Returns the bytes that should stay available. With less, idle models are unloaded."""
     return max(total() // 20, RESERVE)
-
-
-def _available_on_a_mac() -> int:
-    """Counts the pages that are free, or that the system would drop. Returns 0 if `vm_stat` does not say."""
-    try:
-        report = subprocess.check_output(["vm_stat"], stdin=subprocess.DEVNULL, text=True)
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    page = re.search(r"page size of (\d+)", report)
-    counts = re.findall(r"(?m)^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", report)
-    return int(page[1]) * sum(map(int, counts)) if page else 0
 
 
 def _container_limits(root: Path) -> dict[Path, int]:

@@ -31,6 +31,7 @@ _WINDOWS_EACH = 3
 # This share of a device's memory, up to these bytes, is left for its driver and other programs.
 _MARGIN, _MOST_MARGIN = 0.1, 10**9
 _SQUEEZE = 0.85
+_SIDE_SHARE = 0.15
 
 # A recurrent main model keeps snapshots for drafts of up to this length, in no more than these bytes.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 8, 2**29
@@ -64,6 +65,11 @@ class Placement:
     @property
     def computes_on_cpu(self) -> bool:
         return bool(self.cpu_layers or self.offload.cpu_experts)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether a GPU reads the CPU's weights too. llama.cpp sends it the mapped ones in each wide pass."""
+        return self.computes_on_cpu and self.offload.has_local_gpu
 
     @property
     def on_devices(self) -> dict[Device, int]:
@@ -202,6 +208,14 @@ class Placer:
 
 def device_needs(placements: Sequence[Placement]) -> Counter[Device]:
     return sum((Counter(one.on_devices) for one in placements), Counter())
+
+
+def whole_on_a_gpu(header: Header, settings: Settings) -> Offload:
+    """Places a small model that serves beside the pair, if it leaves most of a GPU's room to that."""
+    gpu = max(devices.local_gpus(), key=_room_of, default=None)
+    if not gpu or settings.gpu_layers == 0 or header.weight_bytes > _SIDE_SHARE * _room_of(gpu):
+        return Offload()
+    return Offload(((gpu, header.number("block_count") + 1),))
 
 
 def _room_of(device: Device) -> int:

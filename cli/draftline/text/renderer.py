@@ -68,9 +68,18 @@ def _answer(line: str) -> dict[str, str]:
     return {"text": text} if len(text) < _OWN_TEXT + 4 * len(line) else {"error": "it grows without end"}
 
 
-if __name__ == "__main__":
-    with suppress(ValueError, OSError):  # macOS has no such limit, so only the CPU limit holds there.
+def _limit_memory() -> None:
+    if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
+    else:  # macOS limits only the address space, of which a new process has hundreds of gigabytes already.
+        import psutil
+
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _BYTES,) * 2)
+
+
+if __name__ == "__main__":
+    with suppress(ValueError, OSError):  # The limit may be lower already.
+        _limit_memory()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for request in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)

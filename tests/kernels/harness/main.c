@@ -8,7 +8,6 @@
 // The answer on standard output is a line with the result's size in bytes, followed by the result.
 #include <math.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +22,9 @@ static product the_product;
 static attention the_attention;
 static team *the_team;
 static int threads, started = 1;
-static sem_t go[MAX_THREADS], done;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static bool is_due[MAX_THREADS];
 static void *arrays[MAX_ARRAYS];
 static int array_count;
 
@@ -49,21 +50,35 @@ static void run(int thread) {
         attention_run(&the_attention, the_team, thread, threads);
 }
 
+static void set_due(int thread, bool value) {
+    pthread_mutex_lock(&lock);
+    is_due[thread] = value;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+}
+
+static void await_due(int thread, bool value) {
+    pthread_mutex_lock(&lock);
+    while (is_due[thread] != value) pthread_cond_wait(&changed, &lock);
+    pthread_mutex_unlock(&lock);
+}
+
 // Like ggml's threads, these are started once and last as long as the process.
 static void *help(void *thread) {
-    while (!sem_wait(&go[(intptr_t)thread])) {
+    for (;;) {
+        await_due((intptr_t)thread, true);
         run((intptr_t)thread);
-        sem_post(&done);
+        set_due((intptr_t)thread, false);
     }
-    exit(6);
+    return NULL;
 }
 
 static void run_on_all_threads(void) {
     for (pthread_t helper; started < threads; started++)
-        if (sem_init(&go[started], 0, 0) || pthread_create(&helper, NULL, help, (void *)(intptr_t)started)) exit(5);
-    for (int i = 1; i < threads; i++) sem_post(&go[i]);
+        if (pthread_create(&helper, NULL, help, (void *)(intptr_t)started)) exit(5);
+    for (int i = 1; i < threads; i++) set_due(i, true);
     run(0);
-    for (int i = 1; i < threads; i++) sem_wait(&done);
+    for (int i = 1; i < threads; i++) await_due(i, false);
 }
 
 static void send(void *out, size_t bytes) {
@@ -131,7 +146,6 @@ static void answer(const char *name, const long *n) {
 }
 
 int main(void) {
-    if (sem_init(&done, 0, 0)) return 5;
     for (char line[256], name[16]; fgets(line, sizeof line, stdin);) {
         long n[10] = {0};
         sscanf(line, "%d %15s %ld %ld %ld %ld %ld %ld %ld %ld %ld %ld", &threads, name, n, n + 1, n + 2, n + 3, n + 4,

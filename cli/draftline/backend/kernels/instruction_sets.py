@@ -1,13 +1,14 @@
 """Lists the instruction sets that the kernels can be built for, and finds those that this CPU has."""
 
 import platform
-import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from draftline.backend.kernels.errors import UnavailableError
+from draftline.storage import mac
 
 
 class InstructionSet(NamedTuple):
@@ -67,6 +68,13 @@ PREBUILT = (
 """Where an AMD CPU can use two, the later one is better."""
 
 _FEATURE_LINES = ("flags", "Features")
+_MAC_FEATURES = {
+    "hw.optional.arm.FEAT_DotProd": "asimddp",
+    "hw.optional.arm.FEAT_I8MM": "i8mm",
+    "hw.optional.avx2_0": "avx2",
+    "hw.optional.fma": "fma",
+    "hw.optional.f16c": "f16c",
+}
 
 
 def of_this_machine() -> list[str]:
@@ -76,7 +84,7 @@ def of_this_machine() -> list[str]:
 
 
 def available() -> list[str]:
-    """Returns this CPU's sets. If the system lists no features, as on macOS, it returns only the baseline."""
+    """Returns this CPU's sets. If the system lists no features, it returns only the baseline."""
     names, words = of_this_machine(), set(cpu().split())
     if words.isdisjoint(_FEATURE_LINES):
         return names[:1]
@@ -123,14 +131,24 @@ def _is_amd() -> bool:
     return "sse4a" in cpu().split()
 
 
-@cache
 def cpu() -> str:
     """Returns the CPU's name and features, as text."""
-    try:
-        with Path("/proc/cpuinfo").open() as file:
-            first_core = iter(lambda: file.readline().strip(), "")
-            wanted = ("model name", "CPU part", *_FEATURE_LINES)
-            return "\n".join(line for line in first_core if line.startswith(wanted))
-    except OSError:
-        name = subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string 2>/dev/null")  # On a Mac.
-        return f"{platform.machine()} {name}"
+    wanted = ("model name", "CPU part", *_FEATURE_LINES)
+    return "\n".join(f"{key} : {value}" for key, value in cpu_facts().items() if key in wanted)
+
+
+@cache
+def cpu_facts() -> dict[str, str]:
+    """Returns what Linux says of the first core, or the same facts of a Mac under Linux's names."""
+    if sys.platform == "darwin":
+        return _facts_of_a_mac()
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        first_core = (line.partition(":") for line in iter(lambda: file.readline().strip(), ""))
+        return {key.strip(): value.strip() for key, _, value in first_core}
+    return {}
+
+
+def _facts_of_a_mac() -> dict[str, str]:
+    known = mac.sysctl("machdep.cpu.brand_string", *_MAC_FEATURES)
+    features = " ".join(name for key, name in _MAC_FEATURES.items() if known.get(key) == "1")
+    return {"model name": known.get("machdep.cpu.brand_string", "")} | ({"flags": features} if known else {})

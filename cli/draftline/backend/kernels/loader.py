@@ -29,6 +29,18 @@ def load(reporter: Reporter, instruction_set: str = "auto") -> Kernels:
     raise UnavailableError(cause, "install draftline again, or install gcc or clang")
 
 
+def check_again(kernels: Kernels, instruction_set: str = "auto") -> None:
+    """Raises if loaded kernels fail their self-test. A build that was not kept has only just passed it."""
+    for path in (_cached(kernels.fingerprint), prebuilt.path_of(prebuilt_for(instruction_set))):
+        if path.is_file():
+            return build.self_test(path)
+    return None
+
+
+def _cached(fingerprint: str) -> Path:
+    return folders.cache("kernels") / f"{fingerprint}.so"
+
+
 def _load_shipped(reporter: Reporter, shipped: Path, of_machine: str) -> Kernels:
     """It was compiled elsewhere, so it has yet to be tried on this CPU and with this build of llama.cpp."""
     fingerprint = f"{of_machine}-{_digest(shipped)[:12]}"
@@ -40,7 +52,7 @@ def _load_shipped(reporter: Reporter, shipped: Path, of_machine: str) -> Kernels
 
 
 def _load_own(reporter: Reporter, instruction_set: str, fingerprint: str) -> Kernels:
-    cached = folders.cache("kernels") / f"{fingerprint}.so"
+    cached = _cached(fingerprint)
     # A library that is absent or fails its checksum is built. Loading a damaged one could crash the process.
     with suppress(OSError, AttributeError):
         if records.read(cached.with_suffix(".sha256")) == _digest(cached):

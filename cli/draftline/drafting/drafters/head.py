@@ -12,7 +12,7 @@ import numpy as np
 
 from draftline.decoding.job import Job
 from draftline.decoding.kv_cache import KvCache
-from draftline.decoding.model import AbortedError, Logits, States
+from draftline.decoding.model import AbortedError, DeviceStates, Logits, States
 from draftline.decoding.slot import Reading
 from draftline.drafting.drafters.draft_model import DraftModel, DraftSequence
 from draftline.drafting.drafters.drafter import Ask, Node
@@ -29,7 +29,7 @@ class Head(Protocol):
     skipped: int
     """How many of the text's first tokens the head never reads."""
 
-    def encode(self, states: States) -> States:
+    def encode(self, states: States | DeviceStates) -> States | DeviceStates:
         """Converts the main model's hidden states to the form that the head takes."""
         ...
 
