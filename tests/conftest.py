@@ -15,6 +15,7 @@ from draftline.storage import folders, records
 from lab.loopback_hub import LoopbackHub
 from lab.loopback_workers import LoopbackWorker
 from tests.rigs import tiny
+from tests.rigs.gpus import Machine
 
 settings.register_profile(
     "seeded",
@@ -91,6 +92,11 @@ class Notes(Reporter):
 @pytest.fixture
 def notes():
     return Notes()
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    return Machine(tmp_path, monkeypatch)
 
 
 @pytest.fixture

@@ -30,6 +30,8 @@ if words[0] == "wheel":
     if os.environ.get("BROKEN"):
         sys.exit("c++: not found")
     print(f"built with {os.environ['CMAKE_ARGS']}", file=open(here / "calls", "a"), flush=True)
+    if any(one in os.environ["CMAKE_ARGS"] for one in os.environ.get("FAILING", "").split()):
+        sys.exit("  CMake Error at a.cmake:1 (message):\\n    Could NOT find\\n    the toolkit.  Call Stack")
     deadline = time.monotonic() + 120
     while (awaited := os.environ.get("AWAITED")) and not any(here.rglob(awaited)):
         assert time.monotonic() < deadline
@@ -41,13 +43,14 @@ if words[0] == "wheel":
 
 
 @pytest.fixture
-def pip_calls(tmp_path, monkeypatch):
+def pip_calls(tmp_path, monkeypatch, machine):
     (tmp_path / "pip.py").write_text(PIP)
     monkeypatch.setattr(install, "_PIP", pip := [sys.executable, str(tmp_path / "pip.py")])
     monkeypatch.setattr(install, "_INSTALL", [*pip, "install"])
     monkeypatch.setattr(install, "_LOGS", tmp_path)
     monkeypatch.setattr(install, "_is_installed", lambda: False)
     monkeypatch.setenv("PYTHONPATH", SOURCES)
+    monkeypatch.setattr(install, "_has_library", lambda name: name == "ggml-rpc")
     monkeypatch.delenv("CMAKE_ARGS", raising=False)
     return lambda start: [
         one for one in (tmp_path / "calls").read_text().splitlines() if one.startswith(start)
@@ -156,6 +159,48 @@ def test_a_rebuild_does_not_drop_a_gpu(pip_calls, monkeypatch):
     monkeypatch.setattr(install, "_has_library", lambda name: name == "ggml-cuda")
     with pytest.raises(SystemExit, match="would lose its cuda backend: set CMAKE_ARGS"):
         install.main("rebuild")
+
+
+@pytest.mark.parametrize(
+    ("failing", "tried"),
+    [
+        ("", ["-DGGML_CUDA=on"]),
+        ("CUDA", ["-DGGML_CUDA=on", "-DGGML_VULKAN=on"]),
+        ("CUDA VULKAN", ["-DGGML_CUDA=on", "-DGGML_VULKAN=on", ""]),
+    ],
+)
+def test_it_builds_for_the_gpu_and_falls_back_with_the_reason(
+    pip_calls, machine, monkeypatch, capsys, tmp_path, failing, tried
+):
+    machine.has_nvidia()
+    machine.has("nvcc")
+    machine.has("glslc")
+    monkeypatch.setenv("FAILING", failing)
+    install.main()
+    said = capsys.readouterr().err
+    assert pip_calls("built with") == [f"built with {one}" for one in tried]
+    assert all("--no-cache-dir" in call for call in pip_calls("wheel"))
+    assert said.startswith("Found the NVIDIA GeForce RTX 4070. Building llama.cpp for CUDA")
+    assert said.count("failed (Could NOT find the toolkit). Its whole log") == len(tried) - 1
+    assert (tmp_path / "build-cuda.log").exists() == bool(failing)
+    assert (tmp_path / "cmake-args.txt").read_text() == ""  # So the next build looks for a GPU again.
+
+
+def test_a_backend_that_was_asked_for_does_not_fall_back(pip_calls, machine, monkeypatch):
+    machine.has_nvidia()
+    monkeypatch.setenv("FAILING", "VULKAN")
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_VULKAN=on")
+    with pytest.raises(SystemExit, match="could not be built"):
+        install.main()
+    assert pip_calls("built with") == ["built with -DGGML_VULKAN=on"]
+
+
+def test_a_rebuild_keeps_the_gpu_that_it_chose_itself(pip_calls, machine, monkeypatch):
+    machine.has_nvidia()
+    machine.has("nvcc")
+    monkeypatch.setattr(install, "_has_library", lambda name: name == "ggml-cuda")
+    install.main("rebuild")
+    assert pip_calls("built with") == ["built with -DGGML_CUDA=on"]
 
 
 def test_a_failed_build_shows_its_log(pip_calls, monkeypatch, capsys):

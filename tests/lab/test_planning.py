@@ -1,4 +1,7 @@
+import json
+
 from lab.__main__ import app as lab
+from tests.rigs import process
 from tests.rigs.in_process import json_of
 
 
@@ -17,3 +20,12 @@ def test_a_flat_cost_is_planned_for_without_being_waited_for(kernels, main_gguf,
     assert 3600 < result["seconds"] < 3700
     assert result["width"] > 50
     assert result["tokens_per_pass"] > 2
+
+
+def test_the_stand_in_gpu_runs_the_engine_with_padding_and_lazy_copies(llama_source):
+    options = "--vocabulary", 2000, "--tokens", 60, "--answers", 1, "--source", llama_source.parent, "--json"
+    done = process.draftline("fast-device", *options, program=process.BENCH)
+    assert done.returncode == 0, done.stderr
+    for figures in json.loads(done.stdout).values():
+        assert figures["tokens_per_round"] <= figures["main_rows_copied"] <= figures["tokens_per_round"] + 3
+        assert figures["best_chain_without_overhead"] > 130  # So the draft's rows are the right ones.

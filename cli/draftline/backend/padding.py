@@ -14,14 +14,15 @@ _PATIENCE = 32
 """After this many passes that a narrower width would have held, that width is taken."""
 _WARM_UP = 2
 """CUDA records a graph when it has run twice, so earlier passes of a width are not timed."""
-_MEMORY, _FADING = 0.8, 0.9995
-_NOISE = 1.03
+_FORGOTTEN_AFTER = 500
+"""The way that lost is not timed again, so after this many passes both get a new trial."""
+_MEMORY, _NOISE = 0.7, 1.03
 
 
 class Padding:
     def __init__(self) -> None:
         self._last: tuple[int, ...] = ()
-        self._equal = self._spare = self._runs = self._held = self._widest_spare = 0
+        self._equal = self._spare = self._runs = self._held = self._widest_spare = self._timed = 0
         self._padded: dict[int, float] = {}
         self._plain: dict[int, float] = {}
         """The seconds of a pass for each width. A plain pass includes building its graph."""
@@ -47,9 +48,9 @@ class Padding:
         times, key = (self._padded, padded_to) if padded_to else (self._plain, width)
         # A slow pass may have been stalled, and a fast one cannot have been lucky.
         times[key] = min(seconds, _MEMORY * times.get(key, seconds) + (1 - _MEMORY) * seconds)
-        # The other way's times fade, so that it is tried again some day.
-        for other in (others := self._plain if padded_to else self._padded):
-            others[other] *= _FADING
+        self._timed += 1
+        if not self._timed % _FORGOTTEN_AFTER:
+            self._padded, self._plain = {}, {}
 
     def _hold(self, needed: int) -> None:
         if needed < self._held:
