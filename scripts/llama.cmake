@@ -41,3 +41,13 @@ endif()
 if(PROJECT_NAME STREQUAL "llama.cpp" AND GGML_VULKAN)
     find_package(Vulkan 1.3.272 REQUIRED)
 endif()
+
+# NVIDIA's installers may leave the toolkit's libraries where the system does not look for them.
+function(draftline_remember_cuda)
+    get_filename_component(folder "${CUDA_cudart_LIBRARY}" DIRECTORY)
+    set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "${folder}")
+endfunction()
+
+if(PROJECT_NAME STREQUAL "llama_cpp" AND GGML_CUDA)
+    cmake_language(DEFER CALL draftline_remember_cuda)
+endif()

@@ -27,6 +27,7 @@ NOT_RUN = {
     "scripts/test": "it is what runs this",
     "scripts/wheels ": "it builds llama.cpp",
     "scripts/bench fresh": "it needs the real peers",
+    "draftline bench --report": "it may write 10 GB, and test_machine_report.py runs it",
     "ssh ": "it needs a second machine",
 }
 FILES = {
