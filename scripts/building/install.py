@@ -93,7 +93,9 @@ def start_build(jobs: Jobs, wheels: str, build: Build, is_cached: bool) -> Job:
 def _first_error(log: Path) -> str:
     """Returns CMake's first message, which starts on the line after its heading, or a compiler's."""
     text = log.read_text(encoding="utf-8")
-    found = re.search(r"(?s:CMake Error at .*?\n(.+?)(?:\.\s|Call Stack|\Z))|(?i:(?:error|fatal) *: .+)", text)
+    found = re.search(
+        r"(?s:CMake Error at .*?\n(.+?)(?:\.\s|Call Stack|\Z))|(?i:(?:error|fatal) *: .+)", text
+    )
     return " ".join((found[1] or found[0]).split())[:200].rstrip(".:") if found else "it gave no reason"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
+from draftline.backend import devices
 from draftline.backend.solo import Solo
 from draftline.bench.prompts import read_prompts
 from draftline.commands.options import with_options
@@ -77,7 +78,8 @@ def _log_probabilities(
 ) -> NDArray[np.float32]:
     pair = fetch_pair(settings, reporter, with_draft=False)
     rows = []
-    model = Solo(Loader(replace(settings, draft=None), reporter).main(pair))
+    with devices.without_accelerators():  # BLAS, as on a Mac, would stand in for llama.cpp's kernels.
+        model = Solo(Loader(replace(settings, draft=None), reporter).main(pair))
     with closing(model), reporter.progress(f"Scoring with {pair.main.path.name}") as advance:
         for tokens, count in texts:
             model.truncate(0)

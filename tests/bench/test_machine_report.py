@@ -1,7 +1,10 @@
 import getpass
 import json
+import signal
 import socket
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +14,7 @@ from draftline.bench import pass_costs, random_weights
 from draftline.decoding import acceptance
 from draftline.placement import memory
 from draftline.storage import folders
-from tests.rigs import architectures, heads, tiny
+from tests.rigs import architectures, heads, process, tiny
 from tests.rigs.in_process import draftline, json_of
 from tests.rigs.process import assert_refused
 
@@ -59,6 +62,19 @@ def test_without_a_model_it_needs_no_network_and_cuts_random_ones_to_fit(report,
     assert not [*folders.cache("").glob("report-*")]
     monkeypatch.setattr(memory, "available", lambda: 10**8)
     assert_refused(draftline("bench", "--report", folders.cache("r.md")), "make room", status=1)
+
+
+def test_the_random_weights_are_deleted_even_after_a_crash(tmp_path):
+    program = """
+import os
+from draftline.__main__ import main
+from draftline.bench import random_weights
+random_weights.write_random = lambda path, *_: (path.touch(), print(path, flush=True), os.abort())
+main()
+"""
+    done = process.draftline("bench", "--report", tmp_path / "r.md", program=[sys.executable, "-c", program])
+    assert (done.returncode, Path(done.stdout.strip()).name) == (-signal.SIGABRT, "random-8b.gguf")
+    assert not Path(done.stdout.strip()).parent.exists()  # The output ended only when the sweeper did.
 
 
 @pytest.mark.parametrize("kind", ["alone", "hybrid", "MTP", "DFlash"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from draftline.backend import library, quantize
+from draftline.backend import devices, library, quantize
 from draftline.backend.context import Context
 from draftline.backend.kernels import probe, reference
 from draftline.backend.kernels.native import Streaming
@@ -45,7 +45,8 @@ def logits_by_width(path, kernels, widths, threads=1, split=1, repack=True):
 
 
 def last_logits(path, kernels, width=32, *more, **options):
-    (rows,) = logits_by_width(path, kernels, [width], *more, **options)
+    with devices.without_accelerators():  # BLAS, as on a Mac, would not round the activations.
+        (rows,) = logits_by_width(path, kernels, [width], *more, **options)
     return rows
 
 

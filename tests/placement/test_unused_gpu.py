@@ -36,6 +36,8 @@ def test_a_build_for_the_cpu(device_row, machine, monkeypatch, tmp_path):
     assert ": run `CMAKE_ARGS=-DGGML_VULKAN=on uv pip install --python " in device_row()[1]
     (tmp_path / ".draftline-ready").touch()
     assert f"`CMAKE_ARGS=-DGGML_VULKAN=on {tmp_path.parent}/scripts/setup rebuild`" in device_row()[1]
+    (tmp_path / "cmake-args.txt").write_text("-DGGML_VULKAN=off -DA=1")
+    assert "`CMAKE_ARGS='-DA=1 -DGGML_VULKAN=on' " in device_row()[1]
 
 
 def test_an_integrated_gpu_is_no_cause_for_a_warning(device_row, machine):

@@ -83,7 +83,6 @@ class Context:
         self._pool = pool or ThreadPool(threads)
         self._layout = layout._replace(windows=layout.windows if weights.window and self.can_branch else 0)
         self.handle = self._open(threads)
-        self._pool.attach(self.handle)
         self.arithmetic: tuple[object, ...] = (
             *weights.arithmetic,
             0 < weights.original_context < llama_cpp.llama_n_ctx(self.handle),
@@ -264,6 +263,7 @@ class Context:
 
     def _process(self, kind: int) -> None:
         """Runs the batch through the decoder or the encoder, or raises."""
+        self._pool.attach(self.handle)
         if self.workspace:
             self.workspace.begin_pass(self._batch.width, self._batch.positions, self._batch.owners)
         if (

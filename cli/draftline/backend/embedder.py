@@ -1,4 +1,4 @@
-"""Turns tokens into one vector, with an embedding model on the CPU."""
+"""Turns tokens into one vector, with an embedding model."""
 
 from contextlib import closing
 from pathlib import Path
@@ -15,16 +15,16 @@ from draftline.backend.weights import Weights
 from draftline.decoding.model import Read
 from draftline.errors import InputError, RunError
 
-_LONGEST = 2048
+LONGEST = 2048
 """A text is read in one pass, whose working memory grows with the square of its length."""
 
 
 class Embedder:
-    """Only one thread at a time may use it. `trained` is the context that the model was made for."""
+    """Only one thread at a time may use it."""
 
-    def __init__(self, path: Path, trained: int, threads: int, offload: Offload) -> None:
+    def __init__(self, path: Path, context_size: int, threads: int, offload: Offload) -> None:
         self._weights = weights = Weights(path, kernels=None, offload=offload)
-        self.close, self.context_size = weights.close, min(trained or _LONGEST, _LONGEST)
+        self.close, self.context_size = weights.close, context_size
         self.width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = self.context_size

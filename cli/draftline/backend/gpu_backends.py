@@ -17,7 +17,10 @@ def load() -> dict[str, str]:
     errors = {}
     for name, registered_as in _REGISTERED_AS.items():
         for path in library.folder().glob(f"libggml-{name}.*"):
-            if path.suffix in (".so", ".dylib"):
+            # llama.cpp heeds this variable only for a backend that is linked in.
+            if path.suffix in (".so", ".dylib") and not (
+                name == "vulkan" and "GGML_DISABLE_VULKAN" in os.environ
+            ):
                 is_loaded = library.call("backend_reg_by_name", registered_as)
                 errors[name] = "" if is_loaded else _open(os.fspath(path))
     return errors

@@ -18,12 +18,15 @@ class ThreadPool:
     """
 
     def __init__(self, most_threads: int) -> None:
-        parameters = ctypes.create_string_buffer(_PARAMETER_BYTES)
-        call("threadpool_params_init", parameters, most_threads)
-        self._pointer = ctypes.c_void_p(call("threadpool_new", parameters))
-        weakref.finalize(self, _free, self._pointer, os.getpid()).atexit = False
+        self._most_threads, self._owner = most_threads, 0
 
     def attach(self, context: llama_cpp.llama_context_p) -> None:
+        """Is called before each pass, as a forked process has none of its parent's threads."""
+        if self._owner != os.getpid():
+            parameters = ctypes.create_string_buffer(_PARAMETER_BYTES)
+            call("threadpool_params_init", parameters, self._most_threads)
+            self._pointer, self._owner = ctypes.c_void_p(call("threadpool_new", parameters)), os.getpid()
+            weakref.finalize(self, _free, self._pointer, self._owner).atexit = False
         ggml().llama_attach_threadpool(ctypes.c_void_p(context), self._pointer, self._pointer)
 
 

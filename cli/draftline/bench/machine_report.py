@@ -1,5 +1,6 @@
 """Makes the report of `bench --report`, from which we learn about machines that we do not have."""
 
+import subprocess
 import tempfile
 import time
 from contextlib import ExitStack
@@ -72,7 +73,10 @@ def _with_random_weights(settings: Settings, reporter: Reporter, cleanup: ExitSt
     cache = folders.cache("")  # The folder for temporary files may be in memory.
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="report-", dir=cache)))
+        folder = Path(tempfile.mkdtemp(prefix="report-", dir=cache))
+        # This deletes the folder when its input ends, and so even if a driver crashes us or we are killed.
+        sweeper = ["/bin/sh", "-c", 'read nothing; command -p rm -rf "$0"', str(folder)]
+        cleanup.enter_context(subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True))
         main, draft, cut = random_weights.write_article_pair(
             folder, reporter, on_gpu=settings.gpu_layers != 0
         )

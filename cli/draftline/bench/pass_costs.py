@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,10 +55,19 @@ def measure(settings: Settings, pair: Pair, reporter: Reporter) -> Costs:
     most = max(usual, min(os.cpu_count() or 1, 2 * most_threads()))
     loader = Loader(replace(settings, threads=most), reporter)
     model = loader.main(pair)
-    with closing(model.weights), reporter.progress("Timing passes") as advance:
+    # Passes run on a thread of their own, as Ctrl-C would be lost in a call from llama.cpp into Python.
+    with (
+        closing(model.weights),
+        ThreadPoolExecutor(1) as timer,
+        reporter.progress("Timing passes") as advance,
+    ):
+
+        def timed(*arguments: int) -> float:
+            return timer.submit(_time_pass, model, slot, *arguments).result()
+
+        slot = model.open_slot()
         if isinstance(model, GpuContext):
             model.padding = None
-        timed = partial(_time_pass, model, model.open_slot())
         timed(usual, _CONTEXT, 0)
         # On a GPU, the third pass of a width is the first that CUDA replays.
         steps = range(3 if model.weights.offload else 1)

@@ -85,14 +85,15 @@ def _blocks(report: MachineReport) -> Iterator[str]:
                 one.drafts,
                 f"{one.accepted} of {one.drafted}",
                 f"{one.tokens_per_second or 0:,.1f}",
-                one.verdict,
+                one.verdict(repeatable=text.repeatable),
             ]
             for one in text.comparisons
         ),
     )
     yield "## The cost of a pass"
     whose = "draftline's" if costs.kernels else "llama.cpp's"
-    yield f"The main model after 64 tokens of context, with {costs.threads} threads and {whose} CPU kernels."
+    on_cpu = f", with {costs.threads} threads and {whose} CPU kernels" if costs.by_threads else ""
+    yield f"The main model after 64 tokens of context{on_cpu}."
     plain = costs.by_width[1]
     rows = {
         "ms": {width: _ms(seconds) for width, seconds in costs.by_width.items()},

@@ -10,7 +10,8 @@ from draftline.reporting import Reporter
 
 _PROMPT = "Why is the sky blue?"
 _MOST_TOKENS, _FEWEST_TOKENS, _PLAIN_SECONDS = 48, 4, 15
-_NEAR_TIE = 0.1
+_NEAR_TIE = 0.5
+"""Rounding activations or a cache to 8 bits can move a log-probability by this much."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,12 @@ class Comparison:
     gap: float | None
     """By how much that token's log-probability was lower in plain decoding, if it was among the likeliest."""
 
-    @property
-    def verdict(self) -> str:
+    def verdict(self, *, repeatable: bool) -> str:
         if self.differs_at is None:
             return "the same"
-        is_tie = self.gap is not None and self.gap < _NEAR_TIE
-        return f"{'a near-tie flipped' if is_tie else 'DIFFERENT'} at token {self.differs_at + 1}"
+        is_tie = not repeatable and self.gap is not None and self.gap < _NEAR_TIE
+        gap = "" if self.gap is None else f", by {self.gap:.2f} in log-probability"
+        return f"{'a near-tie flipped' if is_tie else 'DIFFERENT'} at token {self.differs_at + 1}{gap}"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.backend.embedder import Embedder
+from draftline.backend.embedder import LONGEST, Embedder
 from draftline.backend.threads import default_threads
 from draftline.errors import InputError, RunError
 from draftline.models import disk, sources
@@ -42,8 +42,9 @@ class Embeddings:
                 "sentence-transformers/all-MiniLM-L6-v2."
             )
         self.name, self._lock = header.path.stem, threading.Lock()
-        threads, offload = settings.threads or default_threads(), whole_on_a_gpu(header, settings)
-        self._model = Embedder(header.path, header.number("context_length"), threads, offload)
+        context = min(header.number("context_length") or LONGEST, LONGEST)
+        offload = whole_on_a_gpu(header, context, settings)
+        self._model = Embedder(header.path, context, settings.threads or default_threads(), offload)
         self.context_size, self.width = self._model.context_size, self._model.width
 
     def embed(

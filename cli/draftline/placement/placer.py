@@ -210,12 +210,16 @@ def device_needs(placements: Sequence[Placement]) -> Counter[Device]:
     return sum((Counter(one.on_devices) for one in placements), Counter())
 
 
-def whole_on_a_gpu(header: Header, settings: Settings) -> Offload:
+def whole_on_a_gpu(header: Header, context: int, settings: Settings) -> Offload:
     """Places a small model that serves beside the pair, if it leaves most of a GPU's room to that."""
     gpu = max(devices.local_gpus(), key=_room_of, default=None)
-    if not gpu or settings.gpu_layers == 0 or header.weight_bytes > _SIDE_SHARE * _room_of(gpu):
+    if not gpu or settings.gpu_layers == 0 or settings.tensor_split:
         return Offload()
-    return Offload(((gpu, header.number("block_count") + 1),))
+    model = footprint(header, context, Layout(), on_gpu=True)
+    passes = max(context // layouts.widest_pass(on_gpu=True), 1)  # It reads a whole text in one.
+    model = replace(model, working=passes * model.working, scores=0)
+    fits = model.on_device(range(len(model.layers)), 0) <= _SIDE_SHARE * _room_of(gpu)
+    return Offload(((gpu, len(model.layers)),)) if fits else Offload()
 
 
 def _room_of(device: Device) -> int:

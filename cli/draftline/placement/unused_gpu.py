@@ -1,5 +1,6 @@
 """Says why this machine's GPU is not among llama.cpp's devices, and how to mend that."""
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -31,7 +32,10 @@ def explain(gpu: Gpu) -> str:
 def _command(backend: Backend) -> str:
     arguments, home = f"CMAKE_ARGS=-D{backend.option}=on", Path(sys.prefix)
     if (home / ".draftline-ready").exists():  # scripts/setup has made this environment.
-        return f"{arguments} {shlex.quote(str(home.parent / 'scripts/setup'))} rebuild"
+        kept = stored.read_text(encoding="utf-8") if (stored := home / "cmake-args.txt").exists() else ""
+        others = re.sub(rf"-D{backend.option}=\S*", "", kept).strip()
+        value = shlex.quote(f"{others} -D{backend.option}=on".strip())
+        return f"CMAKE_ARGS={value} {shlex.quote(str(home.parent / 'scripts/setup'))} rebuild"
     python, package = shlex.quote(sys.executable), f"--no-deps llama-cpp-python=={library.VERSION}"
     if (home / "uv-receipt.toml").exists():
         return f"{arguments} uv pip install --python {python} --reinstall --no-cache {package}"

@@ -30,6 +30,7 @@ class HiddenStates:
         self._rows: OrderedDict[int, States] = OrderedDict()
         self._zeros, self._most, self._fetch = np.zeros(width, np.float32), _MOST_BYTES // (4 * width), fetch
         self._on_device: list[_OnDevice] = []
+        self._forgets_read = False
         self.missed = 0
         """How many requested states were missing, because the main model took their tokens from a cache."""
 
@@ -56,11 +57,12 @@ class HiddenStates:
         keys = [*_keys(owner, text[:first], text[first : max(end, 0)])]
         for one in self._on_device:
             if keys and start >= 0 and one.rows.keys() >= {*keys}:
-                one.was_read = True
+                one.was_read = self._forgets_read = True
                 return np.array([one.rows[key] for key in keys], np.int32)
         self._save([one for one in self._on_device if not one.rows.keys().isdisjoint(keys)])
         found = [self._rows.get(key) for key in keys]
-        self.missed += sum(row is None for row in found)
+        # A prompt that leaves a shared prefix needs one state from before there. That one does little harm.
+        self.missed += sum(row is None for row in found[self._forgets_read :])
         rows = [self._zeros if row is None else row for row in [*[None] * (min(first, end) - start), *found]]
         return np.array(rows, np.float32).reshape(-1, len(self._zeros))
 
