@@ -285,3 +285,12 @@ def test_phrases_guess_only_while_no_draft_model_does():
 
     assert phrases_drafted(rig_of(nearly(MAIN), COSTS["flat"])) == 0
     assert phrases_drafted(rig_of(nearly(MAIN), COSTS["flat"]), drafters=("model", "phrases")) > 0
+
+
+def test_slow_first_steps_of_a_draft_are_forgotten_at_one_fast_pass_of_any_width():
+    costs = CostModel(step=0.1)
+    for width, time in [(30, 0.77), (30, 0.77), (1, 0.61), (1, 0.61)]:
+        costs.record(width, time)
+    assert costs.of(1) > 0.45
+    costs.record(2, 0.2)
+    assert costs.of(1) == pytest.approx(0.2, abs=0.04)

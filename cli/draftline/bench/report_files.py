@@ -78,6 +78,8 @@ def _blocks(report: MachineReport) -> Iterator[str]:
     yield "## Is the text the same?"
     promise = "promises the same text" if text.repeatable else "promises the same text but for near-ties"
     yield f"A greedy answer of {text.tokens} tokens. On this build and these models, draftline {promise}."
+    if report.weights.startswith("random"):
+        yield "Random weights repeat themselves, so these speeds say nothing about real text."
     yield _table(
         ["drafts", "accepted", "tokens a second", "text"],
         (
