@@ -287,10 +287,13 @@ def test_phrases_guess_only_while_no_draft_model_does():
     assert phrases_drafted(rig_of(nearly(MAIN), COSTS["flat"]), drafters=("model", "phrases")) > 0
 
 
-def test_slow_first_steps_of_a_draft_are_forgotten_at_one_fast_pass_of_any_width():
-    costs = CostModel(step=0.1)
-    for width, time in [(30, 0.77), (30, 0.77), (1, 0.61), (1, 0.61)]:
-        costs.record(width, time)
-    assert costs.of(1) > 0.45
-    costs.record(2, 0.2)
-    assert costs.of(1) == pytest.approx(0.2, abs=0.04)
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_on_a_gpu_a_draft_is_not_timed_against_a_plain_pass_that_was_guessed_from_the_prompt(on_gpu):
+    """Where passes are flat, that guess is a third of the truth, so the draft seems three times as slow."""
+    sizes = {"vocab_size": 2000, "context_size": 2048}
+    rig = Rig(ScriptedModel(MAIN, **sizes), ScriptedModel(close, cost=lambda width: 0.2, **sizes))
+    rig.planner.start_from(Priors(on_gpu=on_gpu))
+    steps = []
+    rig.planner.state.drafters["model"].costs.record = lambda width, time: steps.append(time)
+    run(rig, 30)
+    assert (max(steps) < 0.3) == on_gpu

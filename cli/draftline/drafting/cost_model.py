@@ -100,8 +100,6 @@ class CostModel:
         self.was_surprised |= bool(self.timed) and abs(surprise) > _SURPRISE
         if self.timed:
             was_slowed = -surprise > (_RELIEF if width in self.timed else 2 * _RELIEF)
-            # A GPU's first passes after a rest can be slow. No pass is cheaper than one of a single token.
-            was_slowed |= 1 in self.timed and self._logs[0] - _log(time) > _RELIEF
         else:  # If the prompt was slower than narrow passes would be, it was paging weights in.
             was_slowed = bool(self._prompt and self._prompt[1] > time * max(self._prompt[0] / width, 1))
         if was_slowed:

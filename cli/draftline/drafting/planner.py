@@ -197,7 +197,7 @@ class Planner:
             if grown and grown[0].learners:
                 _teach(*grown, own)
         self._rows, restarts = [], main.restarts
-        if self._main.was_cold:
+        if self._main.was_cold or (had_prompts and self.priors.on_gpu):
             return
         if had_prompts:  # Few of its rows were scored, so it says little about other passes.
             main.record_prompt(width, seconds)

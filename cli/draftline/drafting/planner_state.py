@@ -49,6 +49,8 @@ class Priors:
     """The cost of a pass by width, in any unit. Either shape may be empty."""
     draft_step: float = USUAL_STEP
     """The cost of a draft model's pass of one token, as a share of the main model's."""
+    on_gpu: bool = False
+    """If so, a prompt's pass may cost as much as one token or as many, and is nothing to go by."""
 
 
 class PlannerState:

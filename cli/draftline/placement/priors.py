@@ -14,13 +14,14 @@ _SELF_STEP = 0.65
 def priors_for(pair: Pair, loader: Loader) -> Priors:
     """The timings give only each curve's shape, as two formats may have been timed under different loads."""
     main, *drafts = loader.placer.placements(pair)
+    on_gpu = main.offload.has_local_gpu
     if not drafts:
-        return Priors(_shape(main, pair, loader))
+        return Priors(_shape(main, pair, loader), on_gpu=on_gpu)
     step = _step(main, drafts[0])
     if main.offload or drafts[0].offload or loader.streaming(main, pair):
         # Their bytes are read at different speeds, so only a trial can show that the draft is too slow.
         step = min(step, USUAL_STEP)
-    return Priors(_shape(main, pair, loader), _shape(drafts[0], pair, loader), step)
+    return Priors(_shape(main, pair, loader), _shape(drafts[0], pair, loader), step, on_gpu)
 
 
 def _shape(placement: Placement, pair: Pair, loader: Loader) -> dict[int, float]:
