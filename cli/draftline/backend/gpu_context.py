@@ -41,16 +41,14 @@ class GpuContext(Context):
     def _scores_of(self, reads: Sequence[Read]) -> Rows:
         began = time.perf_counter()
         self._decode(reads)
-        sources: list[int] = []
+        sources: list[int] = []  # For each row that was asked for, its place among the pass's rows.
         likely: list[int] = []
         width = 0
         for read in reads:
             width += len(read.tokens)
             start = width - read.outputs if self._padded_to else len(sources)
-            likely += range(
-                len(sources),
-                len(sources) + (read.outputs if self._is_draft else min(read.outputs, _LIKELY_ROWS)),
-            )
+            at_once = read.outputs if self._is_draft else min(read.outputs, _LIKELY_ROWS)
+            likely += range(len(sources), len(sources) + at_once)
             sources += range(start, start + read.outputs)
         if self._gpu_logits.were_withheld:
             self._gpu_logits.copy(likely, sources, wait=False)
@@ -78,9 +76,8 @@ class GpuContext(Context):
         self._padded_to = 0
         if self.padding and self._may_pad([read for read, _ in placed]):
             used = len({sequence for _, places in placed for place in places for sequence in place.sequences})
-            if (wanted := self.padding.choose(width, used, outputs)) and self._run_padded(
-                placed, wanted, used
-            ):
+            wanted = self.padding.choose(width, used, outputs)
+            if wanted and self._run_padded(placed, wanted, used):
                 self._padded_to = wanted
                 return
         # llama.cpp reorders the rows of a recurrent model's texts, and does that on the host.

@@ -43,7 +43,8 @@ class Padding:
 
     def record(self, width: int, padded_to: int, seconds: float) -> None:
         self._runs = self._runs + 1 if padded_to else 0
-        if self._runs <= _WARM_UP if padded_to else self._equal:
+        is_typical = self._runs > _WARM_UP if padded_to else not self._equal
+        if not is_typical:
             return
         times, key = (self._padded, padded_to) if padded_to else (self._plain, width)
         # A slow pass may have been stalled, and a fast one cannot have been lucky.
