@@ -49,9 +49,9 @@ def test_drafting_gives_the_tokens_of_off_over_two_turns(files, kernels, main, d
         for options in (*({"draft_max": length} for length in chains), tree):
             replies = two_turns(engine, **options)
             assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
-            assert all(
-                reply.drafters["model"]["drafted"] > reply.drafters["model"]["accepted"] for reply in replies
-            )
+            # By the second turn, `auto` may rightly have given up on a draft of another architecture.
+            for reply in replies[:1] if options is tree and main != draft else replies:
+                assert reply.drafters["model"]["drafted"] > reply.drafters["model"]["accepted"]
             assert main != draft or all(reply.accepted > 5 for reply in replies)
             assert replies[1].cached_tokens >= replies[0].prompt_tokens - 17
 
