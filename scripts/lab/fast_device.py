@@ -5,7 +5,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from building.project import ROOT
 from draftline import Engine
 from draftline.backend import library
+from draftline.backend.kernels.build import linking_flags
 from draftline.commands.terminal.table import print_table
 from draftline.models import synthetic
 from draftline.placement import gpus
@@ -133,8 +133,7 @@ def _run(engine: Engine, models: "ctypes.Array[_Model]", prompt: str, **options:
 
 def _plug_in(folder: Path, ggml: Path) -> "ctypes.Array[_Model]":
     built, source = folder / "stand-in.so", Path(__file__).with_name("stand_in_gpu.c")
-    linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-    flags = ["-O2", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src", *linking]
+    flags = ["-O2", "-shared", "-fPIC", f"-I{ggml}/include", f"-I{ggml}/src", *linking_flags()]
     subprocess.run(["cc", *flags, source, "-o", built], check=True)
     library.start()
     library.call("backend_load", os.fsencode(built))

@@ -21,7 +21,7 @@ from draftline.storage import folders
 
 OPTIONS_USED = frozenset(
     {name for name, option in OPTIONS.items() if option.panel in ("Models", "Machine")} | {"json", "verbose"}
-) - {"rpc", "rpc_timeout", "ctx_size", "ctx_size_draft"}
+) - {"rpc", "rpc_timeout", "ctx_size", "ctx_size_draft", "parallel", "prompt_cache", "keep_alive"}
 _CONTEXT = 512
 
 
@@ -45,8 +45,8 @@ class MachineReport:
 
 def make(given: Settings, reporter: Reporter, *, has_model: bool) -> MachineReport:
     """Without a model of the user's, it writes random ones into the cache folder for as long as it runs."""
-    began, kept = time.monotonic(), OPTIONS_USED - {"parallel", "prompt_cache", "keep_alive"}
-    settings = replace(given, **{name: getattr(Settings(), name) for name in OPTIONS.keys() - kept})
+    began = time.monotonic()
+    settings = replace(given, **{name: getattr(Settings(), name) for name in OPTIONS.keys() - OPTIONS_USED})
     settings = replace(settings, ctx_size=_CONTEXT, prompt_cache=False, is_draft_required=True)
     facts = this_machine(), this_build(settings.instruction_set, reporter)
     with ExitStack() as cleanup:

@@ -75,7 +75,7 @@ def measure(settings: Settings, pair: Pair, reporter: Reporter) -> Costs:
         seconds = _medians(jobs, _WIDTH_SECONDS, lambda share: advance(share, 2))
         by_threads: dict[int, dict[int, float]] = {}
         if loader.placer.placements(pair)[0].computes_on_cpu:
-            counts = sorted({usual, most, most_threads(), *(2**n for n in range(most.bit_length()))} - {0})
+            counts = sorted({usual, most, most_threads(), *(2**n for n in range(most.bit_length()))})
             counts = [count for count in reversed(counts) if most / 16 <= count <= most]
             jobs = {
                 (count, width): partial(timed, count, width) for count in counts for width in THREAD_WIDTHS

@@ -9,6 +9,7 @@ from draftline.engine.reply import Reply
 from draftline.reporting import Reporter
 
 _PROMPT = "Why is the sky blue?"
+_OF_MODEL = "4 from the draft model"
 _MOST_TOKENS, _FEWEST_TOKENS, _PLAIN_SECONDS = 48, 4, 15
 _NEAR_TIE = 0.5
 """Rounding activations or a cache to 8 bits can move a log-probability by this much."""
@@ -52,13 +53,11 @@ def check_text(engine: Engine, reporter: Reporter, *, has_draft: bool) -> TextCh
 
     ways: dict[str, dict[str, Any]] = {"auto": {"strategy": "auto"}}
     if has_draft:
-        ways["4 from the draft model"] = {"strategy": "fixed", "draft_max": 4, "drafters": ["model"]}
+        ways[_OF_MODEL] = {"strategy": "fixed", "draft_max": 4, "drafters": ["model"]}
     # A draft of random weights is never right, and these, from auto's answer, nearly always are.
     ways["7 from the earlier answer"] = {"strategy": "fixed", "draft_max": 7, "drafters": ["repeats"]}
     with reporter.progress("Checking that the text is the same") as advance:
-        ask(
-            max_tokens=2, **[*ways.values()][has_draft] | {"share_drafts": False}
-        )  # This pages the weights in.
+        ask(max_tokens=2, share_drafts=False, **ways.get(_OF_MODEL, ways["auto"]))  # It pages weights in.
         began = time.monotonic()
         ask(max_tokens=1, strategy="off", share_drafts=False)
         tokens = min(max(int(_PLAIN_SECONDS / (time.monotonic() - began)), _FEWEST_TOKENS), _MOST_TOKENS)
@@ -68,7 +67,7 @@ def check_text(engine: Engine, reporter: Reporter, *, has_draft: bool) -> TextCh
             advance(done, len(ways) + 1)
             reply, outside = ask(max_tokens=tokens, **options)
             comparisons.append(_compare(name, reply, plain))
-            if options.get("drafters") == ["model"] and reply.drafted:
+            if name == _OF_MODEL and reply.drafted:
                 step = outside / reply.drafted
     return TextCheck(plain.generated_tokens, plain.repeatable, comparisons, step)
 

@@ -48,7 +48,7 @@ def on_devices(placements: Sequence[Placement], settings: Settings, devices: Seq
         # A build for a GPU that has stopped working must not just get slow.
         is_expected = gpu_backends.load() and settings.gpu_layers != 0
         gpu = gpus.best() if asked or is_expected else None
-        if gpu and (asked or unused_gpu.is_built_for(gpu)):
+        if gpu and (asked or unused_gpu.backend_for(gpu)):
             return [unused_gpu.explain(gpu)]
         return ["There is no GPU to use, so everything runs on the CPU."] if asked else []
     if settings.gpu_layers_draft and all(device.remote for device in devices):

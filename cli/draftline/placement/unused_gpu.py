@@ -9,14 +9,15 @@ from draftline.backend import gpu_backends, library
 from draftline.placement.gpus import Backend, Gpu
 
 
-def is_built_for(gpu: Gpu) -> bool:
-    return any(backend.library in gpu_backends.load() for backend in gpu.backends)
+def backend_for(gpu: Gpu) -> Backend | None:
+    """Returns the backend of this build that suits the GPU, if it has one."""
+    return next((backend for backend in gpu.backends if backend.library in gpu_backends.load()), None)
 
 
 def explain(gpu: Gpu) -> str:
-    errors = gpu_backends.load()
-    if built := next((backend for backend in gpu.backends if backend.library in errors), None):
-        cause = f"cannot be loaded ({error})" if (error := errors[built.library]) else "does not see it"
+    if built := backend_for(gpu):
+        error = gpu_backends.load()[built.library]
+        cause = f"cannot be loaded ({error})" if error else "does not see it"
         return (
             f"The {gpu.name} is unused, as llama.cpp's {built.name} backend {cause}: install or update the "
             f"GPU's driver, or after a change of toolkit run `{_command(built)}`."

@@ -49,9 +49,12 @@ def compile_to(target: Path, cpu_flags: Sequence[str]) -> None:
     objects = {source: target.with_name(f"{source.stem}.o") for source in sorted(SOURCES.glob("*.c"))}
     with ThreadPoolExecutor(default_threads()) as pool:
         list(pool.map(lambda source: step("-c", source, "-o", objects[source]), objects))
-    # ggml's symbols are left undefined, and bind to the very libraries that llama.cpp has loaded.
-    linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-    step("-shared", *objects.values(), *linking, "-o", target)
+    step("-shared", *objects.values(), *linking_flags(), "-o", target)
+
+
+def linking_flags() -> list[str]:
+    """ggml's symbols are left undefined, and bind to the very libraries that llama.cpp has loaded."""
+    return ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
 
 
 def self_test(built: Path) -> None:
